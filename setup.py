@@ -1,0 +1,201 @@
+"""Compile csrc/ into fp8moe/_kernels.so: a plain shared library that serves every Python and every torch from 2.10.
+
+torch.utils.cpp_extension is not used, because it cannot compile CUDA against a CPU-only torch.
+"""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class Arch(NamedTuple):
+    target: str  # what follows sm_ and compute_ in nvcc's -gencode
+    sources: tuple[str, ...]
+
+
+PORTABLE_SOURCES = ("csrc/plan/*.cu", "csrc/quant/*.cu")
+
+# A source is compiled once, with machine code for every selected arch that lists it.
+ARCHS = {
+    "9.0": Arch("90a", (*PORTABLE_SOURCES, "csrc/sm90/*.cu")),
+}
+
+# The names that torch accepts in TORCH_CUDA_ARCH_LIST.
+ARCH_FAMILIES = {
+    "Maxwell": ("5.0", "5.2"),
+    "Pascal": ("6.0", "6.1"),
+    "Volta": ("7.0",),
+    "Turing": ("7.5",),
+    "Ampere": ("8.0", "8.6"),
+    "Ada": ("8.9",),
+    "Hopper": ("9.0",),
+    "Blackwell": ("10.0", "10.3", "12.0", "12.1"),
+}
+
+BINDING_SOURCES = "csrc/bindings/*.cpp"
+BUILD_DIR = Path("build/kernels")
+
+COMMON_FLAGS = ("-std=c++20", "-O3", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden,-fvisibility-inlines-hidden,-Wall")
+# No fast math: flushing subnormals would change what quantizes to zero.
+KERNEL_FLAGS = ("-lineinfo", "--expt-relaxed-constexpr", "-Xptxas=--warn-on-spills")
+STABLE_ABI_FLAGS = ("-DUSE_CUDA", "-DTORCH_TARGET_VERSION=0x020a000000000000")
+LINK_FLAGS = (
+    "--shared",
+    "--no-device-link",
+    "--cudart=static",
+    "-Xlinker=--exclude-libs=ALL",  # our CUDA runtime must not meet the one that torch loads
+    "-Xlinker=--no-as-needed",  # libtorch defines nothing we call, but a CUDA torch's brings in the stream shim
+    "-ltorch_cpu",
+    "-ltorch",
+)
+
+NINJA_RULES = """\
+builddir = {build_dir}
+rule compile
+  command = {nvcc} $flags -MD -MF $out.d -c $in -o $out
+  description = nvcc $in
+  depfile = $out.d
+  deps = gcc
+rule link
+  command = {nvcc} $in $flags -o $out
+  description = link $out
+"""
+
+
+def notify(message: str) -> None:
+    """Print a notice. pip hides the output of a build that succeeds, so there it goes to the terminal as well."""
+    line = f"fp8moe: {message}\n"
+    sys.stderr.write(line)
+    if not sys.stderr.isatty():
+        with contextlib.suppress(OSError):
+            Path("/dev/tty").write_text(f"\n{line}")
+
+
+def requested_archs(arch_list: str) -> dict[str, bool]:
+    """Each compute capability in a TORCH_CUDA_ARCH_LIST, and whether it asks for PTX too."""
+    requested: dict[str, bool] = {}
+    for entry in arch_list.replace(";", " ").split() or ARCHS:
+        name = entry.removesuffix("+PTX")
+        if name not in ARCH_FAMILIES and not re.fullmatch(r"\d+\.\d[af]?", name):
+            raise SystemExit(
+                f"fp8moe: cannot read {entry!r} in TORCH_CUDA_ARCH_LIST={arch_list!r}. "
+                "Expected entries such as 9.0, 9.0a, 9.0+PTX or Hopper, separated by spaces or semicolons."
+            )
+        for capability in ARCH_FAMILIES.get(name, (name.rstrip("af"),)):
+            requested[capability] = requested.get(capability, False) or name != entry
+    return requested
+
+
+def selected_archs() -> dict[str, bool]:
+    """The requested archs that have kernels, in the table's order."""
+    requested = requested_archs(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    if skipped := [capability for capability in requested if capability not in ARCHS]:
+        notify(f"skipping {', '.join(skipped)} in TORCH_CUDA_ARCH_LIST: there are kernels for {', '.join(ARCHS)} only.")
+    return {capability: requested[capability] for capability in ARCHS if capability in requested}
+
+
+def find_program(name: str, preferred_dir: str | None) -> str | None:
+    return (preferred_dir and shutil.which(name, path=preferred_dir)) or shutil.which(name)
+
+
+def torch_dir() -> Path:
+    """Where torch is installed. Importing it would add seconds to a build that has nothing to do."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise SystemExit(f"fp8moe: the kernels need torch's headers, and {sys.executable} has no torch.")
+    return Path(spec.origin).parent
+
+
+def compile_flags(archs: dict[str, bool]) -> dict[Path, list[str]]:
+    """Every source file, with its flags."""
+    flags: dict[Path, list[str]] = {}
+    for capability, with_ptx in archs.items():
+        target, patterns = ARCHS[capability]
+        codes = [f"sm_{target}", f"compute_{target}"] if with_ptx else [f"sm_{target}"]
+        gencodes = [f"-gencode=arch=compute_{target},code={code}" for code in codes]
+        for source in (source for pattern in patterns for source in Path().glob(pattern)):
+            flags.setdefault(source, [*COMMON_FLAGS, *KERNEL_FLAGS]).extend(gencodes)
+    # nvcc splits an option at an unescaped comma.
+    arch_macro = "-DFP8MOE_ARCHS=" + r"\,".join(capability.replace(".", "") for capability in archs)
+    for source in Path().glob(BINDING_SOURCES):
+        flags[source] = [*COMMON_FLAGS, *STABLE_ABI_FLAGS, arch_macro, "-isystem", str(torch_dir() / "include")]
+    return flags
+
+
+def ninja_words(*words: str) -> str:
+    return shlex.join(words).replace("$", "$$")
+
+
+def ninja_script(nvcc: str, archs: dict[str, bool], library: Path) -> str:
+    """nvcc drives the host code and the link too, since it knows where its own headers and runtime are."""
+    steps = [NINJA_RULES.format(build_dir=BUILD_DIR, nvcc=ninja_words(nvcc))]
+    objects = []
+    for source, flags in sorted(compile_flags(archs).items()):
+        objects.append(f"{BUILD_DIR / source}.o")
+        steps.append(f"build {objects[-1]}: compile {source}\n  flags = {ninja_words(*flags)}\n")
+    link_flags = ninja_words(f"-L{torch_dir() / 'lib'}", *LINK_FLAGS)
+    steps.append(f"build {library}: link {' '.join(objects)}\n  flags = {link_flags}\n")
+    return "".join(steps)
+
+
+def build_library(nvcc: str, archs: dict[str, bool]) -> Path:
+    ninja = find_program("ninja", sysconfig.get_path("scripts"))
+    if ninja is None:
+        raise SystemExit("fp8moe: the kernels are built with ninja, which is not on PATH. Run `pip install ninja`.")
+    library, script = BUILD_DIR / "_kernels.so", BUILD_DIR / "build.ninja"
+    BUILD_DIR.mkdir(parents=True, exist_ok=True)
+    script.write_text(ninja_script(nvcc, archs, library))
+    jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
+    if subprocess.run([ninja, "-f", script, *jobs], check=False).returncode:
+        raise SystemExit("fp8moe: the kernels did not compile. The compiler's messages are above.")
+    return library
+
+
+class BuildKernels(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        """No ABI tag: the library does not use Python."""
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def run(self) -> None:
+        cuda_home = os.environ.get("CUDA_HOME")
+        self.archs = selected_archs()
+        self.nvcc = find_program("nvcc", cuda_home and os.path.join(cuda_home, "bin"))
+        if self.nvcc is None:
+            self.skip_kernels("nvcc is not on PATH or in $CUDA_HOME/bin", "install the CUDA toolkit")
+        elif not self.archs:
+            self.skip_kernels("TORCH_CUDA_ARCH_LIST names no arch that has kernels", f"add one of: {', '.join(ARCHS)}")
+        else:
+            super().run()
+
+    def skip_kernels(self, reason: str, remedy: str) -> None:
+        notify(
+            f"NOT BUILDING THE CUDA KERNELS: {reason}. "
+            f"This build has only the slow `reference` back end. To get the kernels, {remedy}, then build again."
+        )
+        Path(self.build_lib, "fp8moe", "_kernels.so").unlink(missing_ok=True)  # or an earlier build's would be shipped
+        self.extensions = []
+
+    def build_extension(self, ext: Extension) -> None:
+        assert self.nvcc is not None
+        destination = Path(self.get_ext_fullpath(ext.name))
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(build_library(self.nvcc, self.archs), destination)
+
+
+if __name__ == "__main__":
+    setup(
+        ext_modules=[Extension("fp8moe._kernels", sources=[])],
+        cmdclass={"build_ext": BuildKernels},
+        options={"bdist_wheel": {"py_limited_api": "cp310"}},  # one wheel for every Python
+    )
