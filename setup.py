@@ -162,7 +162,7 @@ def build_library(nvcc: str, archs: dict[str, bool]) -> Path:
     return library
 
 
-class BuildKernels(build_ext):
+class BuildKernels(build_ext):  # type: ignore[misc]  # setuptools ships no type information
     def get_ext_filename(self, fullname: str) -> str:
         """No ABI tag: the library does not use Python."""
         return os.path.join(*fullname.split(".")) + ".so"
@@ -184,7 +184,7 @@ class BuildKernels(build_ext):
             f"This build has only the slow `reference` back end. To get the kernels, {remedy}, then build again."
         )
         Path(self.build_lib, "fp8moe", "_kernels.so").unlink(missing_ok=True)  # or an earlier build's would be shipped
-        self.extensions = []
+        self.extensions.clear()
 
     def build_extension(self, ext: Extension) -> None:
         assert self.nvcc is not None
