@@ -1,0 +1,86 @@
+"""The plain-torch back end. It packs by copying, so that `update` never writes to a caller's tensors.
+
+Each matrix packs as (data, scale, global scale) for every piece, and then the bias; absent tensors are [E, 0].
+The descriptor's extra integers give, for each matrix, its piece count and then (format, block size) for each piece.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp8moe.backends.base import Layout, TensorSpec
+from fp8moe.descriptor import Descriptor, Flags
+from fp8moe.formats import FORMATS, QTensor
+from fp8moe.minifloats import decode_scale
+from fp8moe.problem import Matrix, Problem
+from fp8moe.reference.expert import Network
+
+
+class Reference:
+    name = "reference"
+
+    def refusals(self, problem: Problem, forced: bool) -> list[str]:
+        reasons = []
+        if problem.device.type != "cpu" and not forced:
+            reasons.append('it is too slow to be chosen for a GPU; pass backend="reference" to run it anyway')
+        if problem.options.fp4_activations:
+            reasons.append("it does not round activations to FP4; pass fp4_activations=False")
+        return reasons
+
+    def layout(self, problem: Problem) -> Layout:
+        extra = []
+        for matrix in problem.matrices:
+            extra.append(len(matrix.pieces))
+            for piece in matrix.pieces:
+                extra += [list(FORMATS).index(piece.format), piece.block[0]]
+        flags = Flags.ROUND_ACTIVATIONS if problem.options.weight_only is False else Flags.NONE
+        absent = (problem.matrices[0].experts, 0)
+        specs = (TensorSpec(absent if t is None else tuple(t.shape), dtype) for t, dtype in _sources(problem))
+        return Layout(problem.descriptor(self.name, flags, extra), tuple(specs))
+
+    def pack(self, problem: Problem, packed: Sequence[Tensor]) -> None:
+        for (source, dtype), target in zip(_sources(problem), packed, strict=True):
+            if source is not None:
+                target.copy_(decode_scale(source) if dtype == torch.float32 else source.view(dtype))
+
+    def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
+        return 0
+
+    def summary(self, descriptor: Descriptor) -> str:
+        activations = "rounded to FP8" if Flags.ROUND_ACTIVATIONS in descriptor.flags else "not rounded"
+        return f"plain torch in float32, for checking and not for speed; activations are {activations}"
+
+
+def _sources(problem: Problem) -> list[tuple[Tensor | None, torch.dtype]]:
+    """What goes into each packed tensor, and as which type."""
+    sources: list[tuple[Tensor | None, torch.dtype]] = []
+    for matrix in problem.matrices:
+        for piece in matrix.pieces:
+            spec = FORMATS[piece.format]
+            sources += [(piece.data, spec.data_dtype), (piece.scale, spec.scale_dtypes[0])]
+            sources.append((piece.global_scale, torch.float32))
+        sources.append((matrix.bias, torch.float32))
+    return sources
+
+
+def unpack(packed: Sequence[Tensor], descriptor: Descriptor) -> Network:
+    tensors, extra = iter(packed), iter(descriptor.extra)
+
+    def optional() -> Tensor | None:
+        tensor = next(tensors)
+        return tensor if tensor.numel() else None
+
+    def piece() -> QTensor:
+        format, block = list(FORMATS)[next(extra)], next(extra)
+        return QTensor(next(tensors), next(tensors), format, optional(), block=(block, block))
+
+    try:
+        names = ("w13", "w2") if descriptor.intermediate else ("weight",)
+        matrices = [Matrix(name, tuple([piece() for _ in range(next(extra))]), optional()) for name in names]
+    except StopIteration:
+        raise ValueError(f"packed: expected the tensors packed with this descriptor, got {len(packed)}") from None
+    flags = descriptor.flags
+    return Network(
+        (*matrices,), descriptor.activation, Flags.ROUND_ACTIVATIONS in flags, Flags.BATCH_INVARIANT in flags
+    )

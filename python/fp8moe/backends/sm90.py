@@ -1,0 +1,117 @@
+"""The Hopper back end: FP8 weights times FP8 activations on wgmma.
+
+Each matrix packs as five tensors: its bytes, in the order that the binary chooses, and the four of `sm90_tables`.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp8moe import device, ops
+from fp8moe.backends import sm90_tables
+from fp8moe.backends.base import Layout, TensorSpec
+from fp8moe.checks import either
+from fp8moe.descriptor import Descriptor, Flags
+from fp8moe.formats import ceil_div
+from fp8moe.problem import Matrix, Problem
+
+_ARCH = 90
+_FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor")
+_ROW_MULTIPLE = 8
+_COLUMN_MULTIPLE = 64
+_FIRST_DRIVER_FOR_CUDA = {12: 525, 13: 580}
+
+
+class Sm90:
+    name = "sm90"
+
+    def refusals(self, problem: Problem, forced: bool) -> list[str]:
+        reasons = _machine_refusals(problem.device)
+        for matrix in problem.matrices:
+            for format in sorted({piece.format for piece in matrix.pieces} - set(_FORMATS)):
+                reasons.append(
+                    f"it takes {either(_FORMATS)}, and {matrix.name} is {format}; fp8moe.quantize converts it, "
+                    "at the cost of a second rounding"
+                )
+        if problem.options.weight_only:
+            reasons.append("it rounds activations to FP8; pass weight_only=None or False")
+        if problem.options.fp4_activations:
+            reasons.append("Hopper has no FP4 tensor cores; pass fp4_activations=False")
+        return reasons
+
+    def layout(self, problem: Problem) -> Layout:
+        fine = _uses_fine_scales(problem)
+        specs = [spec for m in problem.matrices for spec in (_data_spec(m), *sm90_tables.table_specs(m, fine))]
+        return Layout(problem.descriptor(self.name, Flags.FINE_SCALES if fine else Flags.NONE), tuple(specs))
+
+    def pack(self, problem: Problem, packed: Sequence[Tensor]) -> None:
+        fine = _uses_fine_scales(problem)
+        per_matrix = len(packed) // len(problem.matrices)
+        for i, matrix in enumerate(problem.matrices):
+            data, *tables = packed[i * per_matrix : (i + 1) * per_matrix]
+            _pack_data(matrix, data)
+            sm90_tables.fill_tables(matrix, fine, tables)
+
+    def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
+        return int(torch.ops.fp8moe._sm90_workspace_bytes.default(descriptor.encode(), tokens, top_k))
+
+    def summary(self, descriptor: Descriptor) -> str:
+        summary = "Hopper wgmma kernels with FP8 activations"
+        if Flags.FINE_SCALES in descriptor.flags:
+            summary += (
+                "; fine scales, which are slower, because the blocks are smaller than 128x128 or a boundary between "
+                "weights (gate and up, say) falls inside one"
+            )
+        return summary
+
+
+def _machine_refusals(where: torch.device) -> list[str]:
+    gpu = device.describe(where)
+    if gpu is None:
+        return [f"it runs on a Hopper GPU, and the weights are on {where}"]
+    if gpu.capability != divmod(_ARCH, 10):
+        return [f"it needs capability 9.0 (an H100 or H200), and {where} is {gpu}; this release has no kernel for it"]
+    build = ops.build()
+    if isinstance(build, str):
+        return [build]
+    reasons = []
+    if _ARCH not in build.archs:
+        built = ", ".join(f"sm_{arch}" for arch in build.archs) or "no GPU"
+        reasons.append(f"the kernels were built for {built}; rebuild fp8moe with 9.0 in TORCH_CUDA_ARCH_LIST")
+    needed, supported = build.runtime_version // 1000, build.driver_version // 1000
+    if supported < needed:
+        release = f" to {_FIRST_DRIVER_FOR_CUDA[needed]} or later" if needed in _FIRST_DRIVER_FOR_CUDA else ""
+        rebuild = f", or build fp8moe with CUDA {supported}" if supported in _FIRST_DRIVER_FOR_CUDA else ""
+        reasons.append(
+            f"the driver is too old: it supports CUDA {supported}, and the kernels were built with CUDA {needed}; "
+            f"update the driver{release}{rebuild}"
+        )
+    return reasons
+
+
+def _uses_fine_scales(problem: Problem) -> bool:
+    return any(sm90_tables.needs_fine_scales(matrix) for matrix in problem.matrices)
+
+
+def _data_spec(matrix: Matrix) -> TensorSpec:
+    rows = ceil_div(sm90_tables.part_rows(matrix), _ROW_MULTIPLE) * _ROW_MULTIPLE
+    columns = ceil_div(matrix.columns, _COLUMN_MULTIPLE) * _COLUMN_MULTIPLE
+    return TensorSpec((matrix.experts, sm90_tables.parts(matrix), rows * columns), torch.uint8)
+
+
+def _pack_data(matrix: Matrix, data: Tensor) -> None:
+    pack = torch.ops.fp8moe._sm90_pack.default
+    rows = sm90_tables.part_rows(matrix)
+    for part, target in enumerate(data.unbind(1)):
+        first, last = part * rows, (part + 1) * rows
+        sources = [
+            piece.data.view(torch.uint8)[:, max(first - start, 0) : last - start]
+            for piece, start, end in matrix.spans()
+            if start < last and end > first
+        ]
+        if len(sources) == 1:
+            pack(sources[0], target)
+            continue
+        for expert in range(matrix.experts):  # Joining copies, so it goes one expert at a time.
+            pack(torch.cat([source[expert : expert + 1] for source in sources], 1), target[expert : expert + 1])

@@ -1,0 +1,147 @@
+"""The scale and bias tables that the sm90 kernels read, in plain torch.
+
+A matrix is cut into tiles of two 128-row panels. A gated tile pairs 128 gate rows with the same up rows; any other
+tile is 256 consecutive rows. Per-row tables are in tile order, [E, tiles * 256], with zeros in the padding.
+
+    block_scale  coarse: [E, tiles, ceil(K / 128), 4], each panel's scale and then two zeros
+                 fine: [E, grid rows, 4 * ceil(K / 128)], a column for each 32 of K
+    scale_row    fine only: each row's grid row
+    row_scale    a further factor for each row, where there are per-row scales
+    bias         if given
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp8moe.backends.base import TensorSpec
+from fp8moe.formats import QTensor, ceil_div
+from fp8moe.minifloats import decode_scale
+from fp8moe.problem import Matrix
+
+PANEL_ROWS = 128
+PANELS = 2
+K_BLOCK = 128
+FINE_K_BLOCK = 32
+COARSE_ENTRY = 4  # floats: 16 bytes, the least that a bulk copy moves
+
+
+def parts(matrix: Matrix) -> int:
+    return 2 if matrix.gated else 1
+
+
+def part_rows(matrix: Matrix) -> int:
+    return matrix.rows // parts(matrix)
+
+
+def _tiles(matrix: Matrix) -> int:
+    return ceil_div(part_rows(matrix), PANEL_ROWS * PANELS // parts(matrix))
+
+
+def _on_panel_edges(matrix: Matrix, rows: Sequence[int]) -> bool:
+    return all(row % part_rows(matrix) % PANEL_ROWS == 0 for row in rows)
+
+
+def _scales_each_row(matrix: Matrix, piece: QTensor, start: int, end: int) -> bool:
+    """A per-tensor scale that changes inside a panel goes by row too, which is cheaper than fine mode."""
+    return piece.format == "fp8_channel" or (piece.format == "fp8_tensor" and not _on_panel_edges(matrix, (start, end)))
+
+
+def needs_fine_scales(matrix: Matrix) -> bool:
+    """Whether some panel meets more than one block scale within 128 of K."""
+    return any(
+        piece.block != (PANEL_ROWS, K_BLOCK) or not _on_panel_edges(matrix, (*range(start, end, PANEL_ROWS), end))
+        for piece, start, end in matrix.spans()
+        if piece.format == "fp8_block"
+    )
+
+
+def _grid_rows(piece: QTensor) -> int:
+    return piece.grid.shape[0] if piece.format == "fp8_block" else 1
+
+
+def _grid_shape(matrix: Matrix, k_block: int) -> tuple[int, int, int]:
+    columns = ceil_div(matrix.columns, K_BLOCK) * (K_BLOCK // k_block)
+    return matrix.experts, sum(_grid_rows(piece) for piece in matrix.pieces), columns
+
+
+def table_specs(matrix: Matrix, fine: bool) -> list[TensorSpec]:
+    """block_scale, scale_row, row_scale and bias."""
+
+    def per_row(present: bool, dtype: torch.dtype) -> TensorSpec:
+        return TensorSpec((matrix.experts, _tiles(matrix) * PANELS * PANEL_ROWS if present else 0), dtype)
+
+    coarse_shape = (matrix.experts, _tiles(matrix), ceil_div(matrix.columns, K_BLOCK), COARSE_ENTRY)
+    return [
+        TensorSpec(_grid_shape(matrix, FINE_K_BLOCK) if fine else coarse_shape, torch.float32),
+        per_row(fine, torch.int32),
+        per_row(any(_scales_each_row(matrix, *span) for span in matrix.spans()), torch.float32),
+        per_row(matrix.bias is not None, torch.float32),
+    ]
+
+
+def fill_tables(matrix: Matrix, fine: bool, tables: Sequence[Tensor]) -> None:
+    """Writes every element of tensors that match `table_specs`."""
+    block_scale, scale_row, row_scale, bias = tables
+    if fine:
+        _fill_grid(matrix, FINE_K_BLOCK, block_scale)
+        scale_row.copy_(_tile_order(matrix, _grid_row_of_each_row(matrix)))
+    else:
+        _fill_coarse(matrix, block_scale)
+    if row_scale.numel():
+        row_scale.copy_(_tile_order(matrix, _row_scales(matrix)))
+    if matrix.bias is not None:
+        bias.copy_(_tile_order(matrix, matrix.bias))
+
+
+def _tile_order(matrix: Matrix, values: Tensor) -> Tensor:
+    """[n, rows] to [n, tiles * 256]."""
+    tiles, rows_in_tile = _tiles(matrix), PANEL_ROWS * PANELS // parts(matrix)
+    by_part = values.reshape(len(values), parts(matrix), part_rows(matrix))
+    padded = torch.nn.functional.pad(by_part, (0, tiles * rows_in_tile - part_rows(matrix)))
+    return padded.reshape(len(values), parts(matrix), tiles, rows_in_tile).transpose(1, 2).flatten(1)
+
+
+def _fill_grid(matrix: Matrix, k_block: int, grid: Tensor) -> None:
+    """Stacks the pieces' scale grids, with a column for each `k_block` of K."""
+    columns = ceil_div(matrix.columns, k_block)
+    grid.zero_()
+    targets = grid[:, :, :columns].split([_grid_rows(piece) for piece in matrix.pieces], 1)
+    for (piece, start, end), target in zip(matrix.spans(), targets, strict=True):
+        if piece.format == "fp8_block":
+            repeats = piece.block[1] // k_block
+            target.copy_(decode_scale(piece.scale).repeat_interleave(repeats, 2)[:, :, :columns])
+        elif _scales_each_row(matrix, piece, start, end):
+            target.fill_(1.0)
+        else:
+            target.copy_(piece.scale[:, None, None])
+
+
+def _grid_row_of_each_row(matrix: Matrix) -> Tensor:
+    """[1, rows]."""
+    first, indices = 0, []
+    for piece in matrix.pieces:
+        height = piece.block[0] if piece.format == "fp8_block" else piece.shape[1]
+        indices.append(first + torch.arange(piece.shape[1], device=matrix.device) // height)
+        first += _grid_rows(piece)
+    return torch.cat(indices)[None]
+
+
+def _fill_coarse(matrix: Matrix, block_scale: Tensor) -> None:
+    grid = block_scale.new_empty(_grid_shape(matrix, K_BLOCK))
+    _fill_grid(matrix, K_BLOCK, grid)
+    # A leading row of zeros serves a panel that is all padding.
+    grid = torch.nn.functional.pad(grid, (0, 0, 1, 0))
+    panel_grid_rows = _tile_order(matrix, _grid_row_of_each_row(matrix) + 1)[0, ::PANEL_ROWS]
+    block_scale.zero_()
+    for panel in range(PANELS):
+        block_scale[..., panel] = grid[:, panel_grid_rows[panel::PANELS]]
+
+
+def _row_scales(matrix: Matrix) -> Tensor:
+    scales = torch.ones((matrix.experts, matrix.rows), dtype=torch.float32, device=matrix.device)
+    for piece, start, end in matrix.spans():
+        if _scales_each_row(matrix, piece, start, end):
+            scales[:, start:end] = piece.scale.reshape(matrix.experts, -1)
+    return scales

@@ -1,0 +1,50 @@
+"""Chooses a back end for a problem, and packs the problem for it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp8moe.backends.base import Backend
+from fp8moe.backends.reference import Reference
+from fp8moe.backends.sm90 import Sm90
+from fp8moe.checks import check_choice
+from fp8moe.problem import Problem
+from fp8moe.screening import screen
+
+_FASTEST_FIRST: tuple[Backend, ...] = (Sm90(), Reference())
+BACKENDS = {backend.name: backend for backend in _FASTEST_FIRST}
+_UNRELEASED = ("sm80", "triton")
+
+
+def choose(problem: Problem, requested: str) -> Backend:
+    if requested in _UNRELEASED:
+        raise NotImplementedError(f"backend: {requested!r} is not in this release, which has {' and '.join(BACKENDS)}")
+    check_choice("backend", requested, ("auto", *BACKENDS))
+    candidates = _FASTEST_FIRST if requested == "auto" else (BACKENDS[requested],)
+    lines = []
+    for backend in candidates:
+        reasons = backend.refusals(problem, forced=requested != "auto")
+        if not reasons:
+            return backend
+        lines += [f"  {backend.name}: {reason}" for reason in reasons]
+    raise RuntimeError("\n".join([f"backend={requested!r} cannot run {problem}:", *lines]))
+
+
+def explain(problem: Problem, requested: str, chosen: Backend) -> str:
+    """Why `chosen` runs the problem, and why each other back end does not."""
+    why = "the fastest back end that can run" if requested == "auto" else "requested for"
+    lines = [f"{chosen.name}: {why} {problem}", f"  {chosen.summary(chosen.layout(problem).descriptor)}"]
+    for other in _FASTEST_FIRST:
+        if other is not chosen:
+            reasons = other.refusals(problem, forced=False) or [f"it could run this, but backend={requested!r}"]
+            lines += [f"not {other.name}: {reason}" for reason in reasons]
+    return "\n".join(lines)
+
+
+def pack(problem: Problem, backend: Backend, packed: Sequence[Tensor]) -> None:
+    """Writes nothing unless every value passes screening."""
+    # Inference mode may write to tensors made in any mode, and records no gradients.
+    with torch.inference_mode():
+        screen(problem)
+        backend.pack(problem, packed)

@@ -1,0 +1,164 @@
+"""QTensor and the table of its formats."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fp8moe.checks import FLOAT_DTYPES, check_choice, check_shape, check_tensor, either, shape_error
+from fp8moe.minifloats import E4M3, E8M0, decode_e2m1, decode_scale
+
+DEFAULT_BLOCK = (128, 128)
+BLOCKS = (DEFAULT_BLOCK, (64, 64), (32, 32))
+GROUP = 128
+
+
+@dataclass(frozen=True)
+class Format:
+    """How values and scales are stored. One scale covers `rows` x `columns` values; None is the whole axis."""
+
+    data_dtype: torch.dtype
+    scale_dtypes: tuple[torch.dtype, ...]  # quantize produces the first
+    rows: int | None
+    columns: int | None
+    has_global_scale: bool = False
+
+    @property
+    def values_per_byte(self) -> int:
+        return 1 if self.data_dtype == E4M3 else 2
+
+
+FORMATS = {
+    "fp8_tensor": Format(E4M3, FLOAT_DTYPES, None, None),
+    "fp8_channel": Format(E4M3, FLOAT_DTYPES, 1, None),
+    "fp8_group": Format(E4M3, FLOAT_DTYPES, 1, GROUP),
+    "fp8_block": Format(E4M3, (*FLOAT_DTYPES, E8M0), *DEFAULT_BLOCK),
+    "mxfp8": Format(E4M3, (torch.uint8, E8M0), 1, 32),
+    "nvfp4": Format(torch.uint8, (E4M3,), 1, 16, has_global_scale=True),
+    "mxfp4": Format(torch.uint8, (torch.uint8, E8M0), 1, 32),
+}
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
+
+
+def matrix_indices(shape: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """The index of every matrix in a [..., N, K] tensor."""
+    return itertools.product(*(range(size) for size in shape[:-2]))
+
+
+class ScaleGrid:
+    """How a format cuts an N x K matrix into blocks that share a scale. The last block of an axis may be short."""
+
+    def __init__(self, format: str, rows: int, columns: int, block: tuple[int, int] = DEFAULT_BLOCK) -> None:
+        spec = FORMATS[format]
+        height, width = block if format == "fp8_block" else (spec.rows, spec.columns)
+        self.rows, self.columns = rows, columns
+        self.height, self.width = height or max(rows, 1), width or max(columns, 1)
+        self.shape = (ceil_div(rows, height) if height else 1, ceil_div(columns, width) if width else 1)
+        self.stored_shape: tuple[int, ...] = self.shape if height else ()
+
+    def split(self, matrix: Tensor) -> Tensor:
+        """[N, K] as [grid rows, height, grid columns, width], padded with zeros."""
+        extra_rows = self.shape[0] * self.height - self.rows
+        extra_columns = self.shape[1] * self.width - self.columns
+        if extra_rows or extra_columns:
+            matrix = torch.nn.functional.pad(matrix, (0, extra_columns, 0, extra_rows))
+        return matrix.reshape(self.shape[0], self.height, self.shape[1], self.width)
+
+    def join(self, blocks: Tensor) -> Tensor:
+        """The inverse of `split`."""
+        return blocks.flatten(2).flatten(0, 1)[: self.rows, : self.columns]
+
+    def spread(self, scale: Tensor) -> Tensor:
+        """One matrix's scales, shaped to broadcast over the result of `split`."""
+        return scale.reshape(self.shape[0], 1, self.shape[1], 1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QTensor:
+    """Quantized matrices [..., N, K] with the scales that multiply them. The tensors are held, not copied."""
+
+    data: Tensor
+    scale: Tensor
+    format: str
+    global_scale: Tensor | None = None
+    block: tuple[int, int] = field(default=DEFAULT_BLOCK, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_choice("format", self.format, FORMATS)
+        spec = FORMATS[self.format]
+        if isinstance(self.block, list):  # as config files give it
+            object.__setattr__(self, "block", tuple(self.block))
+        check_choice(f"block of {self.format}", self.block, BLOCKS if self.format == "fp8_block" else (DEFAULT_BLOCK,))
+        check_tensor(f"data of {self.format}", self.data, (spec.data_dtype,), None)
+        if self.data.dim() < 2:
+            raise shape_error("data", "[..., N, K]", self.data.shape)
+        check_tensor(f"scale of {self.format}", self.scale, spec.scale_dtypes, self.device)
+        self._check_scale_shape()
+        if spec.has_global_scale:
+            name = f"global_scale of {self.format}"
+            if self.global_scale is None:
+                raise ValueError(f"{name}: expected a float32 tensor of shape {list(self.shape[:-2])}, got None")
+            check_tensor(name, self.global_scale, (torch.float32,), self.device)
+            check_shape(name, self.global_scale, self.shape[:-2])
+        elif self.global_scale is not None:
+            raise ValueError(f"global_scale of {self.format}: expected None, got {type(self.global_scale).__name__}")
+
+    def _check_scale_shape(self) -> None:
+        shape = self.shape
+        allowed = [(*shape[:-2], *self.grid.stored_shape)]
+        if self.format == "fp8_tensor" and len(shape) == 3 and shape[1] % 2 == 0:
+            allowed.append((shape[0], 2))
+        if not any(self.scale.shape == expected for expected in allowed):
+            expected = either(list(choice) for choice in allowed)
+            raise shape_error("scale", f"{expected} for {self.format} values {list(shape)}", self.scale.shape)
+
+    @property
+    def shape(self) -> torch.Size:
+        """In values, not bytes."""
+        return torch.Size((*self.data.shape[:-1], self.data.shape[-1] * FORMATS[self.format].values_per_byte))
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def grid(self) -> ScaleGrid:
+        return ScaleGrid(self.format, self.shape[-2], self.shape[-1], self.block)
+
+    @property
+    def has_scale_per_half(self) -> bool:
+        """Whether this is fp8_tensor with [E, 2] scales: one for the gate rows and one for the up rows."""
+        return self.format == "fp8_tensor" and self.scale.dim() == self.data.dim() - 1
+
+    def to(self, device: torch.device | str | int) -> "QTensor":
+        target = torch.device(device)
+        global_scale = None if self.global_scale is None else self.global_scale.to(target)
+        return QTensor(self.data.to(target), self.scale.to(target), self.format, global_scale, block=self.block)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values, computed in float32 one matrix at a time and rounded once to `dtype`."""
+        if dtype not in (*FLOAT_DTYPES, torch.float64):
+            raise TypeError(f"dtype: expected {either((*FLOAT_DTYPES, torch.float64))}, got {dtype}")
+        result = torch.empty(self.shape, dtype=dtype, device=self.device)
+        for index in matrix_indices(self.shape):
+            result[index] = self.dequantize_matrix(index)
+        return result
+
+    def dequantize_matrix(self, index: tuple[int, ...]) -> Tensor:
+        """The [N, K] matrix at `index` of the leading dimensions, in float32."""
+        data, scale = self.data[index], decode_scale(self.scale[index].detach())
+        values = data.detach().float() if data.dtype == E4M3 else decode_e2m1(data)
+        if self.has_scale_per_half:
+            return values * scale.repeat_interleave(len(values) // 2)[:, None]
+        grid = self.grid
+        values = grid.join(grid.split(values).mul_(grid.spread(scale)))
+        return values if self.global_scale is None else values * self.global_scale[index].detach()
+
+    def __repr__(self) -> str:
+        block = f", block={self.block}" if self.format == "fp8_block" else ""
+        return f"QTensor({self.format}, shape={list(self.shape)}{block}, device={self.device})"

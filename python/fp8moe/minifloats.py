@@ -1,0 +1,50 @@
+"""Conversions between float32 and the narrow number types: e4m3, e2m1 and e8m0."""
+
+import torch
+from torch import Tensor
+
+E4M3 = torch.float8_e4m3fn
+E8M0 = torch.float8_e8m0fnu
+E4M3_MAX = 448.0
+E2M1_MAX = 6.0
+E8M0_BIAS = 127
+E8M0_NAN = 255
+_FLOAT32_MANTISSA_BITS = 23
+
+
+def encode_e4m3(values: Tensor) -> Tensor:
+    """Rounds to nearest even and saturates, where torch's own cast may overflow to NaN."""
+    return values.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
+
+
+def is_e4m3_nan(data: Tensor) -> Tensor:
+    return (data.view(torch.uint8) | 0x80).eq_(0xFF)
+
+
+def encode_e2m1(values: Tensor) -> Tensor:
+    """Rounds to nearest even, saturates, and packs two values a byte with the even column in the low nibble."""
+    size = values.abs().nan_to_num(0.0).clamp(max=E2M1_MAX)
+    # The spacing is 0.5 below 2, 1 below 4, and 2 above.
+    codes = torch.where(size < 2, (2 * size).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
+    codes = codes.to(torch.uint8) | ((values < 0).to(torch.uint8) << 3)
+    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def decode_e2m1(packed: Tensor) -> Tensor:
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+    index = (codes & 7).float()
+    size = torch.maximum(index / 2, torch.maximum(index - 2, 2 * index - 8))
+    return torch.where(codes >= 8, -size, size)
+
+
+def decode_e8m0(data: Tensor) -> Tensor:
+    """2^(byte - 127), built from bits so that it is exact on every device."""
+    byte = data.view(torch.uint8).int()
+    subnormal_bits = 1 << (_FLOAT32_MANTISSA_BITS - 1)
+    powers = (byte << _FLOAT32_MANTISSA_BITS).clamp(min=subnormal_bits).view(torch.float32)
+    return powers.masked_fill(byte == E8M0_NAN, torch.nan)
+
+
+def decode_scale(scale: Tensor) -> Tensor:
+    """A scale of any stored type as float32. Plain bytes are e8m0."""
+    return decode_e8m0(scale) if scale.dtype in (torch.uint8, E8M0) else scale.float()

@@ -1,0 +1,151 @@
+"""The Python kernels and fakes of torch.ops.fp8moe. The ops are public, so the kernels check their own arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8moe import arguments, dispatch, ops
+from fp8moe.activation import Activation
+from fp8moe.backends import reference
+from fp8moe.descriptor import Descriptor
+from fp8moe.formats import QTensor
+from fp8moe.problem import Options, Problem, experts_problem, weight_problem
+from fp8moe.reference import layers
+from fp8moe.reference.expert import Network
+
+_EVERY_DEVICE = "CompositeExplicitAutograd"
+
+
+def _unpack(packed: Sequence[Tensor], encoded: Sequence[int], is_layer: bool) -> tuple[Network, Descriptor]:
+    descriptor = Descriptor.decode(encoded)
+    if descriptor.backend != reference.Reference.name:
+        build = ops.build()
+        reason = build if isinstance(build, str) else "it takes CUDA tensors only"
+        raise RuntimeError(f"descriptor: the {descriptor.backend} back end cannot run this call: {reason}")
+    if bool(descriptor.intermediate) != is_layer:
+        expected, got = ("pack_experts", "pack_weight") if is_layer else ("pack_weight", "pack_experts")
+        raise ValueError(f"descriptor: expected one from {expected}, got one from {got}")
+    return reference.unpack(packed, descriptor), descriptor
+
+
+def _fused_moe(
+    x: Tensor,
+    x_scale: Tensor | None,
+    packed: Sequence[Tensor],
+    encoded: Sequence[int],
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    output_scale: float,
+    weight_on_input: bool,
+    out: Tensor,
+    workspace: Tensor | None,
+) -> None:
+    network, descriptor = _unpack(packed, encoded, is_layer=True)
+    device = packed[0].device
+    arguments.check_rows(x, x_scale, descriptor.input_width, device)
+    arguments.check_routing(len(x), topk_weights, topk_ids, expert_map, output_scale, device)
+    arguments.check_buffers(x, descriptor.output_width, out, workspace, device)
+    layers.fused_moe(x, x_scale, network, topk_weights, topk_ids, expert_map, output_scale, weight_on_input, out)
+
+
+def _masked_moe(
+    x: Tensor,
+    x_scale: Tensor | None,
+    packed: Sequence[Tensor],
+    encoded: Sequence[int],
+    counts: Tensor,
+    out: Tensor,
+    workspace: Tensor | None,
+) -> None:
+    network, descriptor = _unpack(packed, encoded, is_layer=True)
+    device = packed[0].device
+    arguments.check_masked_rows(x, x_scale, descriptor.experts, descriptor.input_width, device)
+    arguments.check_counts(counts, descriptor.experts, x.shape[0] * x.shape[1], device)
+    arguments.check_buffers(x, descriptor.output_width, out, workspace, device)
+    layers.masked_moe(x, x_scale, network, counts, out)
+
+
+def _grouped_gemm(
+    x: Tensor,
+    x_scale: Tensor | None,
+    packed: Sequence[Tensor],
+    encoded: Sequence[int],
+    counts: Tensor,
+    out: Tensor,
+    workspace: Tensor | None,
+) -> None:
+    network, descriptor = _unpack(packed, encoded, is_layer=False)
+    device = packed[0].device
+    arguments.check_rows(x, x_scale, descriptor.input_width, device)
+    arguments.check_counts(counts, descriptor.experts, len(x), device)
+    arguments.check_buffers(x, descriptor.output_width, out, workspace, device)
+    layers.grouped_gemm(x, x_scale, network, counts, out)
+
+
+def _register_run_op(name: str, kernel: Callable[..., None]) -> None:
+    for op in (name, ops.python_twin(name)):
+        ops.LIBRARY.impl(op, torch.no_grad()(kernel), _EVERY_DEVICE)
+        # These ops only write to their arguments, so a fake has nothing to describe.
+        torch.library.register_fake(f"fp8moe::{op}", lambda *args: None, lib=ops.LIBRARY)
+
+
+def _qtensors(
+    data: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    global_scales: Sequence[Tensor | None],
+    formats: str,
+    blocks: Sequence[int],
+) -> list[QTensor]:
+    names = formats.split(",")
+    lists = {"scales": scales, "global_scales": global_scales, "formats": names, "blocks": blocks}
+    for name, values in lists.items():
+        if len(values) != len(data):
+            raise ValueError(f"{name}: expected {len(data)} entries like data, got {len(values)}")
+    return [QTensor(data[i], scales[i], names[i], global_scales[i], block=(b, b)) for i, b in enumerate(blocks)]
+
+
+def _read_pack_experts(
+    weights: list[QTensor],
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    activation: str = "silu",
+    limit: float | None = None,
+    alpha: float | None = None,
+    backend: str = "auto",
+    weight_only: bool | None = None,
+    fp4_activations: bool = False,
+    batch_invariant: bool = False,
+) -> tuple[Problem, str]:
+    options = Options(Activation(activation, limit=limit, alpha=alpha), weight_only, fp4_activations, batch_invariant)
+    return experts_problem(weights[:-1], weights[-1], w13_bias, w2_bias, options), backend
+
+
+def _read_pack_weight(
+    weights: list[QTensor], backend: str = "auto", weight_only: bool | None = None
+) -> tuple[Problem, str]:
+    return weight_problem(weights, Options(weight_only=weight_only)), backend
+
+
+def _register_pack_op(name: str, read: Callable[..., tuple[Problem, str]]) -> None:
+    def kernel(*args: Any, fake: bool = False) -> tuple[list[Tensor], Tensor]:
+        problem, requested = read(_qtensors(*args[:5]), *args[5:])
+        backend = dispatch.choose(problem, requested)
+        layout = backend.layout(problem)
+        packed, descriptor = layout.allocate(problem.device), layout.descriptor.encode()
+        if fake:
+            return packed, torch.empty(len(descriptor), dtype=torch.int64, device="cpu")
+        dispatch.pack(problem, backend, packed)
+        return packed, torch.tensor(descriptor, dtype=torch.int64, device="cpu")
+
+    ops.LIBRARY.impl(name, kernel, _EVERY_DEVICE)
+    torch.library.register_fake(f"fp8moe::{name}", lambda *args: kernel(*args, fake=True), lib=ops.LIBRARY)
+
+
+_register_run_op("fused_moe", _fused_moe)
+_register_run_op("masked_moe", _masked_moe)
+_register_run_op("grouped_gemm", _grouped_gemm)
+_register_pack_op("pack_experts", _read_pack_experts)
+_register_pack_op("pack_weight", _read_pack_weight)

@@ -1,0 +1,85 @@
+"""torch.ops.fp8moe: the schemas, and loading the binary that holds the CUDA kernels."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+BINARY_PATH = Path(__file__).with_name("_kernels.so")
+
+_OPERANDS = "Tensor x, Tensor? x_scale, Tensor[] packed, int[] descriptor"
+_BUFFERS = "Tensor(a!) out, Tensor(b!)? workspace"
+_ROUTING = "Tensor topk_weights, Tensor topk_ids, Tensor? expert_map, float output_scale, bool weight_on_input"
+_COUNTED = f"({_OPERANDS}, Tensor counts, {_BUFFERS}) -> ()"
+_WEIGHTS = "Tensor[] data, Tensor[] scales, Tensor?[] global_scales, str formats, int[] blocks"
+_CHOICE = 'str backend="auto", bool? weight_only=None'
+_PACKED = "(Tensor[] packed, Tensor descriptor)"
+
+# The binary takes these over for CUDA tensors, and hands other back ends' operands on to their Python twins.
+_RUN_SCHEMAS = {
+    "fused_moe": f"({_OPERANDS}, {_ROUTING}, {_BUFFERS}) -> ()",
+    "masked_moe": _COUNTED,
+    "grouped_gemm": _COUNTED,
+}
+
+
+def python_twin(name: str) -> str:
+    return f"_{name}_python"
+
+
+_SCHEMAS = {
+    **_RUN_SCHEMAS,
+    **{python_twin(name): schema for name, schema in _RUN_SCHEMAS.items()},
+    "pack_experts": (
+        f'({_WEIGHTS}, Tensor? w13_bias=None, Tensor? w2_bias=None, str activation="silu", float? limit=None, '
+        f"float? alpha=None, {_CHOICE}, bool fp4_activations=False, bool batch_invariant=False) -> {_PACKED}"
+    ),
+    "pack_weight": f"({_WEIGHTS}, {_CHOICE}) -> {_PACKED}",
+    "_sm90_pack": "(Tensor source, Tensor(a!) packed) -> ()",
+    "_sm90_workspace_bytes": "(int[] descriptor, int tokens, int top_k) -> int",
+    "_build_info": "() -> int[]",
+}
+
+LIBRARY = torch.library.Library("fp8moe", "DEF")
+for _name, _schema in _SCHEMAS.items():
+    LIBRARY.define(_name + _schema, tags=() if _name.startswith("_") else (torch.Tag.pt2_compliant_tag,))
+
+# Calling an overload directly skips overload resolution on every call.
+fused_moe = torch.ops.fp8moe.fused_moe.default
+masked_moe = torch.ops.fp8moe.masked_moe.default
+grouped_gemm = torch.ops.fp8moe.grouped_gemm.default
+
+
+@dataclass(frozen=True)
+class Build:
+    """CUDA versions are 1000 * major + 10 * minor; the driver's is 0 when there is no driver."""
+
+    runtime_version: int
+    driver_version: int
+    archs: tuple[int, ...]
+
+
+def _load_binary() -> str | None:
+    """Returns why the binary is unusable, if it is. Loading does not initialise CUDA."""
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} has no CUDA support; install a CUDA build of torch"
+    if not BINARY_PATH.exists():
+        return f"the kernels were not built ({BINARY_PATH} is missing); reinstall fp8moe with nvcc on the PATH"
+    try:
+        torch.ops.load_library(str(BINARY_PATH))
+    except (OSError, RuntimeError) as error:
+        return f"{BINARY_PATH} did not load ({error.__cause__ or error}); rebuild fp8moe, and use torch 2.10 or later"
+    return None
+
+
+_LOAD_FAILURE = _load_binary()
+
+
+@functools.cache
+def build() -> Build | str:
+    """What the binary holds, or why there is none and how to get one."""
+    if _LOAD_FAILURE is not None:
+        return _LOAD_FAILURE
+    runtime_version, driver_version, *archs = torch.ops.fp8moe._build_info.default()
+    return Build(runtime_version, driver_version, tuple(archs))

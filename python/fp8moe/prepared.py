@@ -1,0 +1,64 @@
+"""What `Experts` and `PackedWeight` share: tensors packed for one back end."""
+
+from torch import Tensor
+
+from fp8moe import dispatch
+from fp8moe.arguments import check_batch_size
+from fp8moe.problem import Problem
+
+
+class Prepared:
+    """Holds no reference to the tensors it was made from, and no state that a call changes."""
+
+    def __init__(self, problem: Problem, requested: str) -> None:
+        backend = dispatch.choose(problem, requested)
+        self.backend = backend.name
+        self.device = problem.device
+        self._requested = requested
+        self._options = problem.options
+        self._layout = backend.layout(problem)
+        self._packed = self._layout.allocate(self.device)
+        # Plain values, since every call reads them and torch.compile guards on them.
+        descriptor = self._layout.descriptor
+        self._descriptor = descriptor.encode()
+        self._experts = descriptor.experts
+        self._input_width = descriptor.input_width
+        self._output_width = descriptor.output_width
+        self._load(problem)
+
+    def explain(self) -> str:
+        """Why this back end was chosen, and why not the others."""
+        return self._explanation
+
+    def tensors(self) -> list[Tensor]:
+        """The packed tensors themselves. Each is contiguous, with experts first; the rest of the layout is private."""
+        return list(self._packed)
+
+    def descriptor(self) -> list[int]:
+        """What torch.ops.fp8moe needs beside `tensors()`."""
+        return list(self._descriptor)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._contents}, backend={self.backend!r})"
+
+    def _workspace_bytes(self, tokens: int, top_k: int) -> int:
+        check_batch_size(tokens, top_k)
+        return dispatch.BACKENDS[self.backend].workspace_bytes(self._layout.descriptor, tokens, top_k)
+
+    def _update(self, problem: Problem) -> None:
+        backend = dispatch.BACKENDS[self.backend]
+        if (
+            problem.device != self.device
+            or backend.refusals(problem, forced=True)
+            or backend.layout(problem) != self._layout
+        ):
+            raise ValueError(
+                f"update: expected weights that pack like {self._contents}, got {problem}; prepare them afresh"
+            )
+        self._load(problem)
+
+    def _load(self, problem: Problem) -> None:
+        backend = dispatch.BACKENDS[self.backend]
+        dispatch.pack(problem, backend, self._packed)
+        self._contents = str(problem)
+        self._explanation = dispatch.explain(problem, self._requested, backend)

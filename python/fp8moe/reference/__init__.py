@@ -1,0 +1,1 @@
+"""A plain-torch twin of every op. It is exact about semantics, and slow."""

@@ -1,0 +1,73 @@
+"""One expert's arithmetic, in float32."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fp8moe.activation import Activation
+from fp8moe.formats import QTensor
+from fp8moe.problem import Matrix
+from fp8moe.quantization import quantize
+
+
+def activate(projected: Tensor, activation: Activation) -> Tensor:
+    if not activation.gated:
+        return projected.relu().square()
+    gate, up = projected.chunk(2, -1)
+    if activation.limit is not None:
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    if activation.alpha is not None:
+        return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
+    if activation.kind == "silu":
+        return functional.silu(gate) * up
+    return functional.gelu(gate, approximate="tanh" if activation.kind == "gelu_tanh" else "none") * up
+
+
+@dataclass(frozen=True)
+class Network:
+    """w13 and w2 with the activation between them, or one plain weight."""
+
+    matrices: tuple[Matrix, ...]
+    activation: Activation
+    round_activations: bool
+    batch_invariant: bool
+
+    @property
+    def experts(self) -> int:
+        return self.matrices[0].experts
+
+    def read(self, x: Tensor, x_scale: Tensor | None) -> Tensor:
+        """[rows, K] tokens as the first GEMM sees them."""
+        if x_scale is not None:
+            return QTensor(x, x_scale, "fp8_channel" if x_scale.shape[-1] == 1 else "fp8_group").dequantize()
+        return _round_to_fp8(x) if self.round_activations else x.float()
+
+    def apply(self, expert: int, rows: Tensor) -> Tensor:
+        weights = [_dequantize(matrix, expert) for matrix in self.matrices]
+        with torch.autocast(rows.device.type, enabled=False):
+            if not self.batch_invariant:
+                return self._forward(weights, rows)
+            # BLAS and vectorised maths round differently by batch size, position and alignment. A fresh copy of
+            # each row, run alone, has none of these.
+            return torch.cat([self._forward(weights, row.clone()) for row in rows.contiguous().split(1)])
+
+    def _forward(self, weights: list[tuple[Tensor, Tensor | None]], rows: Tensor) -> Tensor:
+        projected = functional.linear(rows, *weights[0])
+        if len(weights) == 1:
+            return projected
+        hidden = activate(projected, self.activation)
+        if self.round_activations:
+            hidden = _round_to_fp8(hidden.bfloat16())
+        return functional.linear(hidden, *weights[1])
+
+
+def _round_to_fp8(rows: Tensor) -> Tensor:
+    return quantize(rows, "fp8_group").dequantize()
+
+
+def _dequantize(matrix: Matrix, expert: int) -> tuple[Tensor, Tensor | None]:
+    pieces = [piece.dequantize_matrix((expert,)) for piece in matrix.pieces]
+    weight = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    return weight, None if matrix.bias is None else matrix.bias[expert]
