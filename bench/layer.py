@@ -1,0 +1,110 @@
+"""Time whole MoE layers (bf16 tokens and routing in, bf16 out) against the roofline, with cold weights.
+
+us        microseconds a call: the median replay of a CUDA graph whose calls each have their own tokens and routing
+floor     the larger of the bytes that must move over the measured copy rate, and the arithmetic over cuBLAS's rate
+rate      what the call reaches of whichever sets the floor
+error     relative L2 distance of sampled rows from float32 on the same weights
+scratch   MiB that a call needs beside its output, and the bound T*k*(2H + 2I) + 2*T*H bytes + 32 MiB
+"""
+
+import argparse
+import dataclasses
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
+
+from measure import ColdLayer, Point, measure_point
+from roofline import Roofline, measure_roofline
+from workload import MODEL_SHAPES, Shape, parse_shape, random_checkpoint
+
+DEVICE = torch.device("cuda")
+FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor", "mxfp8", "nvfp4", "mxfp4")
+TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
+HEADER = f"{'tokens':>8}{'us':>10}{'floor':>10}{'ratio':>7}{'rate':>14}{'error':>8}{'scratch/bound':>16}"
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer; got {text!r}")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    shapes_help = f"{', '.join(shape.name for shape in MODEL_SHAPES)} (default: all), or E,k,H,I"
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=MODEL_SHAPES, help=shapes_help)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["fp8_block"], help="default: fp8_block")
+    parser.add_argument("--tokens", nargs="+", type=positive_int, default=TOKENS, help="default: %(default)s")
+    parser.add_argument("--backend", default="auto", help="force a back end")
+    parser.add_argument("--weight-only", action="store_const", const=True, help="16-bit activations, and a bf16 floor")
+    parser.add_argument("--skew", type=float, default=0.0, help="spread of the experts' popularity; 0 routes evenly")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here too")
+    return parser.parse_args()
+
+
+def table_row(point: Point) -> str:
+    rate = f"{point.tb_per_s:.2f} TB/s" if point.memory_bound else f"{point.tflop_per_s:.0f} TFLOP/s"
+    scratch = f"{point.scratch_bytes / 2**20:.1f}/{point.scratch_bound_bytes / 2**20:.0f}"
+    return (
+        f"{point.tokens:>8}{point.us:>10.1f}{point.floor_us:>10.1f}{point.us / point.floor_us:>7.2f}"
+        f"{rate:>14}{point.error:>8.4f}{scratch:>16}"
+        + ("  over the bound" if point.scratch_bytes > point.scratch_bound_bytes else "")
+        + ("" if point.cold else "  weights may be in L2")
+    )
+
+
+def run_table(shape: Shape, format: str, roofline: Roofline, args: argparse.Namespace) -> dict[str, Any]:
+    """Print one layer's table as it is measured, and return its figures."""
+    torch.manual_seed(args.seed)
+    popularity = args.skew * torch.randn(shape.experts, device=DEVICE)
+    checkpoint = random_checkpoint(shape, format, DEVICE)
+    layer = ColdLayer(shape, checkpoint, backend=args.backend, weight_only=args.weight_only)
+    backend, size_ratio = layer.copies[0].backend, layer.prepared_over_checkpoint()
+    print(
+        f"\n{shape.name} (E={shape.experts} k={shape.top_k} H={shape.hidden} I={shape.intermediate}) {format} "
+        f"on {backend}, prepared/checkpoint bytes {size_ratio:.3f}\n{HEADER}"
+    )
+    points = []
+    for tokens in args.tokens:
+        torch.manual_seed(args.seed + tokens)  # a point's routing does not depend on which others are run
+        points.append(measure_point(layer, tokens, popularity, roofline))
+        print(table_row(points[-1]), flush=True)
+    return {
+        "shape": shape._asdict(),
+        "format": format,
+        "backend": backend,
+        "prepared_over_checkpoint": size_ratio,
+        "points": [dataclasses.asdict(point) for point in points],
+    }
+
+
+def main() -> None:
+    args = parse_arguments()
+    if not torch.cuda.is_available():
+        raise SystemExit(f"bench/layer.py times CUDA kernels, and torch {torch.__version__} sees no CUDA GPU.")
+    gpu, roofline = torch.cuda.get_device_name(), measure_roofline(DEVICE, fp8=not args.weight_only)
+    print(
+        f"{gpu}, torch {torch.__version__}: copies {roofline.bytes_per_us / 1e6:.2f} TB/s, "
+        f"{'bf16' if args.weight_only else 'FP8'} cuBLAS {roofline.flops_per_us / 1e6:.0f} TFLOP/s"
+    )
+    tables: list[dict[str, Any]] = []
+    report = {"gpu": gpu, "torch": torch.__version__, "roofline": roofline._asdict(), "skew": args.skew}
+    for format in args.formats:
+        for shape in args.shapes:
+            tables.append(run_table(shape, format, roofline, args))
+            if args.json:  # after every table, so that a run cut short keeps its figures
+                args.json.write_text(json.dumps({**report, "tables": tables}, indent=1))
+    ratios = [point["us"] / point["floor_us"] for table in tables for point in table["points"]]
+    print(f"\ntime over floor: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()
