@@ -67,7 +67,10 @@ def main() -> None:
 
     torch.manual_seed(0)
     w13, w2 = random_weight(2 * INTERMEDIATE, HIDDEN, device), random_weight(HIDDEN, INTERMEDIATE, device)
-    experts = fp8moe.prepare_experts(w13, w2, backend=args.backend, weight_only=False)
+    try:
+        experts = fp8moe.prepare_experts(w13, w2, backend=args.backend, weight_only=False)
+    except (RuntimeError, ValueError) as refusal:
+        raise SystemExit(f"{refusal}\nTo run the demo in plain torch instead, pass --backend reference.") from None
     print(f"back end  {experts.backend}", flush=True)
 
     x = torch.randn(args.tokens, HIDDEN, device=device, dtype=torch.bfloat16)
