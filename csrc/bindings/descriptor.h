@@ -1,0 +1,36 @@
+// The integers that describe a packed operand. The Python package writes them.
+#pragma once
+
+#include <bit>
+
+#include "bindings/tensors.h"
+
+namespace fp8moe::bindings {
+
+enum class Backend : int64_t { kReference, kSm90 };
+
+struct Descriptor {
+  Backend backend;
+  int experts;
+  int output_width;
+  int input_width;
+  int hidden_width;  // 0 for a plain weight
+  Activation activation;
+  bool batch_invariant;
+  bool fine_scales;
+
+  static Descriptor parse(const std::vector<int64_t>& fields) {
+    require(fields.size() >= 9, "descriptor: expected at least 9 integers, got ", fields.size());
+    const auto float_at = [&](int index) { return std::bit_cast<float>(uint32_t(fields[index])); };
+    return {.backend = Backend(fields[0]),
+            .experts = int(fields[1]),
+            .output_width = int(fields[2]),
+            .input_width = int(fields[3]),
+            .hidden_width = int(fields[4]),
+            .activation = {ActivationKind(fields[5]), float_at(6), float_at(7)},
+            .batch_invariant = bool(fields[8] & 1),
+            .fine_scales = bool(fields[8] & 2)};
+  }
+};
+
+}  // namespace fp8moe::bindings

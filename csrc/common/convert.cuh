@@ -1,0 +1,44 @@
+// Conversions between float and the types that tensors hold.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "common/math.h"
+#include "params.h"
+
+namespace fp8moe {
+
+// Two 16-bit values share a register, the first in the low half.
+template <Scalar kType>
+FP8MOE_DEVICE uint32_t pack_pair(float first, float second) {
+  if constexpr (kType == Scalar::kBf16) {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __half2 pair = __floats2half2_rn(first, second);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+template <Scalar kType>
+FP8MOE_DEVICE float2 unpack_pair(uint32_t pair) {
+  if constexpr (kType == Scalar::kBf16) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
+}
+
+FP8MOE_DEVICE float load_float(const Array& array, int64_t index) {
+  if (array.type == Scalar::kFp32) return static_cast<const float*>(array.data)[index];
+  const uint32_t bits = static_cast<const uint16_t*>(array.data)[index];
+  return array.type == Scalar::kBf16 ? unpack_pair<Scalar::kBf16>(bits).x : unpack_pair<Scalar::kFp16>(bits).x;
+}
+
+FP8MOE_DEVICE int64_t load_integer(const Array& array, int64_t index) {
+  return array.type == Scalar::kInt32 ? static_cast<const int*>(array.data)[index]
+                                      : static_cast<const int64_t*>(array.data)[index];
+}
+
+}  // namespace fp8moe

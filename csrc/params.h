@@ -1,0 +1,114 @@
+// Plain argument structs, and the launchers that take them. Kernels never see torch.
+#pragma once
+
+#include <cstdint>
+
+struct CUstream_st;
+
+namespace fp8moe {
+
+using Stream = CUstream_st*;
+
+constexpr int kMaxExperts = 2048;
+constexpr int kMaxTopK = 32;
+constexpr int kGroup = 128;       // values along K that share an activation scale
+constexpr int kVectorBytes = 16;  // kernels move rows in aligned pieces of this size
+
+enum class Scalar : int { kBf16, kFp16, kFp32, kInt32, kInt64 };
+
+// A contiguous array whose element type is known only at run time.
+struct Array {
+  const void* data;
+  Scalar type;
+};
+
+// bf16 or fp16 rows. `stride` and `width` count values, and are whole vectors.
+struct HalfRows {
+  void* data;
+  int64_t stride;
+  int width;
+  Scalar type;
+};
+
+// e4m3 rows with a scale for each group. `stride` and `width` are whole vectors; later columns read as zero.
+struct Fp8Rows {
+  uint8_t* data;
+  float* scale;
+  int64_t scale_row_stride;
+  int64_t scale_group_stride;
+  uint32_t stride;
+  int width;
+};
+
+enum class ActivationKind : int { kSilu, kGelu, kGeluTanh, kSwigluOai, kRelu2 };
+
+struct Activation {
+  ActivationKind kind;
+  float limit;  // infinity when there is none
+  float alpha;
+};
+
+// Consecutive token tiles of one expert. They run together, so that the expert's weights leave memory once.
+struct alignas(16) Band {
+  int expert;
+  int first_row;
+  int rows;
+  int first_tile;
+};
+
+// What the planning kernel leaves for the GEMMs.
+struct Plan {
+  Band* bands;  // for each token tile, the band that it belongs to
+  int* tile_count;
+  int* counters;  // zeroed by the planning kernel
+  int counter_count;
+  int tile_rows;
+};
+
+struct QuantizeRowsParams {
+  HalfRows input;
+  Fp8Rows output;
+  int rows;           // 0 when the caller quantized the tokens
+  const int* counts;  // if set, only the first counts[e] of each `capacity` rows are read
+  int capacity;
+};
+
+// Sorts (token, slot) pairs by expert.
+struct SortParams {
+  Array ids;
+  Array weights;
+  Array expert_map;  // data is null when ids are local already
+  int64_t id_limit;
+  int experts;
+  int pairs;
+  int top_k;
+  int* row_of_pair;  // -1 for a pair without an expert
+  int* token_of_row;
+  float* weight_of_row;  // null unless the router weight applies to the input
+  Plan plan;
+};
+
+// Plans rows that arrive grouped by expert: `capacity` apart, or back to back if that is 0.
+struct CountParams {
+  const int* counts;
+  int experts;
+  int capacity;
+  int rows;
+  Plan plan;
+};
+
+struct CombineParams {
+  HalfRows rows;  // bf16
+  HalfRows output;
+  const int* row_of_pair;
+  Array weights;  // data is null when the router weight went on the input
+  float output_scale;
+  int tokens;
+  int top_k;
+};
+
+void launch_plan(const SortParams& sort, const QuantizeRowsParams& quantize, Stream stream);
+void launch_plan(const CountParams& count, const QuantizeRowsParams& quantize, Stream stream);
+void launch_combine(const CombineParams& params, Stream stream);
+
+}  // namespace fp8moe

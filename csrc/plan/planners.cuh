@@ -1,0 +1,148 @@
+// Turns routing, or row counts, into token tiles.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+
+#include "common/bands.h"
+#include "common/convert.cuh"
+
+namespace fp8moe {
+
+constexpr int kPlanThreads = 512;
+constexpr int kThreadExperts = kMaxExperts / kPlanThreads;
+
+// A thread looks after experts kThreadExperts * threadIdx.x and following.
+using PerExpert = int[kThreadExperts];
+
+FP8MOE_DEVICE int own_expert(int i) { return kThreadExperts * threadIdx.x + i; }
+
+// Replaces each value by the sum of those before it, and returns the total.
+template <class T>
+FP8MOE_DEVICE T scan_experts(T (&values)[kThreadExperts]) {
+  using Scan = cub::BlockScan<T, kPlanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage storage;
+  T total;
+  Scan(storage).ExclusiveSum(values, values, total);
+  __syncthreads();
+  return total;
+}
+
+FP8MOE_DEVICE void write_plan(const Plan& plan, const PerExpert& first_row, const PerExpert& rows) {
+  PerExpert first_tile;
+#pragma unroll
+  for (int i = 0; i < kThreadExperts; ++i) first_tile[i] = ceil_div(rows[i], plan.tile_rows);
+  const int tiles = scan_experts(first_tile);
+#pragma unroll
+  for (int i = 0; i < kThreadExperts; ++i) {
+    if (rows[i] > 0) write_bands({own_expert(i), first_row[i], rows[i], first_tile[i]}, plan.tile_rows, plan.bands);
+  }
+  if (threadIdx.x == 0) *plan.tile_count = tiles;
+  for (int i = threadIdx.x; i < plan.counter_count; i += kPlanThreads) plan.counters[i] = 0;
+}
+
+struct CountPlanner {
+  CountParams params;
+
+  FP8MOE_HOST_DEVICE int blocks() const { return 1; }
+
+  FP8MOE_DEVICE void run() const {
+    PerExpert first_row, rows;
+    int64_t start[kThreadExperts];
+#pragma unroll
+    for (int i = 0; i < kThreadExperts; ++i) {
+      start[i] = rows[i] = own_expert(i) < params.experts ? max(params.counts[own_expert(i)], 0) : 0;
+    }
+    scan_experts(start);
+#pragma unroll
+    for (int i = 0; i < kThreadExperts; ++i) {
+      first_row[i] = min(params.capacity ? int64_t{own_expert(i)} * params.capacity : start[i], int64_t{params.rows});
+      rows[i] = min(rows[i], params.capacity ? params.capacity : params.rows - first_row[i]);
+    }
+    write_plan(params.plan, first_row, rows);
+  }
+};
+
+// A stable counting sort. Every block counts all the ids itself, so none waits for another. Block 0 then writes the
+// plan, and each of the others places its own chunk of the pairs.
+template <class Id>
+struct SortPlanner {
+  static constexpr int kMaxChunks = 64;
+  static constexpr int kLoadsInFlight = 8;
+
+  SortParams params;
+
+  FP8MOE_HOST_DEVICE uint32_t chunk_pairs() const { return round_up(ceil_div(params.pairs, kMaxChunks), kPlanThreads); }
+
+  FP8MOE_HOST_DEVICE int blocks() const { return 1 + ceil_div(params.pairs, chunk_pairs()); }
+
+  FP8MOE_DEVICE Id load_id(uint32_t pair) const {
+    return pair < params.pairs ? static_cast<const Id*>(params.ids.data)[pair] : -1;
+  }
+
+  // -1 for an id that has no expert here.
+  FP8MOE_DEVICE int local_expert(Id id) const {
+    if (id < 0 || id >= params.id_limit) return -1;
+    if (!params.expert_map.data) return id;
+    const int64_t expert = load_integer(params.expert_map, id);
+    return expert >= 0 && expert < params.experts ? expert : -1;
+  }
+
+  FP8MOE_DEVICE void count(uint32_t chunk_begin, int* before_chunk, int* from_chunk_on) const {
+    for (uint32_t first = threadIdx.x; first < params.pairs; first += kLoadsInFlight * kPlanThreads) {
+      Id ids[kLoadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) ids[i] = load_id(first + i * kPlanThreads);
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        const int expert = local_expert(ids[i]);
+        if (expert >= 0) atomicAdd((first + i * kPlanThreads < chunk_begin ? before_chunk : from_chunk_on) + expert, 1);
+      }
+    }
+  }
+
+  // Warps take turns at the cursors, which keeps the sort stable.
+  FP8MOE_DEVICE void place(uint32_t first_pair, int* cursor) const {
+    const uint32_t pair = first_pair + threadIdx.x;
+    const int lane = threadIdx.x % 32, expert = local_expert(load_id(pair));
+    const uint32_t alike = __match_any_sync(~0u, expert);
+    const int rank = __popc(alike & ((1u << lane) - 1));
+    const int turns = ceil_div(min(params.pairs - first_pair, kPlanThreads), 32);
+    int row = 0;
+    for (int turn = 0; turn < turns; ++turn) {
+      if (turn == threadIdx.x / 32 && expert >= 0 && rank == 0) {
+        row = cursor[expert];
+        cursor[expert] = row + __popc(alike);
+      }
+      __syncthreads();
+    }
+    row = __shfl_sync(~0u, row, __ffs(alike) - 1) + rank;
+    if (pair < params.pairs) params.row_of_pair[pair] = expert >= 0 ? row : -1;
+    if (expert < 0) return;
+    params.token_of_row[row] = pair / params.top_k;
+    if (params.weight_of_row) params.weight_of_row[row] = load_float(params.weights, pair);
+  }
+
+  FP8MOE_DEVICE void run() const {
+    __shared__ int cursor[kMaxExperts], remaining[kMaxExperts];
+    const uint32_t chunk_begin = max(int(blockIdx.x) - 1, 0) * chunk_pairs();
+#pragma unroll
+    for (int i = 0; i < kThreadExperts; ++i) cursor[own_expert(i)] = remaining[own_expert(i)] = 0;
+    __syncthreads();
+    count(chunk_begin, cursor, remaining);
+    __syncthreads();
+
+    PerExpert first_row, rows;
+#pragma unroll
+    for (int i = 0; i < kThreadExperts; ++i) first_row[i] = rows[i] = cursor[own_expert(i)] + remaining[own_expert(i)];
+    scan_experts(first_row);
+    if (blockIdx.x == 0) return write_plan(params.plan, first_row, rows);
+
+#pragma unroll
+    for (int i = 0; i < kThreadExperts; ++i) cursor[own_expert(i)] += first_row[i];
+    __syncthreads();
+    const uint32_t chunk_end = min(chunk_begin + chunk_pairs(), uint32_t(params.pairs));
+    for (uint32_t first = chunk_begin; first < chunk_end; first += kPlanThreads) place(first, cursor);
+  }
+};
+
+}  // namespace fp8moe

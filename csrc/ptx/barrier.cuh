@@ -1,0 +1,69 @@
+// Barriers within a CTA.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "common/math.h"
+
+namespace fp8moe::ptx {
+
+FP8MOE_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// With -DFP8MOE_BOUNDED_WAITS, a deadlock traps after a few seconds and does not hang the GPU.
+template <class Condition>
+FP8MOE_DEVICE void spin_until(Condition is_met) {
+#ifdef FP8MOE_BOUNDED_WAITS
+  const uint32_t start = clock64() >> 30;
+  while (!is_met()) {
+    if (uint32_t(clock64() >> 30) - start > 4) __trap();
+  }
+#else
+  while (!is_met()) {
+  }
+#endif
+}
+
+struct Mbarrier {
+  uint64_t state;
+
+  FP8MOE_DEVICE void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state, arrivals); }
+
+  FP8MOE_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state); }
+
+  // Predicated and not a branch, so the compiler knows that the warp stays converged.
+  FP8MOE_DEVICE void arrive_if(bool condition) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                 :
+                 : "r"(shared_address(this)), "r"(uint32_t{condition})
+                 : "memory");
+  }
+
+  FP8MOE_DEVICE void arrive_expecting(uint32_t bytes) {
+    using namespace cuda::ptx;
+    mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state, bytes);
+  }
+
+  // Arrives when all of this thread's cp.async copies so far have landed.
+  FP8MOE_DEVICE void arrive_after_copies() { cuda::ptx::cp_async_mbarrier_arrive_noinc(&state); }
+
+  FP8MOE_DEVICE void wait(uint32_t parity) {
+    spin_until([&] { return cuda::ptx::mbarrier_try_wait_parity(&state, parity); });
+  }
+};
+
+template <int kId, int kThreads>
+struct NamedBarrier {
+  static FP8MOE_DEVICE void sync() { asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory"); }
+
+  static FP8MOE_DEVICE bool sync_any(bool vote) {
+    uint32_t any = vote;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+                 : "+r"(any)
+                 : "n"(kId), "n"(kThreads)
+                 : "memory");
+    return any;
+  }
+};
+
+}  // namespace fp8moe::ptx

@@ -1,0 +1,52 @@
+// Copies into shared memory.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+namespace fp8moe::ptx {
+
+FP8MOE_DEVICE uint64_t l2_policy(bool read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+// TMA. Addresses and size are multiples of 16.
+FP8MOE_DEVICE void copy_bulk(void* target, const void* source, uint32_t bytes, Mbarrier& landed, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
+}
+
+// Copies 16 bytes, or writes zeros and reads nothing.
+FP8MOE_DEVICE void copy_vector(uint32_t target, const void* source, bool is_present) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }"
+      :
+      : "r"(target), "l"(source), "r"(uint32_t{is_present})
+      : "memory");
+}
+
+FP8MOE_DEVICE void copy_float(float* target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+// stmatrix: lane 8m + r names where row r of the m-th 8x8 matrix of 16-bit values goes.
+FP8MOE_DEVICE void store_matrices(void* row, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(shared_address(row)), "r"(m0), "r"(m1), "r"(m2), "r"(m3)
+               : "memory");
+}
+
+FP8MOE_DEVICE void store_matrices_transposed(void* row, uint32_t m0, uint32_t m1) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+               :
+               : "r"(shared_address(row)), "r"(m0), "r"(m1)
+               : "memory");
+}
+
+}  // namespace fp8moe::ptx

@@ -1,0 +1,61 @@
+// Arguments and launchers of the Hopper kernels.
+#pragma once
+
+#include "params.h"
+#include "sm90/layout.h"
+#include "sm90/schedule.h"
+
+namespace fp8moe::sm90 {
+
+constexpr int kBlockScales = 4;  // floats that a block of K has in either kind of scale table
+
+// Tables "by column" are [experts, tiles, 256], in the order of a tile's two panels.
+struct Weights {
+  const uint8_t* data;
+  // Coarse: [experts, tiles, k_blocks, 4], of which the first two are the panels' scales.
+  // Fine: [experts, scale_rows, k_blocks, 4], one for each 32 of K.
+  const float* block_scale;
+  const int* scale_row;    // fine only, by column
+  const float* row_scale;  // optional, by column
+  const float* bias;       // optional, by column
+  WeightLayout layout;
+  int scale_rows;
+};
+
+struct Gemm {
+  Weights weights;
+  Fp8Rows input;
+  const int* gather;          // optional: the input row that each sorted row reads
+  const float* input_weight;  // optional: a factor for each sorted row
+  GemmShape shape;
+};
+
+// Indices into Plan::counters.
+constexpr int kTicketCounter = 0;
+constexpr int kSplitCounters = 32;                                        // one for each split tile of each GEMM
+constexpr int kReadyCounters = kSplitCounters + kGemms * kMaxSplitItems;  // one for each token tile
+
+constexpr int kPartialFloats = kNarrowRows * kTileColumns;
+
+// The first GEMM activates and quantizes into the second one's input. The second writes `output`, and may run alone.
+struct LayerParams {
+  Gemm gemms[kGemms];
+  Activation activation;
+  HalfRows output;
+  Plan plan;
+  float* partials;  // [kGemms, kMaxSplitItems, kPartialFloats], or null to keep K whole
+  bool fine_scales;
+};
+
+struct PackParams {
+  const uint8_t* source;
+  int64_t expert_stride, row_stride, column_stride;
+  int experts, rows, depth;
+  uint8_t* packed;
+  int64_t packed_stride;
+};
+
+void launch_layer(const LayerParams& params, int device, Stream stream);
+void launch_pack(const PackParams& params, Stream stream);
+
+}  // namespace fp8moe::sm90

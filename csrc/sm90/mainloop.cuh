@@ -1,0 +1,126 @@
+// The sum over K. FP8 wgmma keeps only about 14 bits, so each block's product is scaled into fp32 sums.
+#pragma once
+
+#include "sm90/tiles.cuh"
+
+namespace fp8moe::sm90 {
+
+template <class Tile>
+using Sums = float[kPanels][Tile::kValues];
+
+// Starts steps [first_step, first_step + kStepCount) for kCount panels.
+template <int kStepCount, int kCount, class Tile>
+FP8MOE_DEVICE void start_products(const Tile& tile, const Operands& operands, int first_panel, int first_step,
+                                  float (&products)[kCount][Tile::kValues]) {
+  ptx::wgmma_begin();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) tile.template multiply<false>(products[i], operands, first_panel + i, first_step);
+#pragma unroll
+  for (int step = first_step + 1; step < first_step + kStepCount; ++step) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) tile.template multiply<true>(products[i], operands, first_panel + i, step);
+  }
+  ptx::wgmma_commit();
+}
+
+template <int kCount, int kValues>
+FP8MOE_DEVICE void finish_products(float (&products)[kCount][kValues]) {
+  ptx::wgmma_wait();
+#pragma unroll
+  for (auto& product : products) ptx::pin(product);
+}
+
+// One weight scale for each panel and block.
+template <class Tile>
+struct CoarseScales {
+  FP8MOE_DEVICE CoarseScales(const Weights&, const Work&) {}
+
+  FP8MOE_DEVICE void add_block(const Tile& tile, const Operands& operands, const StageScales& scales, int /*block*/,
+                               ptx::Mbarrier& empty, Sums<Tile>& sums) const {
+#pragma unroll
+    for (int first = 0; first < kPanels; first += Tile::kPanelsAtOnce) {
+      float products[Tile::kPanelsAtOnce][Tile::kValues], factors[Tile::kPanelsAtOnce][Tile::kValues];
+      start_products<kSteps>(tile, operands, first, 0, products);
+#pragma unroll
+      for (int i = 0; i < Tile::kPanelsAtOnce; ++i) {
+#pragma unroll
+        for (int v = 0; v < Tile::kValues; ++v)
+          factors[i][v] = scales.tokens[Tile::token(v)] * scales.panels[first + i];
+      }
+      finish_products(products);
+      if (first + Tile::kPanelsAtOnce == kPanels) arrive_as_warp(empty);
+#pragma unroll
+      for (int i = 0; i < Tile::kPanelsAtOnce; ++i) {
+#pragma unroll
+        for (int v = 0; v < Tile::kValues; ++v)
+          sums[first + i][v] = fmaf(products[i][v], factors[i][v], sums[first + i][v]);
+        ptx::pin(sums[first + i]);
+      }
+    }
+  }
+};
+
+// Any scale for each weight row and step: small blocks, and grids that do not line up with the panels.
+template <class Tile>
+class FineScales {
+  static_assert(Tile::kPanelsAtOnce == kPanels, "needs a narrow tile, where a thread has two rows of each panel");
+
+ public:
+  FP8MOE_DEVICE FineScales(const Weights& weights, const Work& work) {
+    const int k_blocks = weights.layout.matrix.k_blocks();
+    const int* scale_row =
+        weights.scale_row + (int64_t{work.expert} * weights.layout.tiles() + work.column_tile) * kTileColumns;
+    grid_ = reinterpret_cast<const float4*>(weights.block_scale) + int64_t{work.expert} * weights.scale_rows * k_blocks;
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i)
+      starts_[i] = scale_row[i / 2 * kPanelRows + Tile::column(2 * i % 4)] * k_blocks;
+  }
+
+  FP8MOE_DEVICE void add_block(const Tile& tile, const Operands& operands, const StageScales& scales, int block,
+                               ptx::Mbarrier& empty, Sums<Tile>& sums) const {
+    float4 row_scales[kThreadRows];
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) row_scales[i] = __ldg(grid_ + starts_[i] + block);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Sums<Tile> products;
+      start_products<1>(tile, operands, 0, step, products);
+      finish_products(products);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+#pragma unroll
+        for (int v = 0; v < Tile::kValues; ++v) {
+          const float4& row = row_scales[2 * panel + v / 2 % 2];
+          const float by_step[] = {row.x, row.y, row.z, row.w};
+          sums[panel][v] = fmaf(products[panel][v], scales.tokens[Tile::token(v)] * by_step[step], sums[panel][v]);
+        }
+        ptx::pin(sums[panel]);
+      }
+    }
+    arrive_as_warp(empty);
+  }
+
+ private:
+  static constexpr int kThreadRows = 2 * kPanels;
+
+  const float4* grid_;
+  int starts_[kThreadRows];
+};
+
+template <template <class> class Scales, class Tile>
+FP8MOE_DEVICE void sum_over_k(const Tile& tile, const Weights& weights, const Work& work, Shared& shared,
+                              Cursor<kStages>& stage, Sums<Tile>& sums) {
+  const Scales<Tile> scales(weights, work);
+  const MatrixLayout layout{.depth = warp_uniform(weights.layout.matrix.depth)};
+  const uint32_t first_stage = ptx::shared_address(shared.stages) / 16;
+  const int k_end = warp_uniform(work.k_end);
+  stage.count = warp_uniform(stage.count);
+#pragma unroll 1
+  for (int block = warp_uniform(work.k_begin); block < k_end; ++block, stage.advance()) {
+    const Operands operands{first_stage + stage.index() * uint32_t{sizeof(Stage) / 16}, layout.row_bytes(block)};
+    stage.wait_this_lap(shared.stage_full);
+    scales.add_block(tile, operands, shared.scales[stage.index()], block, shared.stage_empty[stage.index()], sums);
+  }
+}
+
+}  // namespace fp8moe::sm90

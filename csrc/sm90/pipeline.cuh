@@ -1,0 +1,93 @@
+// The layer kernel's shared memory, and the two rings through which its warps pass data.
+#pragma once
+
+#include "ptx/barrier.cuh"
+#include "sm90/arguments.h"
+
+namespace fp8moe::sm90 {
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kMathThreads = 2 * kWarpgroupThreads;
+constexpr int kMathWarps = kMathThreads / 32;
+constexpr int kTokenThreads = 64;
+constexpr int kThreads = kMathThreads + kWarpgroupThreads;
+
+constexpr int kStages = 4;
+constexpr int kSlots = 4;
+constexpr int kStagingRows = 8;  // tokens that a warp writes out at a time
+constexpr int kRowVectors = kPanelRows * 2 / kVectorBytes;
+
+using MathBarrier = ptx::NamedBarrier<1, kMathThreads>;
+
+// One block of K.
+struct alignas(1024) Stage {
+  uint8_t weights[kPanels][kPanelRows * kBlockK];
+  uint8_t tokens[kWideRows * kBlockK];
+};
+
+struct alignas(16) StageScales {
+  float panels[kBlockScales];
+  float tokens[kWideRows];
+};
+
+// One item of work, with what its epilogue needs. The tables arrive with the item's first stage.
+struct Slot {
+  Work work;
+  float row_scale[kTileColumns];
+  float bias[kTileColumns];
+};
+
+// A panel's 16-bit results for a few tokens, on their way from accumulator order to rows.
+struct Staging {
+  uint4 vectors[kStagingRows][kRowVectors];
+
+  // The XOR spreads a column's vectors over the banks.
+  FP8MOE_DEVICE uint4& at(int row, int vector) { return vectors[row][vector ^ row]; }
+};
+
+struct Shared {
+  Stage stages[kStages];
+  Staging staging[kMathWarps];
+  StageScales scales[kStages];
+  Slot slots[kSlots];
+  ptx::Mbarrier stage_full[kStages], stage_empty[kStages];
+  ptx::Mbarrier slot_full[kSlots], slot_done[kSlots], slot_empty[kSlots];
+
+  FP8MOE_DEVICE void init_barriers() {
+    for (int i = 0; i < kStages; ++i) {
+      stage_full[i].init(1 + kTokenThreads);
+      stage_empty[i].init(kMathWarps);
+    }
+    for (int i = 0; i < kSlots; ++i) {
+      slot_full[i].init(1);
+      slot_done[i].init(kMathWarps);
+      slot_empty[i].init(1);
+    }
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  }
+};
+
+static_assert(sizeof(Shared) <= 227 * 1024, "Hopper gives a CTA 227 KB");
+
+// A warp's place in a ring.
+template <int kLength>
+struct Cursor {
+  static_assert((kLength & (kLength - 1)) == 0, "the count must wrap cleanly");
+
+  uint32_t count = 0;
+
+  FP8MOE_DEVICE uint32_t index() const { return count % kLength; }
+  FP8MOE_DEVICE void advance() { ++count; }
+  FP8MOE_DEVICE void wait_this_lap(ptx::Mbarrier (&ring)[kLength]) const { ring[index()].wait(count / kLength & 1); }
+  FP8MOE_DEVICE void wait_last_lap(ptx::Mbarrier (&ring)[kLength]) const { ring[index()].wait(~(count / kLength) & 1); }
+};
+
+// Tells the compiler that all lanes agree, so that it can use uniform registers and branches.
+FP8MOE_DEVICE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+FP8MOE_DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
+  __syncwarp();
+  barrier.arrive_if(threadIdx.x % 32 == 0);
+}
+
+}  // namespace fp8moe::sm90

@@ -1,0 +1,105 @@
+// The two ways in which the math warps lay a tile over wgmma. Either way a thread holds kValues sums for each panel.
+#pragma once
+
+#include "ptx/copy.cuh"
+#include "ptx/wgmma.cuh"
+#include "sm90/pipeline.cuh"
+
+namespace fp8moe::sm90 {
+
+constexpr int kMmaRows = 64;
+constexpr int kMmaK = 32;
+constexpr int kSteps = kBlockK / kMmaK;
+
+// A stage's matrices as wgmma descriptors. A half block of weights is read twice over: the tokens' other half is zero.
+struct Operands {
+  uint32_t stage_start;  // in units of 16 bytes
+  int weight_row_bytes;
+
+  FP8MOE_DEVICE uint64_t weights(int panel, int row, int step) const {
+    const uint32_t row_vectors = uint32_t(weight_row_bytes) / 16;
+    const uint32_t start = stage_start + panel * sizeof(Stage::weights[0]) / 16 + row * row_vectors;
+    return ptx::matrix_descriptor(start + (step * kMmaK / 16 & (row_vectors - 1)), weight_row_bytes);
+  }
+
+  FP8MOE_DEVICE uint64_t tokens(int row, int step) const {
+    return ptx::matrix_descriptor(stage_start + offsetof(Stage, tokens) / 16 + row * (kBlockK / 16) + step * kMmaK / 16,
+                                  kBlockK);
+  }
+};
+
+// Where a math thread sits in wgmma's result. Each warpgroup has its own 64 rows of the M side.
+struct Fragment {
+  int warpgroup;
+
+  static FP8MOE_DEVICE int lane() { return threadIdx.x % 32; }
+  static FP8MOE_DEVICE int warp() { return threadIdx.x / 32; }
+  static FP8MOE_DEVICE int m_index(int value) { return 16 * warp() + lane() / 4 + value / 2 % 2 * 8; }
+  static FP8MOE_DEVICE int n_index(int value) { return value / 4 * 8 + lane() % 4 * 2 + value % 2; }
+};
+
+// Up to 128 tokens as M. A thread then needs only two token scales, which leaves registers for 128 sums.
+struct WideTile : Fragment {
+  static constexpr int kValues = kPanelRows / 2;
+  static constexpr int kPanelsAtOnce = 1;
+  static constexpr bool kCanSplit = false;
+
+  static FP8MOE_DEVICE int token(int value) { return m_index(value); }
+  static FP8MOE_DEVICE int column(int value) { return n_index(value); }
+
+  template <bool kAccumulate>
+  FP8MOE_DEVICE void multiply(float (&product)[kValues], const Operands& operands, int panel, int step) const {
+    ptx::wgmma_e4m3<kAccumulate>(product, operands.tokens(kMmaRows * warpgroup, step),
+                                 operands.weights(panel, 0, step));
+  }
+
+  // Passes a panel through the staging area, and calls drain(first token) when the warp's own part is ready.
+  template <class Drain>
+  static FP8MOE_DEVICE void stage(const uint32_t (&pairs)[kValues / 2], Shared& shared, Drain drain) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      __syncwarp();
+#pragma unroll
+      for (int vector = 0; vector < kRowVectors; vector += 4) {
+        const uint32_t* first = pairs + 2 * vector + half;
+        ptx::store_matrices(&shared.staging[warp()].at(lane() % 8, vector + lane() / 8), first[0], first[2], first[4],
+                            first[6]);
+      }
+      __syncwarp();
+      drain(16 * warp() + half * kStagingRows);
+    }
+  }
+};
+
+// Up to kTokens tokens as N, so that an expert with few rows pays only for those.
+template <int kTokens>
+struct NarrowTile : Fragment {
+  static_assert(kTokens <= kNarrowRows && kNarrowRows <= kMathWarps * kStagingRows);
+  static constexpr int kValues = kTokens / 2;
+  static constexpr int kPanelsAtOnce = kPanels;
+  static constexpr bool kCanSplit = true;
+
+  static FP8MOE_DEVICE int token(int value) { return n_index(value); }
+  static FP8MOE_DEVICE int column(int value) { return m_index(value); }
+
+  template <bool kAccumulate>
+  FP8MOE_DEVICE void multiply(float (&product)[kValues], const Operands& operands, int panel, int step) const {
+    ptx::wgmma_e4m3<kAccumulate>(product, operands.weights(panel, kMmaRows * warpgroup, step),
+                                 operands.tokens(0, step));
+  }
+
+  // Every warp has some columns of every token, so here the warps write each other's staging areas.
+  template <class Drain>
+  static FP8MOE_DEVICE void stage(const uint32_t (&pairs)[kValues / 2], Shared& shared, Drain drain) {
+    MathBarrier::sync();
+#pragma unroll
+    for (int owner = 0; owner < kTokens / kStagingRows; ++owner) {
+      ptx::store_matrices_transposed(&shared.staging[owner].at(lane() % 8, 2 * warp() + lane() / 8 % 2),
+                                     pairs[2 * owner], pairs[2 * owner + 1]);
+    }
+    MathBarrier::sync();
+    drain(warp() * kStagingRows);
+  }
+};
+
+}  // namespace fp8moe::sm90
