@@ -1,0 +1,183 @@
+"""Random weights, layers and batches.
+
+They are drawn on the CPU unless a test asks otherwise, so every back end sees the same numbers.
+"""
+
+import dataclasses
+import math
+
+import torch
+
+import fp8moe
+from fp8moe import Activation, QTensor
+
+E4M3 = torch.float8_e4m3fn
+FORMATS = ["fp8_tensor", "fp8_channel", "fp8_group", "fp8_block", "mxfp8", "nvfp4", "mxfp4"]
+# Each side of every token-tile size, and enough for many tiles.
+ROWS_PER_EXPERT = [1, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 200, 300, 2150]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str
+
+    def put(self, value):
+        """Moves tensors, QTensors and containers of them to the device. Other values pass through."""
+        if isinstance(value, (tuple, list)):
+            return [self.put(item) for item in value]
+        if isinstance(value, dict):
+            return {name: self.put(item) for name, item in value.items()}
+        return value.to(self.device) if isinstance(value, (torch.Tensor, QTensor)) else value
+
+    def prepare(self, layer, **options):
+        options = {"weight_only": False, **options}
+        weights = self.put(layer.weights())
+        return fp8moe.prepare_experts(**weights, activation=layer.activation, backend=self.backend, **options)
+
+    def prepare_weight(self, weight):
+        return fp8moe.prepare_weight(self.put(weight), backend=self.backend, weight_only=False)
+
+
+REFERENCE = Target("reference", "cpu")
+SM90 = Target("sm90", "cuda")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    w13: QTensor | tuple[QTensor, QTensor]
+    w2: QTensor
+    activation: Activation = dataclasses.field(default_factory=lambda: Activation("silu"))
+    w13_bias: torch.Tensor | None = None
+    w2_bias: torch.Tensor | None = None
+
+    @property
+    def experts(self):
+        return self.w2.shape[0]
+
+    @property
+    def hidden(self):
+        return self.w2.shape[1]
+
+    def weights(self):
+        return {"w13": self.w13, "w2": self.w2, "w13_bias": self.w13_bias, "w2_bias": self.w2_bias}
+
+
+def random_weight(experts, rows, columns, kind="fp8_block", *, gain=1.0, device="cpu"):
+    """Every scale differs from its neighbours, by up to 4x, so that reading the wrong one shows.
+
+    `kind` is a format, or block64, block32, e8m0 (128x128 blocks) or halves (fp8_tensor with [E, 2] scales).
+    """
+
+    def scales(*shape, typical):
+        return gain / (typical * math.sqrt(columns)) * 2 ** (2 * torch.rand(experts, *shape, device=device) - 1)
+
+    def exponents(*shape, typical):
+        return (scales(*shape, typical=typical).log2().round() + 127).to(torch.uint8)
+
+    def groups(width):
+        return math.ceil(columns / width)
+
+    if kind in ("nvfp4", "mxfp4"):
+        data = torch.randint(256, (experts, rows, columns // 2), dtype=torch.uint8, device=device)
+        if kind == "mxfp4":
+            return QTensor(data, exponents(rows, groups(32), typical=3), kind)
+        local = (1 + 3 * torch.rand(experts, rows, groups(16), device=device)).to(E4M3)
+        return QTensor(data, local, kind, scales(typical=8))
+
+    data = torch.empty(experts, rows, columns, dtype=E4M3, device=device)
+    for expert in data:
+        expert.copy_((64 * torch.randn(rows, columns, device=device)).clamp(-448, 448))
+    if kind == "mxfp8":
+        return QTensor(data, exponents(rows, groups(32), typical=64), kind)
+    if kind == "e8m0":
+        scale = exponents(math.ceil(rows / 128), groups(128), typical=64)
+        return QTensor(data, scale.view(torch.float8_e8m0fnu), "fp8_block")
+    if kind in ("fp8_block", "block64", "block32"):
+        block = {"block64": 64, "block32": 32}.get(kind, 128)
+        scale = scales(math.ceil(rows / block), groups(block), typical=64)
+        return QTensor(data, scale, "fp8_block", block=(block, block))
+    shape = {"fp8_tensor": (), "halves": (2,), "fp8_channel": (rows, 1), "fp8_group": (rows, groups(128))}[kind]
+    return QTensor(data, scales(*shape, typical=64), "fp8_tensor" if kind == "halves" else kind)
+
+
+def random_layer(
+    experts=4,
+    hidden=256,
+    intermediate=128,
+    kind="fp8_block",
+    *,
+    w2_kind=None,
+    pair=False,
+    activation="silu",
+    biases=(),
+    gains=(1.0, 1.0),
+    device="cpu",
+):
+    activation = Activation(activation) if isinstance(activation, str) else activation
+    rows = intermediate * (2 if activation.gated else 1)
+    count = 2 if pair else 1
+    w13 = tuple(random_weight(experts, rows // count, hidden, kind, gain=gains[0], device=device) for _ in range(count))
+    w2 = random_weight(experts, hidden, intermediate, w2_kind or kind, gain=gains[1], device=device)
+    w13_bias = torch.randn(experts, rows, device=device).bfloat16() if "w13" in biases else None
+    w2_bias = torch.randn(experts, hidden, device=device) / 2 if "w2" in biases else None
+    return Layer(w13 if pair else w13[0], w2, activation, w13_bias, w2_bias)
+
+
+def identity_weight(scale, copies=1):
+    """fp8_tensor experts, each `copies` 128 x 128 identity matrices stacked."""
+    scale = torch.tensor(scale)
+    return QTensor(torch.eye(128).repeat(len(scale), copies, 1).to(E4M3), scale, "fp8_tensor")
+
+
+def random_tokens(*shape, dtype=torch.bfloat16, device="cpu"):
+    """Each token, and each 128 of its values, has its own size."""
+    sizes = 2 ** (torch.rand(*shape[:-1], math.ceil(shape[-1] / 128), device=device) - 0.5)
+    x = torch.randn(shape, dtype=dtype, device=device)
+    return x.mul_(sizes.to(dtype).repeat_interleave(128, -1)[..., : shape[-1]])
+
+
+def random_batch(layer, tokens, top_k=2, *, dtype=torch.bfloat16, device="cpu"):
+    """x, topk_weights and topk_ids. A row may repeat an id."""
+    x = random_tokens(tokens, layer.hidden, dtype=dtype, device=device)
+    ids = torch.randint(layer.experts, (tokens, top_k), dtype=torch.int32, device=device)
+    return x, (0.25 + torch.rand(tokens, top_k, device=device)) / top_k, ids
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def dirty(shape, dtype, device):
+    """Every byte is 0xFF, which is NaN in any float type."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    tensor.view(torch.uint8).fill_(0xFF)
+    return tensor
+
+
+def strided_copy(tensor):
+    """The same values at an odd offset, with gaps between them that hold 0xFF."""
+    view = dirty((*tensor.shape[:-1], 2 * tensor.shape[-1] + 3), tensor.dtype, tensor.device)[..., 1:-2:2]
+    return view.copy_(tensor)
+
+
+def offset_copy(tensor):
+    """Contiguous, but aligned to one element only."""
+    return dirty((tensor.numel() + 2,), tensor.dtype, tensor.device)[1:-1].view(tensor.shape).copy_(tensor)
+
+
+def padded_copy(tensor):
+    """Aligned rows, each followed by 0xFF bytes."""
+    return dirty((*tensor.shape[:-1], tensor.shape[-1] + 64), tensor.dtype, tensor.device)[..., :-64].copy_(tensor)
+
+
+def transposed_copy(tensor):
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+VIEWS = [strided_copy, offset_copy, padded_copy, transposed_copy]
+
+
+def run_fused(target, experts, x, topk_weights, topk_ids, **options):
+    x, topk_weights, topk_ids = target.put((x, topk_weights, topk_ids))
+    return fp8moe.fused_moe(x, experts, topk_weights, topk_ids, **target.put(options))

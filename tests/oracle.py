@@ -1,0 +1,143 @@
+"""The right answers, in float64, sharing no arithmetic with the package; and the checks against them.
+
+Everything is computed on the device that holds the weights.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from fp8moe import QTensor
+
+E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+GROUP_WIDTHS = {"fp8_group": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
+
+
+def values(q, index=()):
+    """A QTensor's values, or those at `index` of its first dimension."""
+    data, scale = q.data[index], q.scale[index]
+    if data.dtype == torch.uint8:
+        table = torch.tensor(E2M1 + [-value for value in E2M1], device=data.device)
+        data = table[torch.stack([data % 16, data // 16], -1).flatten(-2).long()]
+    data = data.float().double()
+    if scale.dtype in (torch.uint8, torch.float8_e8m0fnu):
+        scale = 2.0 ** (scale.view(torch.uint8).double() - 127)
+    else:
+        scale = scale.float().double()
+    rows, columns = (torch.arange(size, device=data.device) for size in data.shape[-2:])
+    if q.format == "fp8_tensor" and scale.dim() == data.dim() - 1:
+        scale = scale[..., rows // (len(rows) // 2), None]
+    elif q.format == "fp8_tensor":
+        scale = scale[..., None, None]
+    elif q.format == "fp8_block":
+        scale = scale[..., rows // q.block[0], :][..., columns // q.block[1]]
+    elif q.format in GROUP_WIDTHS:
+        scale = scale[..., columns // GROUP_WIDTHS[q.format]]
+    if q.global_scale is not None:
+        scale = scale * q.global_scale[index].double()[..., None, None]
+    return data * scale
+
+
+def pieces(weight):
+    return [weight] if isinstance(weight, QTensor) else list(weight)
+
+
+def matrix(weight, expert):
+    return torch.cat([values(piece, expert) for piece in pieces(weight)])
+
+
+def tokens(x, device):
+    return values(x.to(device)) if isinstance(x, QTensor) else x.detach().to(device).double()
+
+
+def activate(projected, activation):
+    if activation.kind == "relu2":
+        return projected.clamp(min=0) ** 2
+    g, u = projected.chunk(2, -1)
+    if activation.kind == "gelu":
+        return g * (1 + torch.erf(g / math.sqrt(2))) / 2 * u
+    if activation.kind == "gelu_tanh":
+        return g * (1 + torch.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))) / 2 * u
+    limit = activation.limit or math.inf
+    g, u = g.clamp(max=limit), u.clamp(-limit, limit)
+    if activation.kind == "silu":
+        return g / (1 + torch.exp(-g)) * u
+    return g / (1 + torch.exp(-activation.alpha * g)) * (u + 1)
+
+
+def expert_output(layer, expert, rows):
+    projected = rows @ matrix(layer.w13, expert).T
+    if layer.w13_bias is not None:
+        projected += layer.w13_bias[expert]
+    result = activate(projected, layer.activation) @ matrix(layer.w2, expert).T
+    return result if layer.w2_bias is None else result + layer.w2_bias[expert]
+
+
+def fused_moe(x, layer, topk_weights, topk_ids, *, expert_map=None, output_scale=1.0, weight_on_input=False):
+    device = layer.w2.device
+    x, topk_weights, topk_ids = tokens(x, device), tokens(topk_weights, device), topk_ids.to(device)
+    local = dict(enumerate(range(layer.experts) if expert_map is None else expert_map.tolist()))
+    result = torch.zeros_like(x)
+    for global_id in topk_ids.unique().tolist():
+        expert = local.get(global_id, -1)
+        if 0 <= expert < layer.experts:
+            token, slot = torch.where(topk_ids == global_id)
+            weight = topk_weights[token, slot][:, None]
+            before, after = (weight, 1.0) if weight_on_input else (1.0, weight)
+            result.index_add_(0, token, after * expert_output(layer, expert, before * x[token]))
+    return output_scale * result
+
+
+def masked_moe(x, layer, counts):
+    x = tokens(x, layer.w2.device)
+    result = torch.zeros_like(x)
+    for expert, count in enumerate(counts.tolist()):
+        if count > 0:
+            result[expert, :count] = expert_output(layer, expert, x[expert, :count])
+    return result
+
+
+def grouped_gemm(x, weight, counts):
+    x = tokens(x, pieces(weight)[0].device)
+    result = x.new_zeros(len(x), sum(piece.shape[-2] for piece in pieces(weight)))
+    start = 0
+    for expert, count in enumerate(counts.tolist()):
+        if count > 0:
+            result[start : start + count] = x[start : start + count] @ matrix(weight, expert).T
+            start += count
+    return result
+
+
+class Bound(NamedTuple):
+    """Relative L2 errors: of any one row, and of all rows together."""
+
+    row: float
+    overall: float
+
+
+# Two roundings to e4m3 cost about 0.045, and the rows of small layers scatter around that.
+FP8_LAYER = Bound(row=0.16, overall=0.075)
+FP8_GEMM = Bound(row=0.05, overall=0.035)
+# Only the result is rounded.
+TIGHT = Bound(row=0.006, overall=0.004)
+
+
+def assert_close(got, expected, bound):
+    """A row that should be zero must be exactly zero."""
+    assert got.shape == expected.shape
+    got = got.detach().to(expected.device).double().flatten(0, -2)
+    expected = expected.flatten(0, -2)
+    errors, sizes = (got - expected).norm(dim=1), expected.norm(dim=1)
+    wrong = (~(errors <= bound.row * sizes)).nonzero().flatten()
+    assert not len(wrong), (
+        f"{len(wrong)} of {len(got)} rows exceed {bound.row}: "
+        f"rows {wrong[:12].tolist()} have errors {(errors / sizes)[wrong[:12]].tolist()}"
+    )
+    assert errors.norm() <= bound.overall * sizes.norm(), f"overall error {errors.norm() / sizes.norm():.4f}"
+
+
+def assert_same_bits(got, expected):
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    differing = got.contiguous().view(torch.uint8) != expected.contiguous().view(torch.uint8)
+    assert not differing.any(), f"{int(differing.sum())} bytes differ, first at {differing.nonzero()[0].tolist()}"

@@ -1,0 +1,118 @@
+"""QTensor and quantize."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+import oracle
+from cases import FORMATS, random_weight
+from fp8moe import QTensor, quantize
+from oracle import Bound, assert_close, assert_same_bits
+
+
+@pytest.mark.parametrize("kind", [*FORMATS, "halves", "e8m0", "block64", "block32"])
+def test_dequantize(target, kind):
+    weight = random_weight(3, 130, 200, kind)
+    assert weight.shape == (3, 130, 200)
+    moved = weight.to(target.device)
+    torch.testing.assert_close(moved.dequantize().cpu(), oracle.values(weight).float(), rtol=1e-6, atol=0)
+    assert_same_bits(moved.dequantize(torch.bfloat16), moved.dequantize().bfloat16())
+
+
+def test_qtensor_is_frozen():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        random_weight(1, 8, 8).format = "mxfp8"
+
+
+@pytest.mark.parametrize("shape", [(130, 200), (2, 3, 5, 256)])
+@pytest.mark.parametrize("format", FORMATS)
+def test_round_trip(target, format, shape):
+    values = torch.randn(shape) * 2 ** torch.randn(*shape[:-2], 1, 1).mul(8)
+    q = quantize(target.put(values), format).to("cpu")
+    assert (q.format, q.shape) == (format, shape)
+    assert_close(oracle.values(q), values.double(), Bound(0.16, 0.13) if "fp4" in format else Bound(0.04, 0.03))
+
+
+def test_the_largest_value_survives_in_a_ragged_block():
+    values = torch.randn(2, 192, 320)
+    values[1, -1, -1] = 1000
+    q = quantize(values, "fp8_block")
+    assert q.scale.shape == (2, 2, 3)
+    assert q.dequantize()[1, -1, -1].item() == pytest.approx(1000)
+    assert (q.scale.flatten()[:-1] < 0.02).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("size", [0.0, 1e-38, 1e-44, 1e38])
+def test_extreme_maxima_stay_finite(target, format, size):
+    values = quantize(torch.full((4, 64), size, device=target.device), format).dequantize()
+    assert ((values.double() - size).abs() <= max(0.2 * size, 1e-38 if size else 0)).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_non_finite_values_are_not_hidden(format, poison):
+    values = torch.randn(2, 4, 64)
+    values[1, 2, 3] = poison
+    result = quantize(values, format).dequantize()
+    assert result[0].isfinite().all() and not result[1, 2, 3].isfinite()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("shape", [(0, 64), (0, 4, 64), (2, 0, 64)])
+def test_empty(format, shape):
+    assert quantize(torch.zeros(shape), format).dequantize().shape == shape
+
+
+@pytest.mark.parametrize("scale", [0.5, torch.tensor(0.5), torch.tensor([0.5]).bfloat16()])
+def test_a_given_scale_saturates(scale):
+    q = quantize(torch.tensor([[1.0, 235.0, -1e9, torch.inf]]), "fp8_tensor", scale=scale)
+    assert q.dequantize().tolist() == [[1.0, 224.0, -224.0, 224.0]]
+
+
+def test_a_given_scale_for_each_matrix():
+    scale = torch.tensor([0.25, 4.0])
+    assert quantize(torch.ones(2, 1, 16), "fp8_tensor", scale=scale).data.float()[:, 0, 0].tolist() == [4.0, 0.25]
+    q = quantize(torch.full((2, 1, 16), 6.0), "nvfp4", scale=scale)
+    assert q.global_scale.tolist() == [0.25, 4.0] and q.scale.float().flatten().tolist() == [4.0, 0.25]
+
+
+@pytest.mark.parametrize(("format", "largest"), [("mxfp8", 448), ("mxfp4", 6), ("fp8_channel", 448)])
+@pytest.mark.parametrize("rounding", ["up", "floor"])
+def test_power_of_two_scales_for_every_bf16_mantissa(format, largest, rounding):
+    maxima = torch.arange(0x3E00, 0x4100, dtype=torch.int16).view(torch.bfloat16)
+    q = quantize(maxima[:, None].expand(-1, 32), format, rounding=rounding)
+    exponents = q.scale.int() - 127 if format.startswith("mx") else q.scale.double().log2()
+    if rounding == "up":
+        expected = [math.ceil(math.log2(value / largest)) for value in maxima.tolist()]
+    else:
+        expected = [math.floor(math.log2(value)) - math.floor(math.log2(largest)) for value in maxima.tolist()]
+    assert exponents.flatten().tolist() == expected
+    assert q.dequantize().isfinite().all()
+
+
+def test_mx_rounds_up_by_default_and_stores_zero_for_a_zero_block():
+    values = torch.tensor([0.0, 448.0, 450.0]).repeat_interleave(32)[None]
+    assert quantize(values, "mxfp8").scale.tolist() == [[0, 127, 128]]
+
+
+def test_fp4_ties_go_to_even_and_the_even_column_is_the_low_nibble():
+    q = quantize(torch.tensor([[6.0, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, -5.0]]), "mxfp4")
+    assert q.data.tolist() == [[0x07, 0x22, 0x44, 0xE6]]
+
+
+def test_converting_equals_quantizing_the_values():
+    source = random_weight(2, 130, 224, "nvfp4")
+    converted, expected = quantize(source, "fp8_block"), quantize(source.dequantize(), "fp8_block")
+    assert isinstance(converted, QTensor)
+    assert_same_bits(converted.data, expected.data)
+    assert_same_bits(converted.scale, expected.scale)
+
+
+def test_the_input_is_not_changed():
+    values = torch.randn(128, 128, requires_grad=True)
+    before = values.detach().clone()
+    assert not any(quantize(values, format).scale.requires_grad for format in FORMATS)
+    assert_same_bits(values.detach(), before)
