@@ -16,10 +16,10 @@ def fresh_compiler(request):
         torch.compiler.reset()
 
 
-def plain(weights):
-    """The leading arguments of a pack op."""
+def plain(weights, as_bytes=False):
+    """The leading arguments of a pack op. opcheck cannot compare float8 tensors, so it gets bytes."""
     return (
-        [w.data for w in weights],
+        [w.data.view(torch.uint8) if as_bytes else w.data for w in weights],
         [w.scale for w in weights],
         [w.global_scale for w in weights],
         ",".join(w.format for w in weights),
@@ -82,17 +82,17 @@ def test_opcheck(target, name):
         "fused_moe": (x, None, *layer_operand, weights, ids, None, 1.5, False, out, None),
         "masked_moe": (x.view(2, 3, 128).clone(), None, *layer_operand, counts, out.view(2, 3, 128).clone(), None),
         "grouped_gemm": (x, None, weight.tensors(), weight.descriptor(), counts, out, None),
-        "pack_experts": plain(target.put([layer.w13, layer.w2])),
-        "pack_weight": plain(target.put([layer.w2])),
+        "pack_experts": plain(target.put([layer.w13, layer.w2]), as_bytes=True),
+        "pack_weight": plain(target.put([layer.w2]), as_bytes=True),
     }
     assert set(torch.library.opcheck(getattr(OPS, name).default, arguments[name]).values()) == {"SUCCESS"}
 
 
 @pytest.mark.compile
 def test_compiled_layer_with_dynamic_tokens(target):
-    layer = random_layer(3, 128, 128)
+    layer = random_layer(4, 128, 128)
     experts = target.prepare(layer)
-    expert_map = target.put(int32([2, -1, 0]))
+    expert_map = target.put(int32([2, -1, 0, 1]))
 
     def call(x, weights, ids):
         return fp8moe.fused_moe(x, experts, weights, ids, expert_map=expert_map, output_scale=1.5)

@@ -162,3 +162,14 @@ class QTensor:
     def __repr__(self) -> str:
         block = f", block={self.block}" if self.format == "fp8_block" else ""
         return f"QTensor({self.format}, shape={list(self.shape)}{block}, device={self.device})"
+
+
+def from_storage(data: Tensor, scale: Tensor, format: str, global_scale: Tensor | None, block: int) -> QTensor:
+    """A QTensor whose e4m3 parts may arrive as plain bytes, which more of torch can handle."""
+    check_choice("format", format, FORMATS)
+    spec = FORMATS[format]
+    if data.dtype == torch.uint8:
+        data = data.view(spec.data_dtype)
+    if scale.dtype == torch.uint8 and E4M3 in spec.scale_dtypes:
+        scale = scale.view(E4M3)
+    return QTensor(data, scale, format, global_scale, block=(block, block))

@@ -10,7 +10,7 @@ from fp8moe import arguments, dispatch, ops
 from fp8moe.activation import Activation
 from fp8moe.backends import reference
 from fp8moe.descriptor import Descriptor
-from fp8moe.formats import QTensor
+from fp8moe.formats import QTensor, from_storage
 from fp8moe.problem import Options, Problem, experts_problem, weight_problem
 from fp8moe.reference import layers
 from fp8moe.reference.expert import Network
@@ -104,7 +104,7 @@ def _qtensors(
     for name, values in lists.items():
         if len(values) != len(data):
             raise ValueError(f"{name}: expected {len(data)} entries like data, got {len(values)}")
-    return [QTensor(data[i], scales[i], names[i], global_scales[i], block=(b, b)) for i, b in enumerate(blocks)]
+    return [from_storage(*parts) for parts in zip(data, scales, names, global_scales, blocks, strict=True)]
 
 
 def _read_pack_experts(

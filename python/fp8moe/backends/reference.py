@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8moe.backends.base import Layout, TensorSpec
 from fp8moe.descriptor import Descriptor, Flags
-from fp8moe.formats import FORMATS, QTensor
+from fp8moe.formats import FORMATS, QTensor, from_storage
 from fp8moe.minifloats import decode_scale
 from fp8moe.problem import Matrix, Problem
 from fp8moe.reference.expert import Network
@@ -57,9 +57,8 @@ def _sources(problem: Problem) -> list[tuple[Tensor | None, torch.dtype]]:
     sources: list[tuple[Tensor | None, torch.dtype]] = []
     for matrix in problem.matrices:
         for piece in matrix.pieces:
-            spec = FORMATS[piece.format]
-            sources += [(piece.data, spec.data_dtype), (piece.scale, spec.scale_dtypes[0])]
-            sources.append((piece.global_scale, torch.float32))
+            scale_dtype = torch.float32 if torch.float32 in FORMATS[piece.format].scale_dtypes else torch.uint8
+            sources += [(piece.data, torch.uint8), (piece.scale, scale_dtype), (piece.global_scale, torch.float32)]
         sources.append((matrix.bias, torch.float32))
     return sources
 
@@ -73,7 +72,7 @@ def unpack(packed: Sequence[Tensor], descriptor: Descriptor) -> Network:
 
     def piece() -> QTensor:
         format, block = list(FORMATS)[next(extra)], next(extra)
-        return QTensor(next(tensors), next(tensors), format, optional(), block=(block, block))
+        return from_storage(next(tensors), next(tensors), format, optional(), block)
 
     try:
         names = ("w13", "w2") if descriptor.intermediate else ("weight",)
