@@ -117,7 +117,7 @@ class Bound(NamedTuple):
 
 
 # Two roundings to e4m3 cost about 0.045, and the rows of small layers scatter around that.
-FP8_LAYER = Bound(row=0.16, overall=0.075)
+FP8_LAYER = Bound(row=0.12, overall=0.07)
 FP8_GEMM = Bound(row=0.05, overall=0.035)
 # Only the result is rounded.
 TIGHT = Bound(row=0.006, overall=0.004)

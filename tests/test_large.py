@@ -1,5 +1,7 @@
 """Tensors of more than 2^31 elements, and the memory that preparing and calling take."""
 
+import gc
+
 import pytest
 import torch
 
@@ -49,6 +51,7 @@ def test_memory(kind):
     count, hidden, intermediate = 64, 2048, 768
     layer = random_layer(count, hidden, intermediate, kind, device="cuda")
     checkpoint = sum(weight.data.nbytes + weight.scale.nbytes for weight in (layer.w13, layer.w2))
+    gc.collect()  # Anything freed while preparing would count as scratch.
     torch.cuda.reset_peak_memory_stats()
     experts = SM90.prepare(layer)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= checkpoint / count
