@@ -30,12 +30,12 @@ struct HalfRows {
   Scalar type;
 };
 
-// e4m3 rows with a scale for each group. `stride` and `width` are whole vectors; later columns read as zero.
+// e4m3 rows with a scale for each group. `stride` is whole vectors, and `width` whole groups, padded with zeros.
 struct Fp8Rows {
   uint8_t* data;
   float* scale;
-  int64_t scale_row_stride;
-  int64_t scale_group_stride;
+  uint32_t scale_row_stride;  // scales are indexed in 32 bits, which is enough for 512 GB of values
+  uint32_t scale_group_stride;
   uint32_t stride;
   int width;
 };
@@ -73,14 +73,19 @@ struct QuantizeRowsParams {
   int capacity;
 };
 
-// Sorts (token, slot) pairs by expert.
-struct SortParams {
+// The expert of each (token, slot) pair.
+struct Routing {
   Array ids;
-  Array weights;
   Array expert_map;  // data is null when ids are local already
   int64_t id_limit;
   int experts;
   int pairs;
+};
+
+// Sorts the pairs by expert.
+struct SortParams {
+  Routing routing;
+  Array weights;
   int top_k;
   int* row_of_pair;  // -1 for a pair without an expert
   int* token_of_row;

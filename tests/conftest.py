@@ -11,6 +11,7 @@ MARKERS = {
 
 
 def pytest_configure(config):
+    torch.set_num_threads(2)  # the tensors are small, and a large host would spend its time waking threads
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 

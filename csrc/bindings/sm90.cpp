@@ -29,7 +29,7 @@ CallShape call_shape(const Descriptor& layer, int64_t tokens, int64_t top_k) {
           .splits_k = !layer.batch_invariant};
 }
 
-Gemm gemm_of(const Tensor* tensors, const Descriptor& layer, WeightLayout layout, int device) {
+Weights weights_of(const Tensor* tensors, const Descriptor& layer, WeightLayout layout, int device) {
   // Null for an optional table that is absent.
   const auto table = [&](int index, ScalarType type, int64_t per_expert, bool is_optional) -> const void* {
     const Tensor& tensor = tensors[index];
@@ -43,7 +43,7 @@ Gemm gemm_of(const Tensor* tensors, const Descriptor& layer, WeightLayout layout
   };
   const int64_t columns = int64_t{layout.tiles()} * kTileColumns, row_scales = layout.matrix.k_blocks() * kBlockScales;
   const int scale_rows = layer.fine_scales ? tensors[1].size(1) : layout.tiles();
-  const Weights weights{
+  return {
       .data = static_cast<const uint8_t*>(table(0, ScalarType::Byte, layout.parts() * layout.matrix.bytes(), false)),
       .block_scale = static_cast<const float*>(table(1, ScalarType::Float, scale_rows * row_scales, false)),
       .scale_row = static_cast<const int*>(table(2, ScalarType::Int, columns, !layer.fine_scales)),
@@ -51,7 +51,6 @@ Gemm gemm_of(const Tensor* tensors, const Descriptor& layer, WeightLayout layout
       .bias = static_cast<const float*>(table(4, ScalarType::Float, columns, true)),
       .layout = layout,
       .scale_rows = scale_rows};
-  return {.weights = weights, .shape = {layout.tiles(), layout.matrix.k_blocks()}};
 }
 
 // Checks what the three ops share, and returns x's shape less its last dimension.
@@ -123,29 +122,35 @@ struct Call {
         }()),
         scratch(scratch_for(operands, shape)),
         workspace(shape, scratch.data_ptr()),
-        x(operands.x),
-        out(operands.out) {
+        x(operands.x, operands.x_scale ? kGroup : kVectorBytes),
+        out(operands.out, kVectorBytes) {
     const Descriptor& layer = operands.descriptor;
     params.activation = layer.activation;
     params.output = routes ? workspace.unsummed : out.half_rows();
     params.plan = workspace.plan;
-    params.plan.tile_rows = shape.splits_k || layer.fine_scales ? kNarrowRows : kWideRows;  // wide tiles can do neither
+    params.plan.tile_rows = choose_tile_rows(expert_rows, shape.splits_k, layer.fine_scales);
+    params.schedule = {.tile_rows = params.plan.tile_rows, .splits_k = shape.splits_k};
     params.partials = workspace.partials;
     params.fine_scales = layer.fine_scales;
 
     const Tensor* packed = operands.packed.data();
+    const auto add_gemm = [&](int gemm, int rows, int depth, bool is_gated, const Fp8Rows& input) {
+      const WeightLayout layout{MatrixLayout::of(rows, depth), is_gated};
+      params.gemms[gemm] = {.weights = weights_of(packed, layer, layout, device), .input = input};
+      params.schedule.gemms[gemm] = {layout.tiles(), layout.matrix.k_blocks()};
+      packed += kMatrixTensors;
+    };
     if (layer.hidden_width > 0) {
       const bool is_gated = layer.activation.kind != ActivationKind::kRelu2;
-      const WeightLayout up{MatrixLayout::of(layer.hidden_width, layer.input_width), is_gated};
-      const WeightLayout down{MatrixLayout::of(layer.output_width, layer.hidden_width), false};
-      params.gemms[0] = gemm_of(packed, layer, up, device);
-      params.gemms[1] = gemm_of(packed + kMatrixTensors, layer, down, device);
-      params.gemms[0].input = input_rows(operands);
-      params.gemms[1].input = workspace.hidden;
+      add_gemm(0, layer.hidden_width, layer.input_width, is_gated, input_rows(operands));
+      add_gemm(1, layer.output_width, layer.hidden_width, false, workspace.hidden);
     } else {
-      params.gemms[1] =
-          gemm_of(packed, layer, {MatrixLayout::of(layer.output_width, layer.input_width), false}, device);
-      params.gemms[1].input = input_rows(operands);
+      add_gemm(1, layer.output_width, layer.input_width, false, input_rows(operands));
+    }
+    // With more rows than this, quantizing them keeps DRAM busy.
+    if (tokens * top_k <= int64_t{layer.experts} * kNarrowRows) {
+      const Weights& first = params.gemms[layer.hidden_width > 0 ? 0 : 1].weights;
+      params.prefetch = {.weights = first.data, .expert_bytes = first.layout.parts() * first.layout.matrix.bytes()};
     }
   }
 
@@ -156,10 +161,12 @@ struct Call {
     }
     x_scale = *operands.x_scale;
     if (x_scale->dim() == 3) x_scale = torch::stable::reshape(*x_scale, {shape.tokens, x_scale->size(2)});
+    if (shape.tokens * x_scale->stride(0) + x_scale->size(1) * x_scale->stride(1) > UINT32_MAX)
+      x_scale = dense(*x_scale);
     return {.data = static_cast<uint8_t*>(x.data()),
             .scale = static_cast<float*>(x_scale->data_ptr()),
-            .scale_row_stride = x_scale->stride(0),
-            .scale_group_stride = x_scale->size(1) == 1 ? 0 : x_scale->stride(1),
+            .scale_row_stride = uint32_t(x_scale->stride(0)),
+            .scale_group_stride = uint32_t(x_scale->size(1) == 1 ? 0 : x_scale->stride(1)),
             .stride = uint32_t(x.stride()),
             .width = x.width()};
   }
@@ -176,6 +183,8 @@ void run_counted(const Operands& operands, const Tensor& given_counts, int64_t r
   const CountParams count{static_cast<const int*>(counts.data_ptr()), experts, int(capacity), int(rows),
                           call.params.plan};
   if (capacity) call.quantize.counts = count.counts, call.quantize.capacity = capacity;
+  call.params.prefetch.routing.experts = experts;
+  call.params.prefetch.counts = count.counts;
   launch_plan(count, call.quantize, call.stream);
   launch_layer(call.params, call.device, call.stream);
   call.out.write_back();
@@ -183,7 +192,7 @@ void run_counted(const Operands& operands, const Tensor& given_counts, int64_t r
 
 }  // namespace
 
-void fused_moe(const Operands& operands, const Routing& routing) {
+void fused_moe(const Operands& operands, const RouterOutput& routing) {
   const int64_t tokens = check_operands(operands, 2, true)[0];
   const int device = operands.x.get_device_index();
   require(routing.ids.dim() == 2, "topk_ids: expected shape [tokens, top_k], got ", shape_of(routing.ids));
@@ -201,12 +210,13 @@ void fused_moe(const Operands& operands, const Routing& routing) {
   const Tensor ids = dense(routing.ids), weights = dense(routing.weights);
   const std::optional<Tensor> expert_map =
       routing.expert_map ? std::optional(dense(*routing.expert_map)) : std::nullopt;
-  const SortParams sort{.ids = array_of(ids),
+  call.params.prefetch.routing = {.ids = array_of(ids),
+                                  .expert_map = expert_map ? array_of(*expert_map) : Array{},
+                                  .id_limit = expert_map ? expert_map->numel() : call.shape.experts,
+                                  .experts = call.shape.experts,
+                                  .pairs = int(tokens * top_k)};
+  const SortParams sort{.routing = call.params.prefetch.routing,
                         .weights = array_of(weights),
-                        .expert_map = expert_map ? array_of(*expert_map) : Array{},
-                        .id_limit = expert_map ? expert_map->numel() : call.shape.experts,
-                        .experts = call.shape.experts,
-                        .pairs = int(tokens * top_k),
                         .top_k = int(top_k),
                         .row_of_pair = workspace.row_of_pair,
                         .token_of_row = workspace.token_of_row,

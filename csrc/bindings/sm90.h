@@ -15,7 +15,7 @@ struct Operands {
   const std::optional<Tensor>& workspace;
 };
 
-struct Routing {
+struct RouterOutput {
   const Tensor& weights;
   const Tensor& ids;
   const std::optional<Tensor>& expert_map;
@@ -23,7 +23,7 @@ struct Routing {
   bool weight_on_input;
 };
 
-void fused_moe(const Operands& operands, const Routing& routing);
+void fused_moe(const Operands& operands, const RouterOutput& routing);
 void masked_moe(const Operands& operands, const Tensor& counts);
 void grouped_gemm(const Operands& operands, const Tensor& counts);
 void pack(const Tensor& source, const Tensor& packed);

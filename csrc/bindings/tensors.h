@@ -81,15 +81,15 @@ inline Array array_of(const Tensor& contiguous_tensor) {
 // A tensor as evenly spaced rows of whole, aligned vectors. One that is not laid out so is copied and zero-padded.
 class VectorRows {
  public:
-  explicit VectorRows(const Tensor& tensor) : given_(tensor), rows_(tensor), last_(tensor.dim() - 1) {
-    const int vector = kVectorBytes / tensor.element_size();
+  VectorRows(const Tensor& tensor, int width_multiple_bytes) : given_(tensor), rows_(tensor), last_(tensor.dim() - 1) {
+    const int vector = kVectorBytes / tensor.element_size(), multiple = width_multiple_bytes / tensor.element_size();
     const int64_t width = tensor.size(last_), stride = tensor.stride(last_ - 1);
-    is_copy_ = tensor.stride(last_) != 1 || width % vector || stride % vector || stride < width || stride > INT32_MAX ||
-               !is_aligned(tensor.data_ptr(), kVectorBytes) ||
+    is_copy_ = tensor.stride(last_) != 1 || width % multiple || stride % vector || stride < width ||
+               stride > INT32_MAX || !is_aligned(tensor.data_ptr(), kVectorBytes) ||
                (last_ == 2 && tensor.stride(0) != tensor.size(1) * stride);
     if (!is_copy_) return;
     Shape padded = shape_of(tensor);
-    padded.back() = round_up(width, vector);
+    padded.back() = round_up(width, multiple);
     rows_ = torch::stable::new_zeros(tensor, padded);
     Tensor inside = unpadded();
     torch::stable::copy_(inside, tensor);

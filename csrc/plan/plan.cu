@@ -13,8 +13,8 @@ template <class Planner>
 __global__ void __launch_bounds__(kPlanThreads, 2)
     plan_kernel(const __grid_constant__ Planner planner, const __grid_constant__ QuantizeRowsParams quantize,
                 const int planning_blocks) {
-  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();  // only now, because the GEMM kernel reads the routing before its own wait
   if (blockIdx.x < planning_blocks) {
     planner.run();
   } else {
@@ -31,7 +31,7 @@ void launch_planner(const Planner& planner, const QuantizeRowsParams& quantize, 
 }  // namespace
 
 void launch_plan(const SortParams& sort, const QuantizeRowsParams& quantize, Stream stream) {
-  if (sort.ids.type == Scalar::kInt32) {
+  if (sort.routing.ids.type == Scalar::kInt32) {
     launch_planner(SortPlanner<int>{sort}, quantize, stream);
   } else {
     launch_planner(SortPlanner<int64_t>{sort}, quantize, stream);

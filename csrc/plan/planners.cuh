@@ -4,7 +4,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "common/bands.h"
-#include "common/convert.cuh"
+#include "common/routing.cuh"
 
 namespace fp8moe {
 
@@ -71,30 +71,24 @@ struct SortPlanner {
 
   SortParams params;
 
-  FP8MOE_HOST_DEVICE uint32_t chunk_pairs() const { return round_up(ceil_div(params.pairs, kMaxChunks), kPlanThreads); }
-
-  FP8MOE_HOST_DEVICE int blocks() const { return 1 + ceil_div(params.pairs, chunk_pairs()); }
-
-  FP8MOE_DEVICE Id load_id(uint32_t pair) const {
-    return pair < params.pairs ? static_cast<const Id*>(params.ids.data)[pair] : -1;
+  FP8MOE_HOST_DEVICE uint32_t chunk_pairs() const {
+    return round_up(ceil_div(params.routing.pairs, kMaxChunks), kPlanThreads);
   }
 
-  // -1 for an id that has no expert here.
-  FP8MOE_DEVICE int local_expert(Id id) const {
-    if (id < 0 || id >= params.id_limit) return -1;
-    if (!params.expert_map.data) return id;
-    const int64_t expert = load_integer(params.expert_map, id);
-    return expert >= 0 && expert < params.experts ? expert : -1;
+  FP8MOE_HOST_DEVICE int blocks() const { return 1 + ceil_div(params.routing.pairs, chunk_pairs()); }
+
+  FP8MOE_DEVICE Id load_id(uint32_t pair) const {
+    return pair < params.routing.pairs ? static_cast<const Id*>(params.routing.ids.data)[pair] : -1;
   }
 
   FP8MOE_DEVICE void count(uint32_t chunk_begin, int* before_chunk, int* from_chunk_on) const {
-    for (uint32_t first = threadIdx.x; first < params.pairs; first += kLoadsInFlight * kPlanThreads) {
+    for (uint32_t first = threadIdx.x; first < params.routing.pairs; first += kLoadsInFlight * kPlanThreads) {
       Id ids[kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) ids[i] = load_id(first + i * kPlanThreads);
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        const int expert = local_expert(ids[i]);
+        const int expert = local_expert(params.routing, ids[i]);
         if (expert >= 0) atomicAdd((first + i * kPlanThreads < chunk_begin ? before_chunk : from_chunk_on) + expert, 1);
       }
     }
@@ -103,10 +97,10 @@ struct SortPlanner {
   // Warps take turns at the cursors, which keeps the sort stable.
   FP8MOE_DEVICE void place(uint32_t first_pair, int* cursor) const {
     const uint32_t pair = first_pair + threadIdx.x;
-    const int lane = threadIdx.x % 32, expert = local_expert(load_id(pair));
+    const int lane = threadIdx.x % 32, expert = local_expert(params.routing, load_id(pair));
     const uint32_t alike = __match_any_sync(~0u, expert);
     const int rank = __popc(alike & ((1u << lane) - 1));
-    const int turns = ceil_div(min(params.pairs - first_pair, kPlanThreads), 32);
+    const int turns = ceil_div(min(params.routing.pairs - first_pair, kPlanThreads), 32);
     int row = 0;
     for (int turn = 0; turn < turns; ++turn) {
       if (turn == threadIdx.x / 32 && expert >= 0 && rank == 0) {
@@ -116,7 +110,7 @@ struct SortPlanner {
       __syncthreads();
     }
     row = __shfl_sync(~0u, row, __ffs(alike) - 1) + rank;
-    if (pair < params.pairs) params.row_of_pair[pair] = expert >= 0 ? row : -1;
+    if (pair < params.routing.pairs) params.row_of_pair[pair] = expert >= 0 ? row : -1;
     if (expert < 0) return;
     params.token_of_row[row] = pair / params.top_k;
     if (params.weight_of_row) params.weight_of_row[row] = load_float(params.weights, pair);
@@ -140,7 +134,7 @@ struct SortPlanner {
 #pragma unroll
     for (int i = 0; i < kThreadExperts; ++i) cursor[own_expert(i)] += first_row[i];
     __syncthreads();
-    const uint32_t chunk_end = min(chunk_begin + chunk_pairs(), uint32_t(params.pairs));
+    const uint32_t chunk_end = min(chunk_begin + chunk_pairs(), uint32_t(params.routing.pairs));
     for (uint32_t first = chunk_begin; first < chunk_end; first += kPlanThreads) place(first, cursor);
   }
 };

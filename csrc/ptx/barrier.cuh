@@ -10,6 +10,13 @@ namespace fp8moe::ptx {
 
 FP8MOE_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// True in one lane of a converged warp.
+FP8MOE_DEVICE bool elect_one() {
+  uint32_t is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
+  return is_elected;
+}
+
 // With -DFP8MOE_BOUNDED_WAITS, a deadlock traps after a few seconds and does not hang the GPU.
 template <class Condition>
 FP8MOE_DEVICE void spin_until(Condition is_met) {
@@ -39,6 +46,11 @@ struct Mbarrier {
                  : "memory");
   }
 
+  FP8MOE_DEVICE void expect(uint32_t bytes) {
+    using namespace cuda::ptx;
+    mbarrier_expect_tx(sem_relaxed, scope_cta, space_shared, &state, bytes);
+  }
+
   FP8MOE_DEVICE void arrive_expecting(uint32_t bytes) {
     using namespace cuda::ptx;
     mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state, bytes);
@@ -52,9 +64,19 @@ struct Mbarrier {
   }
 };
 
+template <int kThreads>
+FP8MOE_DEVICE void barrier_sync(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+FP8MOE_DEVICE void barrier_arrive(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
 template <int kId, int kThreads>
 struct NamedBarrier {
-  static FP8MOE_DEVICE void sync() { asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory"); }
+  static FP8MOE_DEVICE void sync() { barrier_sync<kThreads>(kId); }
 
   static FP8MOE_DEVICE bool sync_any(bool vote) {
     uint32_t any = vote;

@@ -21,13 +21,19 @@ FP8MOE_DEVICE void copy_bulk(void* target, const void* source, uint32_t bytes, M
       : "memory");
 }
 
-// Copies 16 bytes, or writes zeros and reads nothing.
-FP8MOE_DEVICE void copy_vector(uint32_t target, const void* source, bool is_present) {
-  asm volatile(
-      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }"
-      :
-      : "r"(target), "l"(source), "r"(uint32_t{is_present})
-      : "memory");
+FP8MOE_DEVICE void prefetch_bulk(const void* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+// Keeps the compiler from taking an address apart, and adding the parts again at every use.
+FP8MOE_DEVICE const uint8_t* opaque(const uint8_t* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+FP8MOE_DEVICE void copy_vector(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source)
+               : "memory");
 }
 
 FP8MOE_DEVICE void copy_float(float* target, const float* source) {

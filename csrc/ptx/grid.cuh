@@ -10,9 +10,12 @@ FP8MOE_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wai
 FP8MOE_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Unlike atomicAdd, this is not aggregated over the warp, so nothing waits until the result is used.
-FP8MOE_DEVICE int take_ticket(int* counter) {
-  int ticket;
-  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;" : "=r"(ticket) : "l"(counter) : "memory");
+FP8MOE_DEVICE int take_ticket_if(bool condition, int* counter) {
+  int ticket = -1;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff; }"
+               : "+r"(ticket)
+               : "l"(counter), "r"(uint32_t{condition})
+               : "memory");
   return ticket;
 }
 

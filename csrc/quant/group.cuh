@@ -44,7 +44,7 @@ FP8MOE_DEVICE void store_lane(const Fp8Rows& output, int row, int column, const 
   if (column >= output.width) return;
   *reinterpret_cast<uint2*>(output.data + int64_t{row} * output.stride + column) = lane.codes;
   if (column % kGroup == 0) {
-    output.scale[row * output.scale_row_stride + column / kGroup * output.scale_group_stride] = lane.scale;
+    output.scale[row * output.scale_row_stride + uint32_t(column) / kGroup * output.scale_group_stride] = lane.scale;
   }
 }
 

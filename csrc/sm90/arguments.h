@@ -27,7 +27,15 @@ struct Gemm {
   Fp8Rows input;
   const int* gather;          // optional: the input row that each sorted row reads
   const float* input_weight;  // optional: a factor for each sorted row
-  GemmShape shape;
+};
+
+// What is known of the weights in use before the plan is.
+struct Prefetch {
+  const uint8_t* weights;  // null when the call is too large to gain
+  int64_t expert_bytes;
+  int64_t spacing;  // between the CTAs' pieces
+  Routing routing;
+  const int* counts;  // if set, stands in for the ids
 };
 
 // Indices into Plan::counters.
@@ -35,7 +43,7 @@ constexpr int kTicketCounter = 0;
 constexpr int kSplitCounters = 32;                                        // one for each split tile of each GEMM
 constexpr int kReadyCounters = kSplitCounters + kGemms * kMaxSplitItems;  // one for each token tile
 
-constexpr int kPartialFloats = kNarrowRows * kTileColumns;
+constexpr int kPartialFloats = kSplitRows * kTileColumns;
 
 // The first GEMM activates and quantizes into the second one's input. The second writes `output`, and may run alone.
 struct LayerParams {
@@ -43,8 +51,10 @@ struct LayerParams {
   Activation activation;
   HalfRows output;
   Plan plan;
-  float* partials;  // [kGemms, kMaxSplitItems, kPartialFloats], or null to keep K whole
+  ScheduleShape schedule;
+  float* partials;  // [kGemms, kPartialFloats], if K may be split
   bool fine_scales;
+  Prefetch prefetch;
 };
 
 struct PackParams {
@@ -55,7 +65,8 @@ struct PackParams {
   int64_t packed_stride;
 };
 
-void launch_layer(const LayerParams& params, int device, Stream stream);
+// Fills in what depends on the GPU: the CTAs of the schedule, and the spacing of the prefetch.
+void launch_layer(LayerParams params, int device, Stream stream);
 void launch_pack(const PackParams& params, Stream stream);
 
 }  // namespace fp8moe::sm90

@@ -2,51 +2,10 @@
 #pragma once
 
 #include "common/activation.cuh"
-#include "ptx/grid.cuh"
 #include "quant/group.cuh"
-#include "sm90/mainloop.cuh"
+#include "sm90/split.cuh"
 
 namespace fp8moe::sm90 {
-
-// Leaves this item's share of a split tile in the workspace. The last CTA to do so gets true and the whole sum, added
-// in the order of K, so the bits do not depend on which CTA that is.
-template <class Tile>
-FP8MOE_DEVICE bool join_splits(const LayerParams& params, const Work& work, Sums<Tile>& sums) {
-  constexpr int kVectors = kPanels * Tile::kValues / 4;
-  constexpr int kBatch = 16 / kVectors;  // splits whose loads are in flight together
-  const int splits = work.splits, first_item = work.gemm * kMaxSplitItems + work.item - work.split;
-  const auto partial = [&](int split, int vector) {
-    return reinterpret_cast<float4*>(params.partials + (first_item + split) * kPartialFloats) + vector * kMathThreads +
-           threadIdx.x;
-  };
-  const auto own = [&](int vector) { return &sums[4 * vector / Tile::kValues][4 * vector % Tile::kValues]; };
-#pragma unroll
-  for (int vector = 0; vector < kVectors; ++vector) {
-    float* values = own(vector);
-    __stcg(partial(work.split, vector), make_float4(values[0], values[1], values[2], values[3]));
-    values[0] = values[1] = values[2] = values[3] = 0.0f;
-  }
-  MathBarrier::sync();
-  int* arrivals = params.plan.counters + kSplitCounters + first_item;
-  const bool is_last = ptx::increment_acquire_release_if(threadIdx.x == 0, arrivals) == splits - 1;
-  if (!warp_uniform(MathBarrier::sync_any(is_last))) return false;
-
-#pragma unroll 1
-  for (int first = 0; first < splits; first += kBatch) {
-    float4 loaded[kBatch * kVectors];
-#pragma unroll
-    for (int i = 0; i < kBatch * kVectors; ++i) {
-      const int split = first + i / kVectors;
-      loaded[i] = split < splits ? __ldcg(partial(split, i % kVectors)) : float4{};
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch * kVectors; ++i) {
-      float* values = own(i % kVectors);
-      values[0] += loaded[i].x, values[1] += loaded[i].y, values[2] += loaded[i].z, values[3] += loaded[i].w;
-    }
-  }
-  return true;
-}
 
 template <class Tile>
 FP8MOE_DEVICE void scale_and_bias(const Gemm& gemm, const Slot& slot, Sums<Tile>& sums) {
@@ -64,12 +23,6 @@ FP8MOE_DEVICE void scale_and_bias(const Gemm& gemm, const Slot& slot, Sums<Tile>
     for_each([&](float& sum, int token, int) { sum *= weights[min(token, slot.work.rows - 1)]; });
   }
   if (gemm.weights.bias) for_each([&](float& sum, int, int column) { sum += slot.bias[column]; });
-}
-
-template <Scalar kType, int kValues>
-FP8MOE_DEVICE void pack_pairs(const float (&values)[kValues], uint32_t (&pairs)[kValues / 2]) {
-#pragma unroll
-  for (int i = 0; i < kValues / 2; ++i) pairs[i] = pack_pair<kType>(values[2 * i], values[2 * i + 1]);
 }
 
 // What a lane has of its warp's staging area: the same columns of every other row. A half warp holds whole rows.
@@ -91,12 +44,19 @@ struct LaneRows {
     column = panel * kPanelRows + vector * kLaneValues;
   }
 
+  template <bool kStreams>
   FP8MOE_DEVICE void store(const HalfRows& output) const {
     if (column >= output.width) return;
     uint16_t* target = static_cast<uint16_t*>(output.data) + first_row * output.stride + column;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (i * kStep < rows_left) *reinterpret_cast<uint4*>(target + i * kStep * output.stride) = vectors[i];
+      uint4* const row = reinterpret_cast<uint4*>(target + i * kStep * output.stride);
+      if (i * kStep >= rows_left) continue;
+      if constexpr (kStreams) {
+        __stcs(row, vectors[i]);
+      } else {
+        *row = vectors[i];
+      }
     }
   }
 
@@ -116,7 +76,8 @@ template <Scalar kType, class Tile, class Write>
 FP8MOE_DEVICE void write_panel(const float (&values)[Tile::kValues], const Work& work, int panel, Shared& shared,
                                Write write) {
   uint32_t pairs[Tile::kValues / 2];
-  pack_pairs<kType>(values, pairs);
+#pragma unroll
+  for (int i = 0; i < Tile::kValues / 2; ++i) pairs[i] = pack_pair<kType>(values[2 * i], values[2 * i + 1]);
   Tile::stage(pairs, shared, [&](int first_token) {
     if (warp_uniform(first_token) < work.rows) write(LaneRows(shared.staging[Tile::warp()], work, first_token, panel));
   });
@@ -137,7 +98,7 @@ FP8MOE_DEVICE void write_hidden(const LayerParams& params, const Work& work, Sum
 
 template <Scalar kType, class Tile>
 FP8MOE_DEVICE void write_output(const HalfRows& output, const Work& work, const Sums<Tile>& sums, Shared& shared) {
-  const auto store = [&](const LaneRows& rows) { rows.store(output); };
+  const auto store = [&](const LaneRows& rows) { rows.store<Tile::kStreamsOutput>(output); };
 #pragma unroll
   for (int half = 0; half < kPanels; ++half) {
     write_panel<kType, Tile>(sums[half], work, kPanels * work.column_tile + half, shared, store);
@@ -147,7 +108,7 @@ FP8MOE_DEVICE void write_output(const HalfRows& output, const Work& work, const 
 template <class Tile>
 FP8MOE_DEVICE void finish_tile(const LayerParams& params, const Slot& slot, Sums<Tile>& sums, Shared& shared) {
   Work work = slot.work;
-  work.gemm = warp_uniform(work.gemm), work.rows = warp_uniform(work.rows), work.splits = warp_uniform(work.splits);
+  for (int* field : {&work.gemm, &work.rows, &work.splits}) *field = warp_uniform(*field);
   if constexpr (Tile::kCanSplit) {
     if (work.splits > 1 && !join_splits<Tile>(params, work, sums)) return;
   }

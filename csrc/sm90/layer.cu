@@ -1,7 +1,10 @@
-// Both GEMMs of a layer as one persistent, warp-specialized kernel.
+// Both GEMMs of a layer as one persistent, warp-specialized kernel. Two warpgroups compute. In the third, two warps
+// load tokens, one draws the work and loads weights, and one publishes results.
 #include "common/launch.cuh"
 #include "sm90/epilogue.cuh"
-#include "sm90/producer.cuh"
+#include "sm90/prefetch.cuh"
+#include "sm90/token_loader.cuh"
+#include "sm90/weight_loader.cuh"
 
 namespace fp8moe::sm90 {
 namespace {
@@ -12,12 +15,13 @@ constexpr int kProducerRegisters = 56;
 // Each item gets the smallest tile that holds its rows.
 template <bool kFine>
 FP8MOE_DEVICE void compute(const LayerParams& params, int warpgroup, Shared& shared) {
+  if (warpgroup == 1) WideTile{warpgroup}.end_turn();  // gives the other one the first turn
   Cursor<kStages> stage;
   for (Cursor<kSlots> cursor;; cursor.advance()) {
     cursor.wait_this_lap(shared.slot_full);
     const Slot& slot = shared.slots[cursor.index()];
     const int gemm = warp_uniform(slot.work.gemm), rows = warp_uniform(slot.work.rows);
-    if (gemm == kGemms) return;
+    if (gemm == kGemms) break;
 
     const auto run = [&]<class Tile>(const Tile& tile) {
       Sums<Tile> sums = {};
@@ -43,13 +47,27 @@ FP8MOE_DEVICE void compute(const LayerParams& params, int warpgroup, Shared& sha
     }
     arrive_as_warp(shared.slot_done[cursor.index()]);
   }
+  if (warpgroup == 0) WideTile{warpgroup}.wait_for_turn();  // leaves no barrier half complete
+}
+
+// One thread announces finished items of the first GEMM. The release waits for their stores to reach L2, which would
+// otherwise stall the math warps.
+FP8MOE_DEVICE void publish_results(const LayerParams& params, Shared& shared) {
+  for (Cursor<kSlots> slot;; slot.advance()) {
+    slot.wait_this_lap(shared.slot_full);
+    const Work& work = shared.slots[slot.index()].work;
+    if (work.gemm == kGemms) return;
+    slot.wait_this_lap(shared.slot_done);
+    if (work.gemm == 0) ptx::increment_release(params.plan.counters + kReadyCounters + work.token_tile);
+    shared.slot_empty[slot.index()].arrive();
+  }
 }
 
 template <bool kFine>
-__global__ void __launch_bounds__(kThreads, 1)
-    layer_kernel(const __grid_constant__ LayerParams params, const int split_target) {
+__global__ void __launch_bounds__(kThreads, 1) layer_kernel(const __grid_constant__ LayerParams params) {
   extern __shared__ Shared dynamic_shared[];
   Shared& shared = dynamic_shared[0];
+  if (threadIdx.x == 32 && params.prefetch.weights) prefetch_weights(params.prefetch);
   if (threadIdx.x == 0) shared.init_barriers();
   __syncthreads();
   ptx::wait_for_previous_kernel();
@@ -62,10 +80,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else {
     ptx::shrink_registers<kProducerRegisters>();
     const int thread = threadIdx.x - kMathThreads;
-    if (warp_uniform(thread) < kTokenThreads) {
+    const int warp = warp_uniform(thread / 32);
+    if (warp < kTokenThreads / 32) {
       load_tokens(params, thread, shared);
-    } else if (thread == kTokenThreads) {
-      load_weights<kFine>(params, split_target, shared);
+    } else if (warp == kTokenThreads / 32) {
+      load_weights<kFine>(params, shared);
     } else if (thread == kTokenThreads + 32) {
       publish_results(params, shared);
     }
@@ -74,13 +93,14 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void launch_layer(const LayerParams& params, int device, Stream stream) {
+void launch_layer(LayerParams params, int device, Stream stream) {
   const auto kernel = params.fine_scales ? layer_kernel<true> : layer_kernel<false>;
   int multiprocessors;
   check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
-  const int split_target = params.partials ? std::min(multiprocessors, kMaxSplitItems) : 0;
-  launch_early(kernel, multiprocessors, kThreads, sizeof(Shared), stream, params, split_target);
+  params.schedule.ctas = multiprocessors;
+  params.prefetch.spacing = params.prefetch.expert_bytes / multiprocessors / kBlockK * kBlockK;
+  launch_early(kernel, multiprocessors, kThreads, sizeof(Shared), stream, params);
 }
 
 }  // namespace fp8moe::sm90

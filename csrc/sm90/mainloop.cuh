@@ -12,6 +12,7 @@ using Sums = float[kPanels][Tile::kValues];
 template <int kStepCount, int kCount, class Tile>
 FP8MOE_DEVICE void start_products(const Tile& tile, const Operands& operands, int first_panel, int first_step,
                                   float (&products)[kCount][Tile::kValues]) {
+  tile.wait_for_turn();
   ptx::wgmma_begin();
 #pragma unroll
   for (int i = 0; i < kCount; ++i) tile.template multiply<false>(products[i], operands, first_panel + i, first_step);
@@ -21,6 +22,7 @@ FP8MOE_DEVICE void start_products(const Tile& tile, const Operands& operands, in
     for (int i = 0; i < kCount; ++i) tile.template multiply<true>(products[i], operands, first_panel + i, step);
   }
   ptx::wgmma_commit();
+  tile.end_turn();
 }
 
 template <int kCount, int kValues>
@@ -119,6 +121,7 @@ FP8MOE_DEVICE void sum_over_k(const Tile& tile, const Weights& weights, const Wo
   for (int block = warp_uniform(work.k_begin); block < k_end; ++block, stage.advance()) {
     const Operands operands{first_stage + stage.index() * uint32_t{sizeof(Stage) / 16}, layout.row_bytes(block)};
     stage.wait_this_lap(shared.stage_full);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // cp.async wrote the tokens, and wgmma reads them
     scales.add_block(tile, operands, shared.scales[stage.index()], block, shared.stage_empty[stage.index()], sums);
   }
 }

@@ -18,6 +18,7 @@ constexpr int kStagingRows = 8;  // tokens that a warp writes out at a time
 constexpr int kRowVectors = kPanelRows * 2 / kVectorBytes;
 
 using MathBarrier = ptx::NamedBarrier<1, kMathThreads>;
+constexpr int kFirstTurnBarrier = 2;  // one for each math warpgroup
 
 // One block of K.
 struct alignas(1024) Stage {

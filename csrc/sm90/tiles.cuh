@@ -43,9 +43,15 @@ struct WideTile : Fragment {
   static constexpr int kValues = kPanelRows / 2;
   static constexpr int kPanelsAtOnce = 1;
   static constexpr bool kCanSplit = false;
+  static constexpr bool kStreamsOutput = true;  // so many rows will not stay in L2 until they are read
 
   static FP8MOE_DEVICE int token(int value) { return m_index(value); }
   static FP8MOE_DEVICE int column(int value) { return n_index(value); }
+
+  // The warpgroups take turns at the tensor cores, so that one scales its product while the other multiplies. Left
+  // alone they fall into step, and both do each at the same time.
+  FP8MOE_DEVICE void wait_for_turn() const { ptx::barrier_sync<kMathThreads>(kFirstTurnBarrier + warpgroup); }
+  FP8MOE_DEVICE void end_turn() const { ptx::barrier_arrive<kMathThreads>(kFirstTurnBarrier + 1 - warpgroup); }
 
   template <bool kAccumulate>
   FP8MOE_DEVICE void multiply(float (&product)[kValues], const Operands& operands, int panel, int step) const {
@@ -78,9 +84,13 @@ struct NarrowTile : Fragment {
   static constexpr int kValues = kTokens / 2;
   static constexpr int kPanelsAtOnce = kPanels;
   static constexpr bool kCanSplit = true;
+  static constexpr bool kStreamsOutput = false;
 
   static FP8MOE_DEVICE int token(int value) { return n_index(value); }
   static FP8MOE_DEVICE int column(int value) { return m_index(value); }
+
+  FP8MOE_DEVICE void wait_for_turn() const {}
+  FP8MOE_DEVICE void end_turn() const {}
 
   template <bool kAccumulate>
   FP8MOE_DEVICE void multiply(float (&product)[kValues], const Operands& operands, int panel, int step) const {

@@ -25,7 +25,7 @@ class Workspace {
   // With a null `base`, only bytes() means anything.
   Workspace(const CallShape& shape, void* base) : base_(reinterpret_cast<uintptr_t>(base)) {
     const int64_t rows = shape.tokens * shape.top_k, routed_rows = shape.routes ? rows : 0;
-    const int64_t tiles = max_token_tiles(rows, shape.experts, kNarrowRows);
+    const int64_t tiles = max_token_tiles(rows, shape.experts, kMinTileRows);
     plan.counter_count = kReadyCounters + tiles;
     plan.counters = take<int>(plan.counter_count);
     plan.tile_count = take<int>(1);
@@ -33,7 +33,7 @@ class Workspace {
     row_of_pair = take<int>(routed_rows);
     token_of_row = take<int>(routed_rows);
     weight_of_row = take<float>(routed_rows);
-    partials = shape.splits_k ? take<float>(kGemms * kMaxSplitItems * kPartialFloats) : nullptr;
+    partials = shape.splits_k ? take<float>(kGemms * kPartialFloats) : nullptr;
 
     // A gathered token's scales lie together. Hidden rows are read in order, so there a group's scales do.
     input = take_fp8(shape.quantizes ? shape.tokens : 0, shape.input_width, ceil_div(shape.input_width, kGroup), 1);
@@ -62,10 +62,10 @@ class Workspace {
     return reinterpret_cast<T*>(start);
   }
 
-  Fp8Rows take_fp8(int64_t rows, int columns, int64_t scale_row_stride, int64_t scale_group_stride) {
-    const int width = round_up(columns, kVectorBytes);
+  Fp8Rows take_fp8(int64_t rows, int columns, uint32_t scale_row_stride, uint32_t scale_group_stride) {
+    const int width = round_up(columns, kGroup);
     return {take<uint8_t>(rows * width),
-            take<float>(rows * ceil_div(width, kGroup)),
+            take<float>(rows * (width / kGroup)),
             scale_row_stride,
             scale_group_stride,
             uint32_t(width),

@@ -1,0 +1,17 @@
+// From the router's ids to the experts that this GPU holds.
+#pragma once
+
+#include "common/convert.cuh"
+
+namespace fp8moe {
+
+// -1 for an id that has no expert here.
+template <class Id>
+FP8MOE_DEVICE int local_expert(const Routing& routing, Id id) {
+  if (id < 0 || id >= routing.id_limit) return -1;
+  if (!routing.expert_map.data) return id;
+  const int64_t expert = load_integer(routing.expert_map, id);
+  return expert >= 0 && expert < routing.experts ? expert : -1;
+}
+
+}  // namespace fp8moe
