@@ -1,3 +1,9 @@
+import importlib.util
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pybind11
 import pytest
 import torch
 
@@ -33,3 +39,17 @@ def seeded():
 def target(request):
     """Runs a test on every back end."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def native(tmp_path_factory):
+    """tests/native/native.cpp, compiled for this Python."""
+    source = Path(__file__).parent / "native" / "native.cpp"
+    library = tmp_path_factory.mktemp("native") / "native.so"
+    includes = [source.parents[2] / "csrc", pybind11.get_include(), sysconfig.get_path("include")]
+    flags = ["-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", *(f"-I{path}" for path in includes)]
+    subprocess.run(["c++", *flags, source, "-o", library], check=True)
+    spec = importlib.util.spec_from_file_location("native", library)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

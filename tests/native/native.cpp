@@ -1,0 +1,109 @@
+// Exposes the kernels' own layout, scheduling and workspace code, so that it is tested without a GPU.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "sm90/workspace.h"
+
+namespace py = pybind11;
+using namespace fp8moe;
+using namespace fp8moe::sm90;
+
+namespace {
+
+py::array_t<int64_t> offsets(const MatrixLayout& layout) {
+  py::array_t<int64_t> result({layout.rows, layout.depth});
+  for (int row = 0; row < layout.rows; ++row) {
+    for (int column = 0; column < layout.depth; ++column) result.mutable_at(row, column) = layout.offset(row, column);
+  }
+  return result;
+}
+
+// The plan for rows that lie back to back.
+std::vector<Band> plan_bands(const std::vector<int>& counts, int tile_rows) {
+  std::vector<Band> bands;
+  int first_row = 0;
+  for (int expert = 0; expert < int(counts.size()); first_row += counts[expert++]) {
+    const int first_tile = bands.size();
+    bands.resize(first_tile + ceil_div(counts[expert], tile_rows));
+    write_bands({expert, first_row, counts[expert], first_tile}, tile_rows, bands.data());
+  }
+  return bands;
+}
+
+// The work of every ticket, until the schedule says that none is left.
+std::vector<Work> schedule(const std::vector<int>& counts, std::pair<int, int> first, std::pair<int, int> second,
+                           int tile_rows, int ctas, bool splits_k) {
+  const std::vector<Band> bands = plan_bands(counts, tile_rows);
+  const Schedule tickets({{{first.first, first.second}, {second.first, second.second}}, tile_rows, ctas, splits_k},
+                         bands.size());
+  std::vector<Work> all;
+  for (Work work; (work = tickets.work(all.size(), bands.data())).gemm != kGemms;) all.push_back(work);
+  return all;
+}
+
+std::map<std::string, int64_t> workspace(int experts, int width, int hidden_width, int64_t tokens, int top_k,
+                                         bool splits_k) {
+  const Workspace space({experts, width, hidden_width, width, tokens, top_k, true, true, splits_k}, nullptr);
+  const auto at = [](const void* pointer) { return int64_t(reinterpret_cast<uintptr_t>(pointer)); };
+  return {{"counters", at(space.plan.counters)},
+          {"tile_count", at(space.plan.tile_count)},
+          {"bands", at(space.plan.bands)},
+          {"row_of_pair", at(space.row_of_pair)},
+          {"token_of_row", at(space.token_of_row)},
+          {"weight_of_row", at(space.weight_of_row)},
+          {"partials", at(space.partials)},
+          {"input", at(space.input.data)},
+          {"input_scale", at(space.input.scale)},
+          {"hidden", at(space.hidden.data)},
+          {"hidden_scale", at(space.hidden.scale)},
+          {"unsummed", at(space.unsummed.data)},
+          {"end", space.bytes()}};
+}
+
+}  // namespace
+
+PYBIND11_MODULE(native, module) {
+  py::class_<MatrixLayout>(module, "MatrixLayout")
+      .def(py::init(&MatrixLayout::of))
+      .def_readonly("rows", &MatrixLayout::rows)
+      .def_readonly("depth", &MatrixLayout::depth)
+      .def("bytes", &MatrixLayout::bytes)
+      .def("k_blocks", &MatrixLayout::k_blocks)
+      .def("row_bytes", &MatrixLayout::row_bytes)
+      .def("panel_rows", &MatrixLayout::panel_rows)
+      .def("block_offset", &MatrixLayout::block_offset)
+      .def("offset", &MatrixLayout::offset)
+      .def("offsets", &offsets);
+  py::class_<WeightLayout>(module, "WeightLayout")
+      .def(py::init<MatrixLayout, bool>())
+      .def("tiles", &WeightLayout::tiles)
+      .def("panel", &WeightLayout::panel)
+      .def("block_offset", &WeightLayout::block_offset);
+  py::class_<Work>(module, "Work")
+      .def_readonly("gemm", &Work::gemm)
+      .def_readonly("expert", &Work::expert)
+      .def_readonly("first_row", &Work::first_row)
+      .def_readonly("rows", &Work::rows)
+      .def_readonly("token_tile", &Work::token_tile)
+      .def_readonly("column_tile", &Work::column_tile)
+      .def_readonly("k_begin", &Work::k_begin)
+      .def_readonly("k_end", &Work::k_end)
+      .def_readonly("splits", &Work::splits)
+      .def_readonly("split", &Work::split)
+      .def_readonly("item", &Work::item)
+      .def_readonly("prerequisites", &Work::prerequisites)
+      .def_readonly("shares_weights", &Work::shares_weights);
+  module.def("schedule", &schedule);
+  module.def("choose_tile_rows", &choose_tile_rows);
+  module.def("max_token_tiles", &max_token_tiles);
+  module.def("workspace", &workspace);
+  module.attr("SPLIT_ROWS") = kSplitRows;
+  module.attr("MAX_SPLIT_ITEMS") = kMaxSplitItems;
+  module.attr("READY_COUNTERS") = kReadyCounters;
+  module.attr("MAX_BAND_TILES") = kMaxBandTiles;
+}

@@ -1,0 +1,88 @@
+"""The layer kernel's tickets."""
+
+import collections
+import itertools
+import random
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+
+class Case(NamedTuple):
+    counts: list[int]
+    shapes: tuple[tuple[int, int], tuple[int, int]]  # each GEMM's weight tiles and blocks of K
+    tile_rows: int
+    splits_k: bool
+    works: list
+
+
+@pytest.fixture(params=range(60))
+def case(request, native):
+    rng = random.Random(request.param)
+    largest = rng.choice([1, 16, 64, 300, 7000])
+    counts = [rng.choice([0, 1, largest, rng.randint(0, largest)]) for _ in range(rng.choice([1, 3, 20]))]
+    counts[0] += 1
+    first, second = [(rng.choice([1, 2, 7]), rng.choice([1, 3, 8, 17, 56])) for _ in range(2)]
+    if rng.random() < 0.2:
+        first = (0, 0)
+    splits_k = largest <= 300 and rng.random() < 0.8  # repeated ids can give an expert more rows than was planned for
+    tile_rows = native.choose_tile_rows(min(largest, 64) if splits_k else largest, splits_k, rng.random() < 0.2)
+    works = native.schedule(counts, first, second, tile_rows, rng.choice([1, 16, 114, 132, 500]), splits_k)
+    return Case(counts, (first, second), tile_rows, splits_k, works)
+
+
+def test_each_product_is_computed_once_with_its_own_expert(case):
+    expert_of_row = np.repeat(np.arange(len(case.counts)), case.counts)
+    times = [np.zeros((sum(case.counts), *shape), np.int8) for shape in case.shapes]
+    for work in case.works:
+        rows = slice(work.first_row, work.first_row + work.rows)
+        assert 1 <= work.rows <= case.tile_rows
+        assert 0 <= work.k_begin < work.k_end <= case.shapes[work.gemm][1]
+        assert expert_of_row[rows].tolist() == [work.expert] * work.rows
+        times[work.gemm][rows, work.column_tile, work.k_begin : work.k_end] += 1
+    assert all((counted == 1).all() for counted in times)
+
+
+def test_an_item_waits_for_exactly_the_earlier_tickets_that_write_its_rows(case):
+    writers, rows_of_tile = collections.Counter(), {}
+    for work in case.works:
+        assert rows_of_tile.setdefault(work.token_tile, (work.first_row, work.rows)) == (work.first_row, work.rows)
+        assert work.prerequisites == (writers[work.token_tile] if work.gemm == 1 else 0)
+        writers[work.token_tile] += work.gemm == 0
+    assert [work.gemm for work in case.works] == sorted(work.gemm for work in case.works)
+
+
+def test_split_tiles_fit_their_scratch_in_the_order_of_k(case, native):
+    for (_, first_item), group in itertools.groupby(case.works, lambda work: (work.gemm, work.item - work.split)):
+        parts = list(group)
+        assert [work.split for work in parts] == list(range(parts[0].splits))
+        assert len({(work.token_tile, work.column_tile) for work in parts}) == 1
+        assert all(before.k_end == after.k_begin for before, after in itertools.pairwise(parts))
+        if len(parts) > 1:
+            assert case.splits_k
+            assert case.tile_rows <= 64
+            assert first_item + len(parts) <= min(native.MAX_SPLIT_ITEMS, native.SPLIT_ROWS // case.tile_rows)
+
+
+def test_the_plan_has_room_for_every_token_tile(case, native):
+    room = native.max_token_tiles(sum(case.counts), len(case.counts), case.tile_rows)
+    assert max(work.token_tile for work in case.works) < room
+
+
+def test_no_rows_give_no_work(native):
+    assert native.schedule([0, 0], (2, 8), (2, 8), 16, 132, True) == []
+
+
+def test_one_token_spreads_over_the_gpu(native):
+    works = native.schedule([1] * 8, (2, 56), (28, 2), 16, 132, True)
+    assert 100 < sum(work.gemm == 0 for work in works) <= 132
+
+
+@pytest.mark.parametrize("tiles", [1, 2, 24, 25, 49, 100])
+def test_an_experts_tiles_share_weights_in_even_bands(native, tiles):
+    works = native.schedule([128 * tiles], (0, 0), (2, 4), 128, 132, False)
+    bands = [len(list(run)) for _, run in itertools.groupby(works, lambda work: work.column_tile)][::2]
+    assert len(bands) == -(-tiles // native.MAX_BAND_TILES)
+    assert max(bands) - min(bands) < len(bands)
+    assert all(work.shares_weights == (tiles > 1) for work in works)

@@ -1,0 +1,47 @@
+"""Where a call keeps its scratch."""
+
+import itertools
+
+import pytest
+
+# Experts, top-k, H and I.
+LAYERS = [(64, 6, 2048, 1408), (160, 6, 5120, 192), (8, 2, 4096, 14336), (512, 10, 2048, 32), (2048, 32, 77, 88)]
+TOKENS = [1, 2, 16, 17, 64, 65, 1000, 8192, 2**20]
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize(("experts", "top_k", "hidden", "intermediate"), LAYERS)
+def test_regions_are_aligned_and_hold_what_kernels_write(native, experts, top_k, hidden, intermediate, tokens):
+    starts = native.workspace(experts, hidden, intermediate, tokens, top_k, True)
+    rows, groups, hidden_groups = tokens * top_k, -(-hidden // 128), -(-intermediate // 128)
+    tiles = native.max_token_tiles(rows, experts, 16)
+    needs = {
+        "counters": 4 * (native.READY_COUNTERS + tiles),
+        "tile_count": 4,
+        "bands": 16 * tiles,
+        "row_of_pair": 4 * rows,
+        "token_of_row": 4 * rows,
+        "weight_of_row": 4 * rows,
+        "partials": 2 * native.SPLIT_ROWS * 256 * 4,
+        "input": tokens * groups * 128,
+        "input_scale": tokens * groups * 4,
+        "hidden": rows * hidden_groups * 128,
+        "hidden_scale": rows * hidden_groups * 4,
+        "unsummed": rows * -(-hidden // 8) * 16,
+    }
+    for name, following in itertools.pairwise(sorted(starts, key=starts.get)):
+        assert starts[name] % 256 == 0
+        assert starts[following] - starts[name] >= needs[name], name
+
+
+@pytest.mark.parametrize(("experts", "top_k", "hidden", "intermediate"), LAYERS)
+def test_a_workspace_serves_every_smaller_batch(native, experts, top_k, hidden, intermediate):
+    sizes = [native.workspace(experts, hidden, intermediate, tokens, top_k, True)["end"] for tokens in TOKENS]
+    assert sizes == sorted(sizes)
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize(("experts", "top_k", "hidden", "intermediate"), LAYERS[:4])
+def test_the_documented_bound(native, experts, top_k, hidden, intermediate, tokens):
+    bound = tokens * top_k * (2 * hidden + 2 * intermediate) + 2 * tokens * hidden + 32 * 2**20
+    assert native.workspace(experts, hidden, intermediate, tokens, top_k, True)["end"] <= bound
