@@ -103,6 +103,14 @@ def test_extreme_scales_that_cancel(target, gain, kind, dtype):
     assert_close(out, oracle.grouped_gemm(x, weight, counts), TIGHT)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_results_near_the_largest_float32(target, kind):
+    weight, counts = random_weight(2, 136, 4096, kind), int32([3, 140])
+    x = fp8moe.quantize(random_tokens(143, 4096).float() * 1e36, "fp8_group")
+    y = fp8moe.grouped_gemm(target.put(x), target.prepare_weight(weight), target.put(counts))
+    assert_close(y, oracle.grouped_gemm(x, weight, counts), TIGHT)
+
+
 @pytest.mark.parametrize(
     ("counts", "live"),
     [([3, 0, 4], 7), ([-5, 6, -1], 6), ([0, 0, 0], 0), ([15, 15, 15], 20), ([2, 2**31 - 1, 2**31 - 1], 20)],

@@ -85,7 +85,14 @@ Shape check_operands(const Operands& operands, int dimensions, bool is_layer) {
 
 Tensor scratch_for(const Operands& operands, const CallShape& shape) {
   const int64_t bytes = Workspace(shape, nullptr).bytes();
-  if (!operands.workspace) return torch::stable::new_empty(operands.x, {bytes}, ScalarType::Byte);
+  if (!operands.workspace) {
+    try {
+      return torch::stable::new_empty(operands.x, {bytes}, ScalarType::Byte);
+    } catch (const std::runtime_error&) {  // the stable ABI drops the cause
+      throw std::runtime_error("could not allocate " + std::to_string(bytes) +
+                               " bytes of scratch: CUDA out of memory, most likely");
+    }
+  }
   const Tensor& given = *operands.workspace;
   require(given.numel() >= bytes, "workspace: expected at least ", bytes, " bytes, got ", given.numel());
   require(given.is_contiguous() && is_aligned(given.data_ptr(), kWorkspaceAlignment),

@@ -86,7 +86,7 @@ class VectorRows {
     const int64_t width = tensor.size(last_), stride = tensor.stride(last_ - 1);
     is_copy_ = tensor.stride(last_) != 1 || width % multiple || stride % vector || stride < width ||
                stride > INT32_MAX || !is_aligned(tensor.data_ptr(), kVectorBytes) ||
-               (last_ == 2 && tensor.stride(0) != tensor.size(1) * stride);
+               (last_ == 2 && tensor.size(0) > 1 && tensor.stride(0) != tensor.size(1) * stride);
     if (!is_copy_) return;
     Shape padded = shape_of(tensor);
     padded.back() = round_up(width, multiple);

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   float own_weight = 0.0f;
   if (token < params.tokens && lane < params.top_k) {
     const int64_t pair = token * params.top_k + lane;
-    own_row = params.row_of_pair[pair];
+    own_row = __ldcg(params.row_of_pair + pair);  // not through L1, which may hold an earlier call's plan
     const float weight = params.weights.data ? load_float(params.weights, pair) : 1.0f;
     own_weight = own_row >= 0 ? weight : 0.0f;
   }

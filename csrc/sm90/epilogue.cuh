@@ -7,6 +7,7 @@
 
 namespace fp8moe::sm90 {
 
+// The intrinsics rule out fused multiply-adds, which could round differently from one tile to another.
 template <class Tile>
 FP8MOE_DEVICE void scale_and_bias(const Gemm& gemm, const Slot& slot, Sums<Tile>& sums) {
   const auto for_each = [&](auto apply) {
@@ -17,12 +18,13 @@ FP8MOE_DEVICE void scale_and_bias(const Gemm& gemm, const Slot& slot, Sums<Tile>
         apply(sums[panel][v], Tile::token(v), panel * kPanelRows + Tile::column(v));
     }
   };
-  if (gemm.weights.row_scale) for_each([&](float& sum, int, int column) { sum *= slot.row_scale[column]; });
+  if (gemm.weights.row_scale)
+    for_each([&](float& sum, int, int column) { sum = __fmul_rn(sum, slot.row_scale[column]); });
   if (gemm.input_weight) {
     const float* weights = gemm.input_weight + slot.work.first_row;
-    for_each([&](float& sum, int token, int) { sum *= weights[min(token, slot.work.rows - 1)]; });
+    for_each([&](float& sum, int token, int) { sum = __fmul_rn(sum, weights[min(token, slot.work.rows - 1)]); });
   }
-  if (gemm.weights.bias) for_each([&](float& sum, int, int column) { sum += slot.bias[column]; });
+  if (gemm.weights.bias) for_each([&](float& sum, int, int column) { sum = __fadd_rn(sum, slot.bias[column]); });
 }
 
 // What a lane has of its warp's staging area: the same columns of every other row. A half warp holds whole rows.

@@ -37,26 +37,31 @@ template <class Tile>
 struct CoarseScales {
   FP8MOE_DEVICE CoarseScales(const Weights&, const Work&) {}
 
+  // Calls `meanwhile` while the block's last product is running.
+  template <class Meanwhile>
   FP8MOE_DEVICE void add_block(const Tile& tile, const Operands& operands, const StageScales& scales, int /*block*/,
-                               ptx::Mbarrier& empty, Sums<Tile>& sums) const {
+                               ptx::Mbarrier& empty, Sums<Tile>& sums, Meanwhile meanwhile) const {
+    Sums<Tile> factors;  // few of them are distinct
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+#pragma unroll
+      for (int v = 0; v < Tile::kValues; ++v) factors[panel][v] = scales.tokens[Tile::token(v)] * scales.panels[panel];
+    }
 #pragma unroll
     for (int first = 0; first < kPanels; first += Tile::kPanelsAtOnce) {
-      float products[Tile::kPanelsAtOnce][Tile::kValues], factors[Tile::kPanelsAtOnce][Tile::kValues];
+      const bool is_last = first + Tile::kPanelsAtOnce == kPanels;
+      float products[Tile::kPanelsAtOnce][Tile::kValues];
       start_products<kSteps>(tile, operands, first, 0, products);
-#pragma unroll
-      for (int i = 0; i < Tile::kPanelsAtOnce; ++i) {
-#pragma unroll
-        for (int v = 0; v < Tile::kValues; ++v)
-          factors[i][v] = scales.tokens[Tile::token(v)] * scales.panels[first + i];
-      }
+      if (is_last) meanwhile();
       finish_products(products);
-      if (first + Tile::kPanelsAtOnce == kPanels) arrive_as_warp(empty);
+      if (is_last) arrive_as_warp(empty);
 #pragma unroll
-      for (int i = 0; i < Tile::kPanelsAtOnce; ++i) {
+      for (int panel = first; panel < first + Tile::kPanelsAtOnce; ++panel) {
 #pragma unroll
-        for (int v = 0; v < Tile::kValues; ++v)
-          sums[first + i][v] = fmaf(products[i][v], factors[i][v], sums[first + i][v]);
-        ptx::pin(sums[first + i]);
+        for (int v = 0; v < Tile::kValues; ++v) {
+          sums[panel][v] = fmaf(products[panel - first][v], factors[panel][v], sums[panel][v]);
+        }
+        ptx::pin(sums[panel]);
       }
     }
   }
@@ -78,8 +83,9 @@ class FineScales {
       starts_[i] = scale_row[i / 2 * kPanelRows + Tile::column(2 * i % 4)] * k_blocks;
   }
 
+  template <class Meanwhile>
   FP8MOE_DEVICE void add_block(const Tile& tile, const Operands& operands, const StageScales& scales, int block,
-                               ptx::Mbarrier& empty, Sums<Tile>& sums) const {
+                               ptx::Mbarrier& empty, Sums<Tile>& sums, Meanwhile meanwhile) const {
     float4 row_scales[kThreadRows];
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) row_scales[i] = __ldg(grid_ + starts_[i] + block);
@@ -87,6 +93,7 @@ class FineScales {
     for (int step = 0; step < kSteps; ++step) {
       Sums<Tile> products;
       start_products<1>(tile, operands, 0, step, products);
+      if (step == kSteps - 1) meanwhile();
       finish_products(products);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
@@ -117,12 +124,20 @@ FP8MOE_DEVICE void sum_over_k(const Tile& tile, const Weights& weights, const Wo
   const uint32_t first_stage = ptx::shared_address(shared.stages) / 16;
   const int k_end = warp_uniform(work.k_end);
   stage.count = warp_uniform(stage.count);
+  const auto wait_for = [&](Cursor<kStages> next) {
+    next.wait_this_lap(shared.stage_full);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // cp.async wrote the tokens, and wgmma reads them
+  };
+  wait_for(stage);
 #pragma unroll 1
   for (int block = warp_uniform(work.k_begin); block < k_end; ++block, stage.advance()) {
     const Operands operands{first_stage + stage.index() * uint32_t{sizeof(Stage) / 16}, layout.row_bytes(block)};
-    stage.wait_this_lap(shared.stage_full);
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // cp.async wrote the tokens, and wgmma reads them
-    scales.add_block(tile, operands, shared.scales[stage.index()], block, shared.stage_empty[stage.index()], sums);
+    const auto wait_for_next_if = [&](bool is_time) {
+      if (is_time && block + 1 < k_end) wait_for({stage.count + 1});
+    };
+    scales.add_block(tile, operands, shared.scales[stage.index()], block, shared.stage_empty[stage.index()], sums,
+                     [&] { wait_for_next_if(Tile::kWaitsAhead); });
+    wait_for_next_if(!Tile::kWaitsAhead);
   }
 }
 

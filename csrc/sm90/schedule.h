@@ -67,7 +67,7 @@ FP8MOE_HOST_DEVICE int choose_splits(const ScheduleShape& shape, int gemm, int t
   const auto most = [&](int items, int min_blocks) {
     return std::min(std::min(items, kSplitRows / shape.tile_rows) / tiles, shape.gemms[gemm].k_blocks / min_blocks);
   };
-  // Nothing hides the last GEMM's join, and a third of the SMs can already draw the full bandwidth.
+  // Nothing hides the last GEMM's join, and the 30% to 60% of the SMs that this uses can draw the full bandwidth.
   if (gemm == kGemms - 1) return std::max(most(shape.ctas * 3 / 5, 4), 1);
   // With two waves the first experts finish early, and their second GEMM overlaps the others' first.
   return std::max(std::max(most(shape.ctas, 4), most(2 * shape.ctas, 12)), 1);

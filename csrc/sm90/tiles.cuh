@@ -43,6 +43,7 @@ struct WideTile : Fragment {
   static constexpr int kValues = kPanelRows / 2;
   static constexpr int kPanelsAtOnce = 1;
   static constexpr bool kCanSplit = false;
+  static constexpr bool kWaitsAhead = true;     // hides the wait for the next stage, but frees this one later
   static constexpr bool kStreamsOutput = true;  // so many rows will not stay in L2 until they are read
 
   static FP8MOE_DEVICE int token(int value) { return m_index(value); }
@@ -84,6 +85,7 @@ struct NarrowTile : Fragment {
   static constexpr int kValues = kTokens / 2;
   static constexpr int kPanelsAtOnce = kPanels;
   static constexpr bool kCanSplit = true;
+  static constexpr bool kWaitsAhead = false;
   static constexpr bool kStreamsOutput = false;
 
   static FP8MOE_DEVICE int token(int value) { return n_index(value); }

@@ -65,7 +65,7 @@ FP8MOE_DEVICE Work warp_uniform(Work work) {
   return work;
 }
 
-// This warp does not wait for other CTAs, so the second GEMM's weights are loading while the first finishes. All lanes
+// This warp runs ahead of the tokens, so the second GEMM's weights are loading while the first finishes. All lanes
 // take part, which lets the addresses live in uniform registers.
 template <bool kFine>
 FP8MOE_DEVICE void load_weights(const LayerParams& params, Shared& shared) {

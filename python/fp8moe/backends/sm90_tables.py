@@ -57,6 +57,17 @@ def needs_fine_scales(matrix: Matrix) -> bool:
     )
 
 
+def _common_factor(matrix: Matrix) -> Tensor:
+    """[E, 1]: a power of two near an expert's largest row scale.
+
+    It is applied along K, so that the sums have the size of the results and overflow no sooner.
+    """
+    by_row = [piece for piece, start, end in matrix.spans() if _scales_each_row(matrix, piece, start, end)]
+    largest = torch.cat([piece.scale.float().reshape(matrix.experts, -1) for piece in by_row], 1).amax(1, keepdim=True)
+    exponent_only = (largest.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return exponent_only.clamp(min=torch.finfo(torch.float32).tiny)
+
+
 def _grid_rows(piece: QTensor) -> int:
     return piece.grid.shape[0] if piece.format == "fp8_block" else 1
 
@@ -113,7 +124,7 @@ def _fill_grid(matrix: Matrix, k_block: int, grid: Tensor) -> None:
             repeats = piece.block[1] // k_block
             target.copy_(decode_scale(piece.scale).repeat_interleave(repeats, 2)[:, :, :columns])
         elif _scales_each_row(matrix, piece, start, end):
-            target.fill_(1.0)
+            target.copy_(_common_factor(matrix)[:, :, None])
         else:
             target.copy_(piece.scale[:, None, None])
 
@@ -143,5 +154,5 @@ def _row_scales(matrix: Matrix) -> Tensor:
     scales = torch.ones((matrix.experts, matrix.rows), dtype=torch.float32, device=matrix.device)
     for piece, start, end in matrix.spans():
         if _scales_each_row(matrix, piece, start, end):
-            scales[:, start:end] = piece.scale.reshape(matrix.experts, -1)
+            scales[:, start:end] = piece.scale.float().reshape(matrix.experts, -1) / _common_factor(matrix)
     return scales
