@@ -37,11 +37,13 @@ class ColdLayer:
     def __init__(self, shape: Shape, checkpoint: Checkpoint, *, backend: str, weight_only: bool | None) -> None:
         self.shape, self.checkpoint = shape, checkpoint
         self.expert_bytes = checkpoint.nbytes / shape.experts
-        gpu = torch.cuda.get_device_properties(checkpoint.w13.data.device)
+        gpu = torch.cuda.get_device_properties(checkpoint.down.device)
         self.evicting_bytes: int = EVICTING_L2_SIZES * gpu.L2_cache_size
         affordable = max(1, gpu.total_memory // 4 // checkpoint.nbytes)
         self.copies = [
-            fp8moe.prepare_experts(checkpoint.w13, checkpoint.w2, backend=backend, weight_only=weight_only)
+            fp8moe.prepare_experts(
+                (checkpoint.gate, checkpoint.up), checkpoint.down, backend=backend, weight_only=weight_only
+            )
             for _ in range(min(self.copies_needed(shape.top_k), MAX_COPIES, affordable))
         ]
         if len({experts.tensors()[0].data_ptr() for experts in self.copies}) < len(self.copies):

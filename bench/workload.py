@@ -19,8 +19,11 @@ class Shape(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    w13: QTensor
-    w2: QTensor
+    """Gate and up each have their own scales, as models store them."""
+
+    gate: QTensor
+    up: QTensor
+    down: QTensor
 
     @property
     def nbytes(self) -> int:
@@ -79,8 +82,9 @@ def random_weight(experts: int, rows: int, cols: int, format: str, device: torch
 
 def random_checkpoint(shape: Shape, format: str, device: torch.device) -> Checkpoint:
     return Checkpoint(
-        w13=random_weight(shape.experts, 2 * shape.intermediate, shape.hidden, format, device),
-        w2=random_weight(shape.experts, shape.hidden, shape.intermediate, format, device),
+        gate=random_weight(shape.experts, shape.intermediate, shape.hidden, format, device),
+        up=random_weight(shape.experts, shape.intermediate, shape.hidden, format, device),
+        down=random_weight(shape.experts, shape.hidden, shape.intermediate, format, device),
     )
 
 
@@ -97,9 +101,8 @@ def float32_layer(checkpoint: Checkpoint, batch: Batch) -> Tensor:
     x = batch.x.float()
     y = torch.zeros_like(x)
     for expert in sorted(set(batch.topk_ids.flatten().tolist())):
-        w13, w2 = (expert_values(weight, expert) for weight in checkpoint)
+        gate, up, down = (expert_values(weight, expert) for weight in checkpoint)
         # Every row goes through every expert, most with weight 0: for a few rows that is cheaper than a host sync.
         share = (batch.topk_weights * (batch.topk_ids == expert)).sum(-1, keepdim=True)
-        gate, up = (x @ w13.T).chunk(2, dim=-1)
-        y += share * ((torch.nn.functional.silu(gate) * up) @ w2.T)
+        y += share * ((torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T)
     return y

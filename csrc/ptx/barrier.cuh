@@ -38,14 +38,6 @@ struct Mbarrier {
 
   FP8MOE_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state); }
 
-  // Predicated and not a branch, so the compiler knows that the warp stays converged.
-  FP8MOE_DEVICE void arrive_if(bool condition) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-                 :
-                 : "r"(shared_address(this)), "r"(uint32_t{condition})
-                 : "memory");
-  }
-
   FP8MOE_DEVICE void expect(uint32_t bytes) {
     using namespace cuda::ptx;
     mbarrier_expect_tx(sem_relaxed, scope_cta, space_shared, &state, bytes);

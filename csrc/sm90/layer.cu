@@ -45,7 +45,7 @@ FP8MOE_DEVICE void compute(const LayerParams& params, int warpgroup, Shared& sha
     } else {
       run(WideTile{warpgroup});
     }
-    arrive_as_warp(shared.slot_done[cursor.index()]);
+    shared.slot_done[cursor.index()].arrive();
   }
   if (warpgroup == 0) WideTile{warpgroup}.wait_for_turn();  // leaves no barrier half complete
 }

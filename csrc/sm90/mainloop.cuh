@@ -54,7 +54,7 @@ struct CoarseScales {
       start_products<kSteps>(tile, operands, first, 0, products);
       if (is_last) meanwhile();
       finish_products(products);
-      if (is_last) arrive_as_warp(empty);
+      if (is_last) empty.arrive();
 #pragma unroll
       for (int panel = first; panel < first + Tile::kPanelsAtOnce; ++panel) {
 #pragma unroll
@@ -106,7 +106,7 @@ class FineScales {
         ptx::pin(sums[panel]);
       }
     }
-    arrive_as_warp(empty);
+    empty.arrive();
   }
 
  private:

@@ -54,14 +54,15 @@ struct Shared {
   ptx::Mbarrier stage_full[kStages], stage_empty[kStages];
   ptx::Mbarrier slot_full[kSlots], slot_done[kSlots], slot_empty[kSlots];
 
+  // Every math thread arrives, not one for each warp: it costs next to nothing, and racecheck can follow it.
   FP8MOE_DEVICE void init_barriers() {
     for (int i = 0; i < kStages; ++i) {
       stage_full[i].init(1 + kTokenThreads);
-      stage_empty[i].init(kMathWarps);
+      stage_empty[i].init(kMathThreads);
     }
     for (int i = 0; i < kSlots; ++i) {
       slot_full[i].init(1);
-      slot_done[i].init(kMathWarps);
+      slot_done[i].init(kMathThreads);
       slot_empty[i].init(1);
     }
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
@@ -85,10 +86,5 @@ struct Cursor {
 
 // Tells the compiler that all lanes agree, so that it can use uniform registers and branches.
 FP8MOE_DEVICE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
-FP8MOE_DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
-  __syncwarp();
-  barrier.arrive_if(threadIdx.x % 32 == 0);
-}
 
 }  // namespace fp8moe::sm90
