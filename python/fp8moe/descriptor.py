@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fp8moe.activation import KINDS, Activation
 
-BACKEND_IDS = ("reference", "sm90")
+BACKEND_IDS = ("reference", "sm90", "sm80")
 
 
 class Flags(enum.IntFlag):

@@ -10,6 +10,7 @@ import torch
 class Gpu:
     name: str
     capability: tuple[int, int]
+    shared_bytes: int  # the most that a block can opt in to
 
     def __str__(self) -> str:
         return f"{self.name} (capability {self.capability[0]}.{self.capability[1]})"
@@ -20,4 +21,5 @@ def describe(device: torch.device) -> Gpu | None:
     """None for anything but a CUDA device."""
     if device.type != "cuda":
         return None
-    return Gpu(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(properties.name, (properties.major, properties.minor), properties.shared_memory_per_block_optin)

@@ -7,19 +7,20 @@ from torch import Tensor
 
 from fp8moe.backends.base import Backend
 from fp8moe.backends.reference import Reference
+from fp8moe.backends.sm80 import Sm80
 from fp8moe.backends.sm90 import Sm90
 from fp8moe.checks import check_choice
 from fp8moe.problem import Problem
 from fp8moe.screening import screen
 
-_FASTEST_FIRST: tuple[Backend, ...] = (Sm90(), Reference())
+_FASTEST_FIRST: tuple[Backend, ...] = (Sm90(), Sm80(), Reference())
 BACKENDS = {backend.name: backend for backend in _FASTEST_FIRST}
-_UNRELEASED = ("sm80", "triton")
+_UNRELEASED = ("triton",)
 
 
 def choose(problem: Problem, requested: str) -> Backend:
     if requested in _UNRELEASED:
-        raise NotImplementedError(f"backend: {requested!r} is not in this release, which has {' and '.join(BACKENDS)}")
+        raise NotImplementedError(f"backend: {requested!r} is not in this release, which has {', '.join(BACKENDS)}")
     check_choice("backend", requested, ("auto", *BACKENDS))
     candidates = _FASTEST_FIRST if requested == "auto" else (BACKENDS[requested],)
     lines = []

@@ -45,6 +45,12 @@ def decode_e8m0(data: Tensor) -> Tensor:
     return powers.masked_fill(byte == E8M0_NAN, torch.nan)
 
 
+def floor_to_power_of_two(values: Tensor) -> Tensor:
+    """For float32 that is not negative. The result is at least the smallest normal number, so it can be divided by."""
+    exponent_only = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return exponent_only.clamp(min=torch.finfo(torch.float32).tiny)
+
+
 def decode_scale(scale: Tensor) -> Tensor:
     """A scale of any stored type as float32. Plain bytes are e8m0."""
     return decode_e8m0(scale) if scale.dtype in (torch.uint8, E8M0) else scale.float()

@@ -36,8 +36,12 @@ _SCHEMAS = {
         f"float? alpha=None, {_CHOICE}, bool fp4_activations=False, bool batch_invariant=False) -> {_PACKED}"
     ),
     "pack_weight": f"({_WEIGHTS}, {_CHOICE}) -> {_PACKED}",
+    "_sm80_pack": (
+        "(Tensor source, Tensor? scale, int scale_height, int scale_width, int decoder, int first_row, int gate_rows, "
+        "Tensor(a!) data, Tensor(b!) row_scale) -> ()"
+    ),
     "_sm90_pack": "(Tensor source, Tensor(a!) packed) -> ()",
-    "_sm90_workspace_bytes": "(int[] descriptor, int tokens, int top_k) -> int",
+    "_workspace_bytes": "(int[] descriptor, int tokens, int top_k) -> int",
     "_build_info": "() -> int[]",
 }
 
@@ -57,7 +61,8 @@ class Build:
 
     runtime_version: int
     driver_version: int
-    archs: tuple[int, ...]
+    archs: tuple[int, ...]  # with machine code, as 10 * major + minor
+    ptx_archs: tuple[int, ...] = ()
 
 
 def _load_binary() -> str | None:
@@ -82,4 +87,6 @@ def build() -> Build | str:
     if _LOAD_FAILURE is not None:
         return _LOAD_FAILURE
     runtime_version, driver_version, *archs = torch.ops.fp8moe._build_info.default()
-    return Build(runtime_version, driver_version, tuple(archs))
+    # setup.py lists an arch again, negated, when it ships PTX too.
+    machine_code, ptx = tuple(arch for arch in archs if arch > 0), tuple(-arch for arch in archs if arch < 0)
+    return Build(runtime_version, driver_version, machine_code, ptx)

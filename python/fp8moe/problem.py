@@ -35,6 +35,14 @@ class Matrix:
         return sum(piece.shape[1] for piece in self.pieces)
 
     @property
+    def parts(self) -> int:
+        return 2 if self.gated else 1
+
+    @property
+    def part_rows(self) -> int:
+        return self.rows // self.parts
+
+    @property
     def columns(self) -> int:
         return self.pieces[0].shape[2]
 

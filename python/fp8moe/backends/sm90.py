@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8moe import device, ops
-from fp8moe.backends import sm90_tables
+from fp8moe import device
+from fp8moe.backends import native, sm90_tables
 from fp8moe.backends.base import Layout, TensorSpec
 from fp8moe.checks import either
 from fp8moe.descriptor import Descriptor, Flags
@@ -20,7 +20,6 @@ _ARCH = 90
 _FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor")
 _ROW_MULTIPLE = 8
 _COLUMN_MULTIPLE = 64
-_FIRST_DRIVER_FOR_CUDA = {12: 525, 13: 580}
 
 
 class Sm90:
@@ -54,7 +53,7 @@ class Sm90:
             sm90_tables.fill_tables(matrix, fine, tables)
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
-        return int(torch.ops.fp8moe._sm90_workspace_bytes.default(descriptor.encode(), tokens, top_k))
+        return native.workspace_bytes(descriptor, tokens, top_k)
 
     def summary(self, descriptor: Descriptor) -> str:
         summary = "Hopper wgmma kernels with FP8 activations"
@@ -71,23 +70,8 @@ def _machine_refusals(where: torch.device) -> list[str]:
     if gpu is None:
         return [f"it runs on a Hopper GPU, and the weights are on {where}"]
     if gpu.capability != divmod(_ARCH, 10):
-        return [f"it needs capability 9.0 (an H100 or H200), and {where} is {gpu}; this release has no kernel for it"]
-    build = ops.build()
-    if isinstance(build, str):
-        return [build]
-    reasons = []
-    if _ARCH not in build.archs:
-        built = ", ".join(f"sm_{arch}" for arch in build.archs) or "no GPU"
-        reasons.append(f"the kernels were built for {built}; rebuild fp8moe with 9.0 in TORCH_CUDA_ARCH_LIST")
-    needed, supported = build.runtime_version // 1000, build.driver_version // 1000
-    if supported < needed:
-        release = f" to {_FIRST_DRIVER_FOR_CUDA[needed]} or later" if needed in _FIRST_DRIVER_FOR_CUDA else ""
-        rebuild = f", or build fp8moe with CUDA {supported}" if supported in _FIRST_DRIVER_FOR_CUDA else ""
-        reasons.append(
-            f"the driver is too old: it supports CUDA {supported}, and the kernels were built with CUDA {needed}; "
-            f"update the driver{release}{rebuild}"
-        )
-    return reasons
+        return [f"it needs capability 9.0 (an H100 or H200), and {where} is {gpu}"]
+    return native.build_refusals(gpu, "9.0", _ARCH)
 
 
 def _uses_fine_scales(problem: Problem) -> bool:
@@ -95,14 +79,14 @@ def _uses_fine_scales(problem: Problem) -> bool:
 
 
 def _data_spec(matrix: Matrix) -> TensorSpec:
-    rows = ceil_div(sm90_tables.part_rows(matrix), _ROW_MULTIPLE) * _ROW_MULTIPLE
+    rows = ceil_div(matrix.part_rows, _ROW_MULTIPLE) * _ROW_MULTIPLE
     columns = ceil_div(matrix.columns, _COLUMN_MULTIPLE) * _COLUMN_MULTIPLE
-    return TensorSpec((matrix.experts, sm90_tables.parts(matrix), rows * columns), torch.uint8)
+    return TensorSpec((matrix.experts, matrix.parts, rows * columns), torch.uint8)
 
 
 def _pack_data(matrix: Matrix, data: Tensor) -> None:
     pack = torch.ops.fp8moe._sm90_pack.default
-    rows = sm90_tables.part_rows(matrix)
+    rows = matrix.part_rows
     for part, target in enumerate(data.unbind(1)):
         first, last = part * rows, (part + 1) * rows
         sources = [

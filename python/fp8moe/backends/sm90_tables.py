@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fp8moe.backends.base import TensorSpec
 from fp8moe.formats import QTensor, ceil_div
-from fp8moe.minifloats import decode_scale
+from fp8moe.minifloats import decode_scale, floor_to_power_of_two
 from fp8moe.problem import Matrix
 
 PANEL_ROWS = 128
@@ -27,20 +27,12 @@ FINE_K_BLOCK = 32
 COARSE_ENTRY = 4  # floats: 16 bytes, the least that a bulk copy moves
 
 
-def parts(matrix: Matrix) -> int:
-    return 2 if matrix.gated else 1
-
-
-def part_rows(matrix: Matrix) -> int:
-    return matrix.rows // parts(matrix)
-
-
 def _tiles(matrix: Matrix) -> int:
-    return ceil_div(part_rows(matrix), PANEL_ROWS * PANELS // parts(matrix))
+    return ceil_div(matrix.part_rows, PANEL_ROWS * PANELS // matrix.parts)
 
 
 def _on_panel_edges(matrix: Matrix, rows: Sequence[int]) -> bool:
-    return all(row % part_rows(matrix) % PANEL_ROWS == 0 for row in rows)
+    return all(row % matrix.part_rows % PANEL_ROWS == 0 for row in rows)
 
 
 def _scales_each_row(matrix: Matrix, piece: QTensor, start: int, end: int) -> bool:
@@ -64,8 +56,7 @@ def _common_factor(matrix: Matrix) -> Tensor:
     """
     by_row = [piece for piece, start, end in matrix.spans() if _scales_each_row(matrix, piece, start, end)]
     largest = torch.cat([piece.scale.float().reshape(matrix.experts, -1) for piece in by_row], 1).amax(1, keepdim=True)
-    exponent_only = (largest.view(torch.int32) & 0x7F800000).view(torch.float32)
-    return exponent_only.clamp(min=torch.finfo(torch.float32).tiny)
+    return floor_to_power_of_two(largest)
 
 
 def _grid_rows(piece: QTensor) -> int:
@@ -108,10 +99,10 @@ def fill_tables(matrix: Matrix, fine: bool, tables: Sequence[Tensor]) -> None:
 
 def _tile_order(matrix: Matrix, values: Tensor) -> Tensor:
     """[n, rows] to [n, tiles * 256]."""
-    tiles, rows_in_tile = _tiles(matrix), PANEL_ROWS * PANELS // parts(matrix)
-    by_part = values.reshape(len(values), parts(matrix), part_rows(matrix))
-    padded = torch.nn.functional.pad(by_part, (0, tiles * rows_in_tile - part_rows(matrix)))
-    return padded.reshape(len(values), parts(matrix), tiles, rows_in_tile).transpose(1, 2).flatten(1)
+    tiles, rows_in_tile = _tiles(matrix), PANEL_ROWS * PANELS // matrix.parts
+    by_part = values.reshape(len(values), matrix.parts, matrix.part_rows)
+    padded = torch.nn.functional.pad(by_part, (0, tiles * rows_in_tile - matrix.part_rows))
+    return padded.reshape(len(values), matrix.parts, tiles, rows_in_tile).transpose(1, 2).flatten(1)
 
 
 def _fill_grid(matrix: Matrix, k_block: int, grid: Tensor) -> None:
