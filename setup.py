@@ -24,11 +24,15 @@ class Arch(NamedTuple):
     sources: tuple[str, ...]
 
 
-PORTABLE_SOURCES = ("csrc/plan/*.cu", "csrc/quant/*.cu")
+PORTABLE_SOURCES = ("csrc/plan/*.cu", "csrc/quant/*.cu", "csrc/sm80/**/*.cu")
 
 # A source is compiled once, with machine code for every selected arch that lists it.
+# The code for X.0 runs on every X.Y, so there is one arch for each major version.
 ARCHS = {
+    "8.0": Arch("80", PORTABLE_SOURCES),
     "9.0": Arch("90a", (*PORTABLE_SOURCES, "csrc/sm90/*.cu")),
+    "10.0": Arch("100", PORTABLE_SOURCES),
+    "12.0": Arch("120", PORTABLE_SOURCES),
 }
 
 # The names that torch accepts in TORCH_CUDA_ARCH_LIST.
@@ -44,11 +48,13 @@ ARCH_FAMILIES = {
 }
 
 BINDING_SOURCES = "csrc/bindings/*.cpp"
+SM90_BINDING = Path("csrc/bindings/sm90.cpp")
 BUILD_DIR = Path("build/kernels")
 
 COMMON_FLAGS = ("-std=c++20", "-O3", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden,-fvisibility-inlines-hidden,-Wall")
 # No fast math: flushing subnormals would change what quantizes to zero.
-KERNEL_FLAGS = ("-lineinfo", "--expt-relaxed-constexpr", "-Xptxas=--warn-on-spills")
+# No -lineinfo: it more than doubles the size. For a profile, put it in nvcc's own NVCC_APPEND_FLAGS.
+KERNEL_FLAGS = ("--expt-relaxed-constexpr", "-Xptxas=--warn-on-spills", "-Xfatbin=-compress-all")
 STABLE_ABI_FLAGS = ("-DUSE_CUDA", "-DTORCH_TARGET_VERSION=0x020a000000000000")
 LINK_FLAGS = (
     "--shared",
@@ -82,27 +88,57 @@ def notify(message: str) -> None:
             Path("/dev/tty").write_text(f"\n{line}")
 
 
+def output_words(*command: str) -> list[str]:
+    """Nothing, if the program is missing or fails."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    except (OSError, subprocess.CalledProcessError):
+        return []
+
+
+def serving_arch(capability: str) -> str:
+    """The arch whose machine code runs on this capability, or the capability itself if there is none."""
+    arch = f"{capability.partition('.')[0]}.0"
+    return arch if arch in ARCHS else capability
+
+
+def native_entries() -> list[str]:
+    """This machine's GPUs. One that is newer than the oldest arch but has no arch of its own runs that one's PTX."""
+    words = output_words("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    capabilities = [word for word in words if re.fullmatch(r"\d+\.\d", word)]
+    oldest = next(iter(ARCHS))
+    return [
+        f"{oldest}+PTX" if serving_arch(capability) not in ARCHS and float(capability) > float(oldest) else capability
+        for capability in capabilities
+    ]
+
+
 def requested_archs(arch_list: str) -> dict[str, bool]:
-    """Each compute capability in a TORCH_CUDA_ARCH_LIST, and whether it asks for PTX too."""
+    """Each arch that a TORCH_CUDA_ARCH_LIST asks for, and whether it asks for PTX too."""
+    entries = native_entries() if arch_list == "native" else arch_list.replace(";", " ").split()
     requested: dict[str, bool] = {}
-    for entry in arch_list.replace(";", " ").split() or ARCHS:
+    for entry in entries or ARCHS:
         name = entry.removesuffix("+PTX")
         if name not in ARCH_FAMILIES and not re.fullmatch(r"\d+\.\d[af]?", name):
             raise SystemExit(
-                f"fp8moe: cannot read {entry!r} in TORCH_CUDA_ARCH_LIST={arch_list!r}. "
-                "Expected entries such as 9.0, 9.0a, 9.0+PTX or Hopper, separated by spaces or semicolons."
+                f"fp8moe: cannot read {entry!r} in TORCH_CUDA_ARCH_LIST={arch_list!r}. Expected native, or "
+                "entries such as 8.0, 9.0a, 8.0+PTX or Hopper, separated by spaces or semicolons."
             )
-        for capability in ARCH_FAMILIES.get(name, (name.rstrip("af"),)):
-            requested[capability] = requested.get(capability, False) or name != entry
+        for arch in map(serving_arch, ARCH_FAMILIES.get(name, (name.rstrip("af"),))):
+            requested[arch] = requested.get(arch, False) or name != entry
     return requested
 
 
-def selected_archs() -> dict[str, bool]:
-    """The requested archs that have kernels, in the table's order."""
+def selected_archs(nvcc: str) -> dict[str, bool]:
+    """The requested archs that have kernels and that this nvcc knows, in the table's order."""
     requested = requested_archs(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
-    if skipped := [capability for capability in requested if capability not in ARCHS]:
+    if skipped := [arch for arch in requested if arch not in ARCHS]:
         notify(f"skipping {', '.join(skipped)} in TORCH_CUDA_ARCH_LIST: there are kernels for {', '.join(ARCHS)} only.")
-    return {capability: requested[capability] for capability in ARCHS if capability in requested}
+    wanted = [arch for arch in ARCHS if arch in requested]
+    known = output_words(nvcc, "--list-gpu-code")
+    if too_new := [arch for arch in wanted if known and f"sm_{arch.replace('.', '')}" not in known]:
+        notify(f"skipping {', '.join(too_new)}: {nvcc} is too old. CUDA 12.8 compiles every arch.")
+    return {arch: requested[arch] for arch in wanted if arch not in too_new}
 
 
 def find_program(name: str, preferred_dir: str | None) -> str | None:
@@ -117,6 +153,12 @@ def torch_dir() -> Path:
     return Path(spec.origin).parent
 
 
+def arch_macro(archs: dict[str, bool]) -> str:
+    """For fp8moe.ops.build: each arch, and then each arch with PTX again, negated."""
+    numbers = [*archs, *(f"-{arch}" for arch, with_ptx in archs.items() if with_ptx)]
+    return "-DFP8MOE_ARCHS=" + r"\,".join(numbers).replace(".", "")  # nvcc splits an option at an unescaped comma
+
+
 def compile_flags(archs: dict[str, bool]) -> dict[Path, list[str]]:
     """Every source file, with its flags."""
     flags: dict[Path, list[str]] = {}
@@ -126,11 +168,13 @@ def compile_flags(archs: dict[str, bool]) -> dict[Path, list[str]]:
         gencodes = [f"-gencode=arch=compute_{target},code={code}" for code in codes]
         for source in (source for pattern in patterns for source in Path().glob(pattern)):
             flags.setdefault(source, [*COMMON_FLAGS, *KERNEL_FLAGS]).extend(gencodes)
-    # nvcc splits an option at an unescaped comma.
-    arch_macro = "-DFP8MOE_ARCHS=" + r"\,".join(capability.replace(".", "") for capability in archs)
-    for source in Path().glob(BINDING_SOURCES):
-        flags[source] = [*COMMON_FLAGS, *STABLE_ABI_FLAGS, arch_macro, "-isystem", str(torch_dir() / "include")]
-    return flags
+    binding_flags = [*COMMON_FLAGS, *STABLE_ABI_FLAGS, arch_macro(archs), "-isystem", str(torch_dir() / "include")]
+    bindings = set(Path().glob(BINDING_SOURCES))
+    if "9.0" in archs:
+        binding_flags.append("-DFP8MOE_WITH_SM90")
+    else:
+        bindings.remove(SM90_BINDING)
+    return flags | dict.fromkeys(bindings, binding_flags)
 
 
 def ninja_words(*words: str) -> str:
@@ -169,12 +213,12 @@ class BuildKernels(build_ext):  # type: ignore[misc]  # setuptools ships no type
 
     def run(self) -> None:
         cuda_home = os.environ.get("CUDA_HOME")
-        self.archs = selected_archs()
         self.nvcc = find_program("nvcc", cuda_home and os.path.join(cuda_home, "bin"))
+        self.archs = selected_archs(self.nvcc) if self.nvcc else {}
         if self.nvcc is None:
             self.skip_kernels("nvcc is not on PATH or in $CUDA_HOME/bin", "install the CUDA toolkit")
         elif not self.archs:
-            self.skip_kernels("TORCH_CUDA_ARCH_LIST names no arch that has kernels", f"add one of: {', '.join(ARCHS)}")
+            self.skip_kernels("TORCH_CUDA_ARCH_LIST names no arch to compile", f"add one of: {', '.join(ARCHS)}")
         else:
             super().run()
 

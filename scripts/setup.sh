@@ -10,5 +10,6 @@ set_up() {
   fi
   python=$(python3 scripts/environment.py "$@")
   export PYTHONPATH="$PWD/python${PYTHONPATH:+:$PYTHONPATH}"
-  "$python" setup.py --quiet build_ext --inplace
+  # Each arch takes minutes, so build for this machine's GPUs. With none, or with the variable empty, all are built.
+  TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST-native} "$python" setup.py --quiet build_ext --inplace
 }
