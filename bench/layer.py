@@ -2,6 +2,7 @@
 
 us        microseconds a call: the median replay of a CUDA graph whose calls each have their own tokens and routing
 floor     the larger of the bytes that must move over the measured copy rate, and the arithmetic over cuBLAS's rate
+          (its FP8 rate, or its bf16 rate where the back end is weight-only)
 rate      what the call reaches of whichever sets the floor
 error     relative L2 distance of sampled rows from float32 on the same weights
 scratch   MiB that a call needs beside its output, and the bound T*k*(2H + 2I) + 2*T*H bytes + 32 MiB
@@ -20,11 +21,12 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 from measure import ColdLayer, Point, measure_point
-from roofline import Roofline, measure_roofline
+from roofline import measure_roofline
 from workload import MODEL_SHAPES, Shape, parse_shape, random_checkpoint
 
 DEVICE = torch.device("cuda")
 FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor", "mxfp8", "nvfp4", "mxfp4")
+FP8_BACKENDS = ("sm90",)  # the others multiply in 16 bits, maybe on a GPU with no FP8 arithmetic to measure
 TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
 HEADER = f"{'tokens':>8}{'us':>10}{'floor':>10}{'ratio':>7}{'rate':>14}{'error':>8}{'scratch/bound':>16}"
 
@@ -60,16 +62,20 @@ def table_row(point: Point) -> str:
     )
 
 
-def run_table(shape: Shape, format: str, roofline: Roofline, args: argparse.Namespace) -> dict[str, Any]:
+def run_table(shape: Shape, format: str, args: argparse.Namespace) -> dict[str, Any]:
     """Print one layer's table as it is measured, and return its figures."""
     torch.manual_seed(args.seed)
     popularity = args.skew * torch.randn(shape.experts, device=DEVICE)
     checkpoint = random_checkpoint(shape, format, DEVICE)
     layer = ColdLayer(shape, checkpoint, backend=args.backend, weight_only=args.weight_only)
     backend, size_ratio = layer.copies[0].backend, layer.prepared_over_checkpoint()
+    fp8 = backend in FP8_BACKENDS and not args.weight_only
+    roofline = measure_roofline(DEVICE, fp8=fp8)
     print(
         f"\n{shape.name} (E={shape.experts} k={shape.top_k} H={shape.hidden} I={shape.intermediate}) {format} "
-        f"on {backend}, prepared/checkpoint bytes {size_ratio:.3f}\n{HEADER}"
+        f"on {backend}, prepared/checkpoint bytes {size_ratio:.3f}\n"
+        f"floor from copies at {roofline.bytes_per_us / 1e6:.2f} TB/s "
+        f"and {'FP8' if fp8 else 'bf16'} cuBLAS at {roofline.flops_per_us / 1e6:.0f} TFLOP/s\n{HEADER}"
     )
     points = []
     for tokens in args.tokens:
@@ -80,6 +86,7 @@ def run_table(shape: Shape, format: str, roofline: Roofline, args: argparse.Name
         "shape": shape._asdict(),
         "format": format,
         "backend": backend,
+        "roofline": roofline._asdict(),
         "prepared_over_checkpoint": size_ratio,
         "points": [dataclasses.asdict(point) for point in points],
     }
@@ -89,16 +96,13 @@ def main() -> None:
     args = parse_arguments()
     if not torch.cuda.is_available():
         raise SystemExit(f"bench/layer.py times CUDA kernels, and torch {torch.__version__} sees no CUDA GPU.")
-    gpu, roofline = torch.cuda.get_device_name(), measure_roofline(DEVICE, fp8=not args.weight_only)
-    print(
-        f"{gpu}, torch {torch.__version__}: copies {roofline.bytes_per_us / 1e6:.2f} TB/s, "
-        f"{'bf16' if args.weight_only else 'FP8'} cuBLAS {roofline.flops_per_us / 1e6:.0f} TFLOP/s"
-    )
+    gpu = torch.cuda.get_device_name()
+    print(f"{gpu}, torch {torch.__version__}")
     tables: list[dict[str, Any]] = []
-    report = {"gpu": gpu, "torch": torch.__version__, "roofline": roofline._asdict(), "skew": args.skew}
+    report = {"gpu": gpu, "torch": torch.__version__, "skew": args.skew}
     for format in args.formats:
         for shape in args.shapes:
-            tables.append(run_table(shape, format, roofline, args))
+            tables.append(run_table(shape, format, args))
             if args.json:  # after every table, so that a run cut short keeps its figures
                 args.json.write_text(json.dumps({**report, "tables": tables}, indent=1))
     ratios = [point["us"] / point["floor_us"] for table in tables for point in table["points"]]

@@ -1,5 +1,6 @@
 """This GPU's measured ceilings, and the least time that they allow a layer."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ class Roofline(NamedTuple):
         return work.flops / self.flops_per_us
 
 
+@functools.cache
 def copy_rate(device: torch.device) -> float:
     """Bytes read and written, a microsecond."""
     source = torch.rand(COPY_BYTES // 4, device=device)
@@ -35,6 +37,7 @@ def copy_rate(device: torch.device) -> float:
     return 2 * COPY_BYTES / microseconds
 
 
+@functools.cache
 def gemm_rate(device: torch.device, *, fp8: bool) -> float:
     """cuBLAS's operations a microsecond. The operands are random, since zeros draw less power and run faster."""
     dtype = torch.float8_e4m3fn if fp8 else torch.bfloat16
