@@ -9,10 +9,16 @@ import math
 import torch
 
 import fp8moe
+import oracle
 from fp8moe import Activation, QTensor
 
 E4M3 = torch.float8_e4m3fn
 FORMATS = ["fp8_tensor", "fp8_channel", "fp8_group", "fp8_block", "mxfp8", "nvfp4", "mxfp4"]
+HALF_DTYPES = [torch.bfloat16, torch.float16]
+# Every way to store scales: see random_weight.
+KINDS = [*FORMATS, "block64", "block32", "e8m0"]
+# One format for each of sm80's decoders. fp8_group gets the one with a scale for each row of a block.
+DECODERS = ["fp8_channel", "fp8_block", "fp8_group", "mxfp8", "nvfp4", "mxfp4"]
 # Each side of every token-tile size, and enough for many tiles.
 ROWS_PER_EXPERT = [1, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 200, 300, 2150]
 
@@ -21,6 +27,16 @@ ROWS_PER_EXPERT = [1, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 200, 300, 2150]
 class Target:
     backend: str
     device: str
+    weight_only: bool = False
+
+    @property
+    def layer_bound(self):
+        return oracle.WEIGHT_ONLY_LAYER if self.weight_only else oracle.FP8_LAYER
+
+    @property
+    def gemm_bound(self):
+        """For 16-bit rows."""
+        return oracle.TIGHT if self.weight_only else oracle.FP8_GEMM
 
     def put(self, value):
         """Moves tensors, QTensors and containers of them to the device. Other values pass through."""
@@ -31,15 +47,17 @@ class Target:
         return value.to(self.device) if isinstance(value, (torch.Tensor, QTensor)) else value
 
     def prepare(self, layer, **options):
-        options = {"weight_only": False, **options}
+        options = {"weight_only": self.weight_only, **options}
         weights = self.put(layer.weights())
         return fp8moe.prepare_experts(**weights, activation=layer.activation, backend=self.backend, **options)
 
     def prepare_weight(self, weight):
-        return fp8moe.prepare_weight(self.put(weight), backend=self.backend, weight_only=False)
+        return fp8moe.prepare_weight(self.put(weight), backend=self.backend, weight_only=self.weight_only)
 
 
 REFERENCE = Target("reference", "cpu")
+WEIGHT_ONLY_REFERENCE = Target("reference", "cpu", weight_only=True)
+SM80 = Target("sm80", "cuda", weight_only=True)
 SM90 = Target("sm90", "cuda")
 
 
@@ -122,6 +140,14 @@ def random_layer(
     w13_bias = torch.randn(experts, rows, device=device).bfloat16() if "w13" in biases else None
     w2_bias = torch.randn(experts, hidden, device=device) / 2 if "w2" in biases else None
     return Layer(w13 if pair else w13[0], w2, activation, w13_bias, w2_bias)
+
+
+def with_codes(weight, codes):
+    """The same scales over other data: [E, N, K] integers, one a value. e4m3's two NaN codes become zero."""
+    codes = codes.to(torch.uint8)
+    if weight.data.dtype == E4M3:
+        return dataclasses.replace(weight, data=codes.masked_fill(codes % 128 == 127, 0).view(E4M3))
+    return dataclasses.replace(weight, data=codes[..., 0::2] % 16 + codes[..., 1::2] % 16 * 16)
 
 
 def identity_weight(scale, copies=1):

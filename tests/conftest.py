@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.util
 import subprocess
 import sysconfig
@@ -7,13 +8,23 @@ import pybind11
 import pytest
 import torch
 
-from cases import REFERENCE, SM90
+import fp8moe.device
+from cases import REFERENCE, SM80, SM90, WEIGHT_ONLY_REFERENCE
 
 MARKERS = {
-    "gpu": "needs a Hopper GPU",
+    "gpu": "needs a GPU of capability 8.0 or more",
+    "sm80": "runs the sm80 back end, and needs no other in the build; implies gpu",
+    "sm90": "runs the sm90 back end, so needs capability 9.0 exactly; implies gpu",
     "compile": "runs torch.compile or opcheck",
     "large": "too heavy for compute-sanitizer: real model sizes, many GB, or a fresh process",
+    "racecheck": "a few short calls on each path through sm80's kernels, for the slowest sanitizers",
 }
+ON_SM80 = pytest.param(SM80, marks=pytest.mark.sm80, id="sm80")
+ON_SM90 = pytest.param(SM90, marks=pytest.mark.sm90, id="sm90")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shared-kb", type=int, help="choose tiles as if a CTA could have this much shared memory")
 
 
 def pytest_configure(config):
@@ -22,12 +33,20 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("sm80") or item.get_closest_marker("sm90"):
+        item.add_marker("gpu")
+
+
 def pytest_runtest_setup(item):
-    # Only the hardware is a reason to skip. A missing binary on a Hopper GPU must fail.
-    if item.get_closest_marker("gpu") and not (
-        torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-    ):
+    # Only the hardware is a reason to skip. A missing binary on a GPU that could run it must fail.
+    if not item.get_closest_marker("gpu"):
+        return
+    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+    if item.get_closest_marker("sm90") and capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
+    if capability < (8, 0):
+        pytest.skip("needs a GPU of capability 8.0 or more")
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +54,47 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[REFERENCE, pytest.param(SM90, marks=pytest.mark.gpu)], ids=lambda target: target.backend)
+@pytest.fixture
+def limit_shared_memory(monkeypatch):
+    """A function that makes every GPU report so many KB of shared memory, for the rest of the test."""
+    describe = fp8moe.device.describe
+
+    def limit(kb):
+        def limited(device):
+            gpu = describe(device)
+            return gpu and dataclasses.replace(gpu, shared_bytes=kb * 1024)
+
+        monkeypatch.setattr(fp8moe.device, "describe", limited)
+
+    return limit
+
+
+@pytest.fixture(autouse=True)
+def shared_kb_option(request, limit_shared_memory):
+    if kb := request.config.getoption("--shared-kb"):
+        limit_shared_memory(kb)
+
+
+@pytest.fixture(params=[pytest.param(REFERENCE, id="reference"), ON_SM80, ON_SM90])
 def target(request):
     """Runs a test on every back end."""
+    return request.param
+
+
+@pytest.fixture(params=[ON_SM80, ON_SM90])
+def gpu_target(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param(WEIGHT_ONLY_REFERENCE, id="reference"), ON_SM80])
+def weight_only_target(request):
+    """Runs a test on the back ends that take every format and keep activations in 16 bits."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def any_device(request):
+    """For tests of plain torch code, which no back end takes part in."""
     return request.param
 
 

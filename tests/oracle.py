@@ -119,11 +119,13 @@ class Bound(NamedTuple):
 # Two roundings to e4m3 cost about 0.045, and the rows of small layers scatter around that.
 FP8_LAYER = Bound(row=0.12, overall=0.07)
 FP8_GEMM = Bound(row=0.05, overall=0.035)
-# Only the result is rounded.
+# The hidden values, the unsummed rows and the result are each rounded to bf16, which costs about 0.0017 a time.
+WEIGHT_ONLY_LAYER = Bound(row=0.012, overall=0.006)
+# Only the result is rounded, and on a weight-only back end also tokens that arrive quantized.
 TIGHT = Bound(row=0.006, overall=0.004)
 
 
-def assert_close(got, expected, bound):
+def assert_close(got, expected, bound, label="result"):
     """A row that should be zero must be exactly zero."""
     assert got.shape == expected.shape
     got = got.detach().to(expected.device).double().flatten(0, -2)
@@ -131,13 +133,15 @@ def assert_close(got, expected, bound):
     errors, sizes = (got - expected).norm(dim=1), expected.norm(dim=1)
     wrong = (~(errors <= bound.row * sizes)).nonzero().flatten()
     assert not len(wrong), (
-        f"{len(wrong)} of {len(got)} rows exceed {bound.row}: "
+        f"{label}: {len(wrong)} of {len(got)} rows exceed {bound.row}: "
         f"rows {wrong[:12].tolist()} have errors {(errors / sizes)[wrong[:12]].tolist()}"
     )
-    assert errors.norm() <= bound.overall * sizes.norm(), f"overall error {errors.norm() / sizes.norm():.4f}"
+    assert errors.norm() <= bound.overall * sizes.norm(), f"{label}: overall error {errors.norm() / sizes.norm():.4f}"
 
 
-def assert_same_bits(got, expected):
+def assert_same_bits(got, expected, label="result"):
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
     differing = got.contiguous().view(torch.uint8) != expected.contiguous().view(torch.uint8)
-    assert not differing.any(), f"{int(differing.sum())} bytes differ, first at {differing.nonzero()[0].tolist()}"
+    assert not differing.any(), (
+        f"{label}: {int(differing.sum())} bytes differ, first at {differing.nonzero()[0].tolist()}"
+    )

@@ -6,10 +6,8 @@ import pytest
 import torch
 
 import fp8moe
-from cases import SM90, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
+from cases import int32, random_batch, random_layer, random_tokens, random_weight, run_fused
 from oracle import assert_same_bits
-
-pytestmark = pytest.mark.gpu
 
 
 def capture(call):
@@ -20,26 +18,26 @@ def capture(call):
 
 
 @pytest.mark.parametrize(("tokens", "hidden"), [(2, 2048), (40, 256), (600, 256)])
-def test_replay_with_new_tokens_and_ids(tokens, hidden):
+def test_replay_with_new_tokens_and_ids(gpu_target, tokens, hidden):
     layer = random_layer(8, hidden)
-    experts = SM90.prepare(layer)
-    static = SM90.put(random_batch(layer, tokens))
-    graph, y = capture(lambda: run_fused(SM90, experts, *static))
+    experts = gpu_target.prepare(layer)
+    static = gpu_target.put(random_batch(layer, tokens))
+    graph, y = capture(lambda: run_fused(gpu_target, experts, *static))
     for other_tokens in (1, 300):
         batch = random_batch(layer, tokens)
         for buffer, values in zip(static, batch, strict=True):
             buffer.copy_(values)
-        run_fused(SM90, experts, *random_batch(layer, other_tokens))
+        run_fused(gpu_target, experts, *random_batch(layer, other_tokens))
         graph.replay()
-        assert_same_bits(y, run_fused(SM90, experts, *batch))
+        assert_same_bits(y, run_fused(gpu_target, experts, *batch))
 
 
 @pytest.mark.parametrize("tokens", [2, 300])
-def test_chained_layers_share_one_workspace(tokens):
+def test_chained_layers_share_one_workspace(gpu_target, tokens):
     """Each launch may start before the one ahead of it ends, and must still wait for its data."""
     layer = random_layer(4, 2048, biases=("w2",), gains=(1.0, 0.25))
-    experts = SM90.prepare(layer)
-    x, weights, ids = SM90.put(random_batch(layer, tokens))
+    experts = gpu_target.prepare(layer)
+    x, weights, ids = gpu_target.put(random_batch(layer, tokens))
     workspace = torch.empty(experts.workspace_bytes(tokens, 2), dtype=torch.uint8, device="cuda")
 
     def chain(between):
@@ -57,9 +55,9 @@ def test_chained_layers_share_one_workspace(tokens):
         assert_same_bits(y, expected)
 
 
-def test_replay_with_new_counts():
-    experts, packed = SM90.prepare(random_layer(3)), SM90.prepare_weight(random_weight(3, 136, 256))
-    x, counts = SM90.put((random_tokens(3, 140, 256), int32([1, 1, 1])))
+def test_replay_with_new_counts(gpu_target):
+    experts, packed = gpu_target.prepare(random_layer(3)), gpu_target.prepare_weight(random_weight(3, 136, 256))
+    x, counts = gpu_target.put((random_tokens(3, 140, 256), int32([1, 1, 1])))
 
     def call():
         return fp8moe.masked_moe(x, experts, counts), fp8moe.grouped_gemm(x.flatten(0, 1), packed, counts)
@@ -72,21 +70,21 @@ def test_replay_with_new_counts():
             assert_same_bits(got, expected)
 
 
-def test_capture_with_no_tokens():
+def test_capture_with_no_tokens(gpu_target):
     layer = random_layer()
-    experts, batch = SM90.prepare(layer), SM90.put(random_batch(layer, 0))
+    experts, batch = gpu_target.prepare(layer), gpu_target.put(random_batch(layer, 0))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-        graph, y = capture(lambda: run_fused(SM90, experts, *batch))
+        graph, y = capture(lambda: run_fused(gpu_target, experts, *batch))
     graph.replay()
     assert y.shape == (0, 256)
 
 
-def test_replay_sees_updated_weights():
+def test_replay_sees_updated_weights(gpu_target):
     old, new = (random_layer(biases=("w13", "w2")) for _ in range(2))
-    experts, batch = SM90.prepare(old), SM90.put(random_batch(old, 20))
-    graph, y = capture(lambda: run_fused(SM90, experts, *batch))
+    experts, batch = gpu_target.prepare(old), gpu_target.put(random_batch(old, 20))
+    graph, y = capture(lambda: run_fused(gpu_target, experts, *batch))
     graph.replay()
-    experts.update(**SM90.put(new.weights()))
+    experts.update(**gpu_target.put(new.weights()))
     graph.replay()
-    assert_same_bits(y, run_fused(SM90, SM90.prepare(new), *batch))
+    assert_same_bits(y, run_fused(gpu_target, gpu_target.prepare(new), *batch))

@@ -1,12 +1,13 @@
 """A result's bits depend on its own inputs only: not on neighbours, layout, scratch, batch or other callers."""
 
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import fp8moe
-from cases import SM90, VIEWS, Target, dirty, int32, random_batch, random_layer, random_tokens, run_fused
+from cases import VIEWS, dirty, int32, random_batch, random_layer, random_tokens, run_fused
 from fp8moe import QTensor
 from oracle import assert_same_bits
 
@@ -152,12 +153,11 @@ def test_two_threads_and_streams_at_once(target):
             assert_same_bits(results, expected.expand_as(results))
 
 
-@pytest.mark.gpu
-def test_tensors_on_a_gpu_that_is_not_current():
+def test_tensors_on_a_gpu_that_is_not_current(gpu_target):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    layer, other = random_layer(), Target("sm90", "cuda:1")
+    layer, other = random_layer(), dataclasses.replace(gpu_target, device="cuda:1")
     batch = random_batch(layer, 40)
     y = run_fused(other, other.prepare(layer), *batch)
     assert torch.cuda.current_device() == 0
-    assert_same_bits(y.cpu(), run_fused(SM90, SM90.prepare(layer), *batch).cpu())
+    assert_same_bits(y.cpu(), run_fused(gpu_target, gpu_target.prepare(layer), *batch).cpu())

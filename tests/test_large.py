@@ -7,10 +7,10 @@ import torch
 
 import fp8moe
 import oracle
-from cases import SM90, int32, random_batch, random_layer, random_tokens, random_weight
-from oracle import FP8_GEMM, FP8_LAYER, assert_close, assert_same_bits
+from cases import KINDS, SM80, SM90, int32, random_batch, random_layer, random_tokens, random_weight
+from oracle import assert_close, assert_same_bits
 
-pytestmark = [pytest.mark.gpu, pytest.mark.large]
+pytestmark = pytest.mark.large
 
 
 def ends(tensor):
@@ -22,40 +22,69 @@ def ends(tensor):
     [(260, 4096, 2048, 64, 2), (4, 4096, 128, 530_000, 1), (4, 4096, 128, 70_000, 8), (4, 128, 4096, 70_000, 8)],
     ids=["weights", "x", "unsummed outputs", "intermediate"],
 )
-def test_fused_moe_past_2_to_the_31(experts, hidden, intermediate, tokens, top_k):
+def test_fused_moe_past_2_to_the_31(gpu_target, experts, hidden, intermediate, tokens, top_k):
     layer = random_layer(experts, hidden, intermediate, device="cuda")
-    prepared = SM90.prepare(layer, batch_invariant=True)
+    prepared = gpu_target.prepare(layer, batch_invariant=True)
     x, weights, ids = random_batch(layer, tokens, top_k, device="cuda")
     ids[0], ids[-1] = 0, experts - 1
     y = ends(fp8moe.fused_moe(x, prepared, weights, ids))
-    assert_close(y, oracle.fused_moe(ends(x), layer, ends(weights), ends(ids)), FP8_LAYER)
+    assert_close(y, oracle.fused_moe(ends(x), layer, ends(weights), ends(ids)), gpu_target.layer_bound)
     assert_same_bits(y, fp8moe.fused_moe(ends(x), prepared, ends(weights), ends(ids)))
 
 
-def test_masked_moe_past_2_to_the_31():
+def test_masked_moe_past_2_to_the_31(gpu_target):
     layer, capacity = random_layer(2, 4096, 128, device="cuda"), 270_000
     x = random_tokens(2, capacity, 4096, device="cuda")
-    y = fp8moe.masked_moe(x, SM90.prepare(layer), SM90.put(int32([capacity, capacity])))
+    y = fp8moe.masked_moe(x, gpu_target.prepare(layer), gpu_target.put(int32([capacity, capacity])))
     for expert in range(2):
-        assert_close(ends(y[expert]), oracle.expert_output(layer, expert, ends(x[expert]).double()), FP8_LAYER)
+        assert_close(
+            ends(y[expert]), oracle.expert_output(layer, expert, ends(x[expert]).double()), gpu_target.layer_bound
+        )
 
 
-def test_grouped_gemm_past_2_to_the_31():
+def test_grouped_gemm_past_2_to_the_31(gpu_target):
     weight, x = random_weight(2, 4096, 4096, device="cuda"), random_tokens(530_000, 4096, device="cuda")
-    y = fp8moe.grouped_gemm(x, SM90.prepare_weight(weight), SM90.put(int32([265_000, 265_000])))
-    assert_close(ends(y), oracle.grouped_gemm(ends(x), weight, int32([8, 8])), FP8_GEMM)
+    y = fp8moe.grouped_gemm(x, gpu_target.prepare_weight(weight), gpu_target.put(int32([265_000, 265_000])))
+    assert_close(ends(y), oracle.grouped_gemm(ends(x), weight, int32([8, 8])), gpu_target.gemm_bound)
 
 
-@pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel"])
-def test_memory(kind):
+@pytest.mark.sm80
+@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4"])
+def test_four_bit_weights_past_2_to_the_31_bytes(kind):
+    weight, x = random_weight(66, 8192, 8192, kind, device="cuda"), random_tokens(16, 8192, device="cuda")
+    counts = int32([8, *[0] * 64, 8])
+    y = fp8moe.grouped_gemm(x, SM80.prepare_weight(weight), SM80.put(counts))
+    assert_close(y, oracle.grouped_gemm(x, weight, counts), SM80.gemm_bound)
+
+
+def stored_bytes(weight):
+    return sum(tensor.nbytes for tensor in (weight.data, weight.scale, weight.global_scale) if tensor is not None)
+
+
+@pytest.mark.parametrize(
+    ("target", "kind", "growth"),
+    [
+        # fp8_group is meant for activations. As a weight, it packs with a float for each 32 values of a row.
+        *(
+            pytest.param(SM80, kind, 1.1 if kind == "fp8_group" else 1.05, marks=pytest.mark.sm80, id=f"sm80-{kind}")
+            for kind in KINDS
+        ),
+        *(
+            pytest.param(SM90, kind, 1.02, marks=pytest.mark.sm90, id=f"sm90-{kind}")
+            for kind in ("fp8_block", "fp8_channel")
+        ),
+    ],
+)
+def test_memory(target, kind, growth):
     count, hidden, intermediate = 64, 2048, 768
     layer = random_layer(count, hidden, intermediate, kind, device="cuda")
-    checkpoint = sum(weight.data.nbytes + weight.scale.nbytes for weight in (layer.w13, layer.w2))
+    checkpoint = stored_bytes(layer.w13) + stored_bytes(layer.w2)
+    one_expert = max(checkpoint / count, 3 * hidden * intermediate)  # a byte a value, even for 4-bit weights
     gc.collect()  # Anything freed while preparing would count as scratch.
     torch.cuda.reset_peak_memory_stats()
-    experts = SM90.prepare(layer)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= checkpoint / count
-    assert sum(tensor.nbytes for tensor in experts.tensors()) <= 1.02 * checkpoint
+    experts = target.prepare(layer)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= one_expert
+    assert sum(tensor.nbytes for tensor in experts.tensors()) <= growth * checkpoint
 
     batch_sizes, top_k = [0, 1, 8, 64, 65, 512, 8192, 100_000], 8
     sizes = [experts.workspace_bytes(tokens, top_k) for tokens in batch_sizes]

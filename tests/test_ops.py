@@ -34,7 +34,8 @@ def test_a_layer_through_the_ops_alone(target):
         *plain(target.put([*pieces(layer.w13), layer.w2])),
         w2_bias=target.put(layer.w2_bias),
         limit=1,
-        weight_only=False,
+        backend=target.backend,
+        weight_only=target.weight_only,
     )
     experts = target.prepare(layer)
     assert descriptor.tolist() == experts.descriptor()
@@ -85,7 +86,8 @@ def test_opcheck(target, name):
         "pack_experts": plain(target.put([layer.w13, layer.w2]), as_bytes=True),
         "pack_weight": plain(target.put([layer.w2]), as_bytes=True),
     }
-    assert set(torch.library.opcheck(getattr(OPS, name).default, arguments[name]).values()) == {"SUCCESS"}
+    options = {"backend": target.backend} if name.startswith("pack") else {}
+    assert set(torch.library.opcheck(getattr(OPS, name).default, arguments[name], options).values()) == {"SUCCESS"}
 
 
 @pytest.mark.compile

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8moe
-from cases import REFERENCE, dirty, random_batch, random_layer, random_weight, run_fused
+from cases import DECODERS, KINDS, REFERENCE, VIEWS, dirty, random_batch, random_layer, random_weight, run_fused
 from fp8moe import QTensor
 from oracle import assert_same_bits
 
@@ -49,23 +49,18 @@ def test_nan_codes_are_refused(target, hidden, code):
         ("nvfp4", "global_scale", 0xFF),
     ],
 )
-def test_bad_narrow_scales_are_refused(kind, field, byte):
+def test_bad_narrow_scales_are_refused(weight_only_target, kind, field, byte):
     weight = random_weight(3, 32, 64, kind)
     getattr(weight, field).view(torch.uint8).view(3, -1)[1] = byte
     with pytest.raises(ValueError, match=f"^{field} of weight: .* in expert 1$"):
-        fp8moe.prepare_weight(weight)
+        weight_only_target.prepare_weight(weight)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"kind": "fp8_channel", "biases": ("w13", "w2")}, {"hidden": 131, "intermediate": 77}],
-    ids=["block", "channel", "fine"],
-)
-def test_update_equals_a_fresh_preparation(target, options):
+def check_update(target, **options):
     old, new = random_layer(**options), random_layer(**options)
     given = target.put(old.weights())
     with torch.inference_mode():
-        experts = fp8moe.prepare_experts(**given, backend=target.backend, weight_only=False)
+        experts = fp8moe.prepare_experts(**given, backend=target.backend, weight_only=target.weight_only)
         for tensor in experts.tensors():  # Packing must rewrite the padding too.
             tensor.copy_(dirty(tensor.shape, tensor.dtype, tensor.device) if tensor.numel() else tensor)
     addresses = [tensor.data_ptr() for tensor in experts.tensors()]
@@ -76,6 +71,20 @@ def test_update_equals_a_fresh_preparation(target, options):
     assert contents(experts.tensors()) == contents(target.prepare(new).tensors())
     assert [tensor.data_ptr() for tensor in experts.tensors()] == addresses
     assert contents(originals) == before
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"kind": "fp8_channel", "biases": ("w13", "w2")}, {"hidden": 131, "intermediate": 77}],
+    ids=["block", "channel", "fine"],
+)
+def test_update_equals_a_fresh_preparation(target, options):
+    check_update(target, **options)
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_update_in_every_format(weight_only_target, kind):
+    check_update(weight_only_target, kind=kind, hidden=138, intermediate=74, biases=("w13", "w2"))
 
 
 def layer_with_a_bad_last_scale():
@@ -105,8 +114,8 @@ def test_a_refused_update_writes_nothing(target, make, message):
     assert contents(experts.tensors()) == before
 
 
-def test_experts_can_be_moved_as_rows_of_the_packed_tensors(target):
-    layer = random_layer(4, 200, 136, biases=("w13", "w2"))
+def check_moving_experts(target, kind):
+    layer = random_layer(4, 200, 136, kind, biases=("w13", "w2"))
     experts = target.prepare(layer)
     x, weights, ids = random_batch(layer, 9)
     expected = run_fused(target, experts, x, weights, ids)
@@ -116,6 +125,31 @@ def test_experts_can_be_moved_as_rows_of_the_packed_tensors(target):
             rows = tensor.view(4, -1).view(torch.uint8)
             rows.copy_(rows.flip(0))
     assert_same_bits(run_fused(target, experts, x, weights, 3 - ids), expected)
+
+
+def test_experts_can_be_moved_as_rows_of_the_packed_tensors(target):
+    check_moving_experts(target, "fp8_block")
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_experts_can_be_moved_in_every_format(weight_only_target, kind):
+    check_moving_experts(weight_only_target, kind)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_views_pack_like_contiguous_weights(weight_only_target, kind):
+    weight = weight_only_target.put(random_weight(3, 138, 202, kind))
+    stored = {name: getattr(weight, name) for name in ("data", "scale", "global_scale")}
+    # As integers, since torch cannot copy every narrow float type with strides.
+    integers = {1: torch.uint8, 4: torch.int32}
+
+    def packed(view):
+        views = {name: view(t.view(integers[t.itemsize])).view(t.dtype) for name, t in stored.items() if t is not None}
+        return contents(weight_only_target.prepare_weight(dataclasses.replace(weight, **views)).tensors())
+
+    for view in VIEWS:
+        assert packed(view) == packed(torch.clone), view.__name__
+    assert packed(lambda t: t[:1].expand_as(t)) == packed(lambda t: t[:1].expand_as(t).contiguous())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

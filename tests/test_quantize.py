@@ -13,10 +13,10 @@ from oracle import Bound, assert_close, assert_same_bits
 
 
 @pytest.mark.parametrize("kind", [*FORMATS, "halves", "e8m0", "block64", "block32"])
-def test_dequantize(target, kind):
+def test_dequantize(any_device, kind):
     weight = random_weight(3, 130, 200, kind)
     assert weight.shape == (3, 130, 200)
-    moved = weight.to(target.device)
+    moved = weight.to(any_device)
     torch.testing.assert_close(moved.dequantize().cpu(), oracle.values(weight).float(), rtol=1e-6, atol=0)
     assert_same_bits(moved.dequantize(torch.bfloat16), moved.dequantize().bfloat16())
 
@@ -28,9 +28,9 @@ def test_qtensor_is_frozen():
 
 @pytest.mark.parametrize("shape", [(130, 200), (2, 3, 5, 256)])
 @pytest.mark.parametrize("format", FORMATS)
-def test_round_trip(target, format, shape):
+def test_round_trip(any_device, format, shape):
     values = torch.randn(shape) * 2 ** torch.randn(*shape[:-2], 1, 1).mul(8)
-    q = quantize(target.put(values), format).to("cpu")
+    q = quantize(values.to(any_device), format).to("cpu")
     assert (q.format, q.shape) == (format, shape)
     assert_close(oracle.values(q), values.double(), Bound(0.16, 0.13) if "fp4" in format else Bound(0.04, 0.03))
 
@@ -46,8 +46,8 @@ def test_the_largest_value_survives_in_a_ragged_block():
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("size", [0.0, 1e-38, 1e-44, 1e38])
-def test_extreme_maxima_stay_finite(target, format, size):
-    values = quantize(torch.full((4, 64), size, device=target.device), format).dequantize()
+def test_extreme_maxima_stay_finite(any_device, format, size):
+    values = quantize(torch.full((4, 64), size, device=any_device), format).dequantize()
     assert ((values.double() - size).abs() <= max(0.2 * size, 1e-38 if size else 0)).all()
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fp8moe
-from cases import REFERENCE, SM90, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
+from cases import REFERENCE, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
 from fp8moe import Activation, QTensor
 
 
@@ -95,7 +95,7 @@ def test_counted_ops():
         ({"w2_bias": zeros(4, 256, dtype=torch.int32)}, TypeError, "w2_bias: .*got torch.int32"),
         ({"weight_only": "yes"}, TypeError, "weight_only: .*got 'yes'"),
         ({"backend": "cutlass"}, ValueError, "backend: .*'auto'.*got 'cutlass'"),
-        ({"backend": "sm80"}, NotImplementedError, "backend: 'sm80' is not in this release"),
+        ({"backend": "sm80"}, RuntimeError, "(?s:.*)sm80: .*the weights are on cpu"),
         ({"backend": "triton"}, NotImplementedError, "backend: 'triton' is not in this release"),
         ({"backend": "sm90"}, RuntimeError, "(?s:.*)sm90: .*the weights are on cpu"),
         ({"fp4_activations": True}, RuntimeError, "(?s:.*)reference: .*fp4_activations=False"),
@@ -180,11 +180,10 @@ def test_quantize(changes, error, message):
         fp8moe.quantize(**{"tensor": zeros(4, 32), "format": "fp8_tensor", **changes})
 
 
-@pytest.mark.gpu
-def test_a_workspace_that_is_short_or_misaligned():
+def test_a_workspace_that_is_short_or_misaligned(gpu_target):
     layer = random_layer()
-    experts, batch = SM90.prepare(layer), random_batch(layer, 40)
+    experts, batch = gpu_target.prepare(layer), random_batch(layer, 40)
     workspace = torch.empty(experts.workspace_bytes(40, 2) + 256, dtype=torch.uint8, device="cuda")
     for bad in (workspace[:256], workspace[16:]):
         with pytest.raises((ValueError, RuntimeError), match="workspace"):
-            run_fused(SM90, experts, *batch, workspace=bad)
+            run_fused(gpu_target, experts, *batch, workspace=bad)

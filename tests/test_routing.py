@@ -6,7 +6,7 @@ import torch
 import fp8moe
 import oracle
 from cases import dirty, int32, random_batch, random_layer, random_tokens, run_fused
-from oracle import FP8_LAYER, assert_close, assert_same_bits
+from oracle import assert_close, assert_same_bits
 
 # Small batches, one sorting CTA and many may each be planned by different code.
 BATCH_SIZES = [6, 100, 700]
@@ -14,7 +14,7 @@ BATCH_SIZES = [6, 100, 700]
 
 def check(target, layer, x, weights, ids, **options):
     y = run_fused(target, target.prepare(layer), x, weights, ids, **options)
-    assert_close(y, oracle.fused_moe(x, layer, weights, ids, **options), FP8_LAYER)
+    assert_close(y, oracle.fused_moe(x, layer, weights, ids, **options), target.layer_bound)
     return y
 
 
@@ -108,7 +108,7 @@ def test_masked_rows_past_a_count_are_neither_read_nor_written(target, capacity,
     live = torch.arange(capacity) < counts[:, None]
     experts = target.prepare(layer)
     clean = fp8moe.masked_moe(target.put(x), experts, target.put(counts)).cpu()
-    assert_close(clean, oracle.masked_moe(x, layer, counts), FP8_LAYER)
+    assert_close(clean, oracle.masked_moe(x, layer, counts), target.layer_bound)
 
     x[~live] = torch.nan
     out = dirty(x.shape, x.dtype, target.device)

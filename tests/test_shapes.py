@@ -9,7 +9,6 @@ from cases import (
     FORMATS,
     REFERENCE,
     ROWS_PER_EXPERT,
-    SM90,
     int32,
     random_batch,
     random_layer,
@@ -17,7 +16,7 @@ from cases import (
     run_fused,
 )
 from fp8moe import Activation
-from oracle import FP8_LAYER, TIGHT, assert_close
+from oracle import TIGHT, assert_close
 
 BOTH = ("w13", "w2")
 VARIANTS = {
@@ -52,7 +51,7 @@ def check_fused(target, layer, *batches, **options):
     for x, weights, ids in batches:
         y = run_fused(target, experts, x, weights, ids)
         assert y.dtype == x.dtype
-        assert_close(y, oracle.fused_moe(x, layer, weights, ids), FP8_LAYER)
+        assert_close(y, oracle.fused_moe(x, layer, weights, ids), target.layer_bound)
 
 
 def batch_with_counts(layer, counts):
@@ -65,7 +64,7 @@ def batch_with_counts(layer, counts):
 def check_masked(target, layer, counts, capacity):
     x, counts = random_tokens(layer.experts, capacity, layer.hidden), int32(counts)
     y = fp8moe.masked_moe(target.put(x), target.prepare(layer), target.put(counts))
-    assert_close(y, oracle.masked_moe(x, layer, counts), FP8_LAYER)
+    assert_close(y, oracle.masked_moe(x, layer, counts), target.layer_bound)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -134,15 +133,14 @@ def test_expert_counts_and_top_k(target, experts, tokens, top_k):
     check_fused(target, layer, (x, weights, ids))
 
 
-@pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel"])
 @pytest.mark.parametrize(
     ("experts", "hidden", "intermediate"), [(4, 2880, 2880), (4, 2688, 1856), (2, 4096, 14336), (64, 2048, 1408)]
 )
-def test_model_sizes(experts, hidden, intermediate, kind):
+def test_model_sizes(gpu_target, experts, hidden, intermediate, kind):
     layer = random_layer(experts, hidden, intermediate, kind, device="cuda")
-    check_fused(SM90, layer, *(random_batch(layer, tokens, 4, device="cuda") for tokens in (1, 33, 1500)))
+    check_fused(gpu_target, layer, *(random_batch(layer, tokens, 4, device="cuda") for tokens in (1, 33, 1500)))
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -5,11 +5,9 @@ import torch
 
 import fp8moe
 import oracle
-from cases import Layer, identity_weight, int32, random_batch, random_layer, random_tokens, run_fused
+from cases import HALF_DTYPES, Layer, identity_weight, int32, random_batch, random_layer, random_tokens, run_fused
 from fp8moe import Activation, QTensor
-from oracle import FP8_LAYER, assert_close
-
-HALF_DTYPES = [torch.bfloat16, torch.float16]
+from oracle import assert_close
 
 
 def run_on_ones(target, layer, tokens=1, dtype=torch.bfloat16):
@@ -51,7 +49,9 @@ def test_intermediates_outside_the_range_of_fp16(target, gains, kind, dtype):
     experts = target.prepare(layer)
     for tokens in (8, 300):
         x, weights, ids = random_batch(layer, tokens, dtype=dtype)
-        assert_close(run_fused(target, experts, x, weights, ids), oracle.fused_moe(x, layer, weights, ids), FP8_LAYER)
+        assert_close(
+            run_fused(target, experts, x, weights, ids), oracle.fused_moe(x, layer, weights, ids), target.layer_bound
+        )
 
 
 @pytest.mark.parametrize("tokens", [1, 200])
@@ -72,7 +72,7 @@ def test_zero_tokens_blocks_and_experts(target, tokens):
     x, weights, ids = random_batch(layer, tokens)
     x[0], x[1, :128], ids[2] = 0, 0, int32([0, 1])
     y = run_fused(target, target.prepare(layer), x, weights, ids)
-    assert_close(y, oracle.fused_moe(x, layer, weights, ids), FP8_LAYER)
+    assert_close(y, oracle.fused_moe(x, layer, weights, ids), target.layer_bound)
     assert not y[0].any() and not y[2].any()
 
 
@@ -98,9 +98,9 @@ def test_quantized_tokens(target, tokens, out_dtype, format):
     x = fp8moe.quantize(x, format)
     y = run_fused(target, experts, x, weights, ids, out=out_for(x))
     assert y.dtype == (out_dtype or torch.bfloat16)
-    assert_close(y, oracle.fused_moe(x, layer, weights, ids), FP8_LAYER)
+    assert_close(y, oracle.fused_moe(x, layer, weights, ids), target.layer_bound)
 
     x = fp8moe.quantize(random_tokens(3, tokens, 328) * torch.tensor([1, 0.5, 2])[:, None, None], format)
     counts = int32([tokens, 1, tokens - 2])
     y = fp8moe.masked_moe(target.put(x), experts, target.put(counts), out=out_for(x))
-    assert_close(y, oracle.masked_moe(x, layer, counts), FP8_LAYER)
+    assert_close(y, oracle.masked_moe(x, layer, counts), target.layer_bound)
