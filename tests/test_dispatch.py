@@ -1,6 +1,8 @@
 """Choosing a back end. Most machines here are described, not real: their weights live on the meta device."""
 
+import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,26 +11,68 @@ import pytest
 
 import fp8moe
 import oracle
-from cases import SM90, Target, int32, random_batch, random_layer, random_tokens, run_fused
+from cases import FORMATS, Target, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
 from fp8moe import device, dispatch, ops
-from fp8moe.problem import Options, experts_problem
+from fp8moe.problem import Options, experts_problem, weight_problem
 from oracle import TIGHT, assert_close
 
-HEALTHY = ops.Build(runtime_version=13000, driver_version=13010, archs=(90,))
+HEALTHY = ops.Build(runtime_version=13000, driver_version=13010, archs=(80, 90, 100, 120))
+# The shared memory that a block can opt in to. 13.0 is a GPU that this release has not heard of.
+SHARED_KB = {
+    (7, 5): 64,
+    (8, 0): 163,
+    (8, 6): 99,
+    (8, 9): 99,
+    (9, 0): 227,
+    (10, 0): 227,
+    (10, 3): 227,
+    (12, 0): 99,
+    (12, 1): 99,
+    (13, 0): 227,
+}
+SUPPORTED = [capability for capability in SHARED_KB if capability >= (8, 0)]
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    def describe(capability=(9, 0), build=HEALTHY):
-        monkeypatch.setattr(device, "describe", lambda _: device.Gpu("Test GPU", capability))
+    def describe(capability=(9, 0), build=HEALTHY, shared_kb=None):
+        gpu = device.Gpu("Test GPU", capability, 1024 * (shared_kb or SHARED_KB[capability]))
+        monkeypatch.setattr(device, "describe", lambda _: gpu)
         monkeypatch.setattr(ops, "build", lambda: build)
 
     return describe
 
 
+@pytest.fixture(scope="module")
+def setup_py():
+    spec = importlib.util.spec_from_file_location("setup", Path(__file__).parents[1] / "setup.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def build_with(setup_py, monkeypatch):
+    """What a binary would say of itself, had setup.py built it with this TORCH_CUDA_ARCH_LIST."""
+
+    def build(arch_list, gpus="", nvcc_codes="sm_75 sm_80 sm_90 sm_100 sm_120"):
+        outputs = {"nvidia-smi": gpus, "nvcc": nvcc_codes}
+        monkeypatch.setattr(setup_py, "output_words", lambda program, *_: outputs[program].split())
+        monkeypatch.setattr(setup_py, "notify", print)
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch_list)
+        macro = setup_py.arch_macro(setup_py.selected_archs("nvcc")).partition("=")[2]
+        return ops.Build.decode([13000, 13000, *map(int, re.findall(r"-?\d+", macro))])
+
+    return build
+
+
 def problem(kind="fp8_block", intermediate=128, **options):
     layer = random_layer(2, 128, intermediate, kind)
     return experts_problem(layer.w13.to("meta"), layer.w2.to("meta"), None, None, Options(**options))
+
+
+def runs(backend):
+    return not dispatch.BACKENDS[backend].refusals(problem(), forced=True)
 
 
 @pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel", "fp8_tensor", "e8m0", "block32"])
@@ -38,39 +82,152 @@ def test_hopper_gets_sm90(machine, kind, weight_only):
     assert dispatch.choose(problem(kind, weight_only=weight_only), "auto").name == "sm90"
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 6), (8, 9), (10, 0), (10, 3), (12, 0), (12, 1), (13, 0)])
-def test_other_gpus_are_refused_and_never_get_the_reference_unasked(machine, capability):
+@pytest.mark.parametrize(
+    ("kind", "weight_only"),
+    [
+        ("fp8_block", True),
+        ("fp8_tensor", True),
+        ("fp8_group", None),
+        ("mxfp8", None),
+        ("nvfp4", False),
+        ("mxfp4", None),
+    ],
+)
+def test_hopper_gets_sm80_for_what_sm90_does_not_take(machine, kind, weight_only):
+    machine()
+    assert dispatch.choose(problem(kind, weight_only=weight_only), "auto").name == "sm80"
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (10, 0), (10, 3), (12, 0), (12, 1)], ids=str)
+def test_other_gpus_get_sm80_and_tell_it_their_shared_memory(machine, capability):
     machine(capability)
-    message = rf'sm90: .*9\.0.*Test GPU \(capability {capability[0]}\.{capability[1]}\).*\n.*backend="reference"'
-    with pytest.raises(RuntimeError, match=message):
+    for kind in FORMATS:
+        for weight_only in (None, True, False):
+            case = problem(kind, weight_only=weight_only, batch_invariant=True)
+            backend = dispatch.choose(case, "auto")
+            assert (backend.name, backend.layout(case).descriptor.extra[0]) == ("sm80", 1024 * SHARED_KB[capability])
+    with pytest.raises(RuntimeError, match=r"sm90: it needs capability 9\.0.*Test GPU"):
+        dispatch.choose(problem(), "sm90")
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_kb", "message"),
+    [
+        ((7, 5), None, r"capability 8\.0 .*or later.*Test GPU \(capability 7\.5\)"),
+        ((13, 0), None, r"Test GPU \(capability 13\.0\).* 8\.0\+PTX in TORCH_CUDA_ARCH_LIST"),
+        ((12, 1), 98, "99 KB of shared memory.* 98 KB"),
+    ],
+)
+def test_an_unsupported_gpu_is_refused_and_never_gets_the_reference_unasked(machine, capability, shared_kb, message):
+    machine(capability, shared_kb=shared_kb)
+    with pytest.raises(RuntimeError, match=rf'sm80: .*{message}.*\n.*backend="reference"'):
         dispatch.choose(problem(), "auto")
     assert dispatch.choose(problem(), "reference").name == "reference"
 
 
 @pytest.mark.parametrize(
-    ("build", "message"),
+    ("arch_list", "served"),
     [
-        ("the kernels were not built", "sm90: the kernels were not built"),
-        (ops.Build(13000, 13000, (80,)), r"built for sm_80; .*9\.0 in TORCH_CUDA_ARCH_LIST"),
-        (ops.Build(13000, 12080, (90,)), "driver is too old.*to 580 or later, or build fp8moe with CUDA 12"),
-        (ops.Build(12080, 11080, (90,)), "driver is too old.*to 525 or later\n"),
+        ("", "8.0 8.6 8.9 9.0 10.0 10.3 12.0 12.1"),
+        ("8.0", "8.0 8.6 8.9"),
+        ("8.6;8.7 8.9", "8.0 8.6 8.9"),
+        ("7.5 Ada", "8.0 8.6 8.9"),
+        ("9.0a", "9.0"),
+        ("10.3", "10.0 10.3"),
+        ("12.1", "12.0 12.1"),
+        ("Blackwell", "10.0 10.3 12.0 12.1"),
+        ("8.0+PTX", "8.0 8.6 8.9 9.0 10.0 10.3 12.0 12.1 13.0"),
+        ("9.0+PTX", "9.0"),
+        ("8.6 10.0+PTX", "8.0 8.6 8.9 10.0 10.3 12.0 12.1 13.0"),
+        ("12.0+PTX", "12.0 12.1 13.0"),
     ],
 )
-def test_an_unusable_build_says_what_to_do(machine, build, message):
+def test_which_gpus_a_build_serves(machine, build_with, arch_list, served):
+    build = build_with(arch_list)
+    assert bool(build.ptx_archs) == ("+PTX" in arch_list)
+    for capability in SHARED_KB:
+        machine(capability, build)
+        assert runs("sm80") == ("{}.{}".format(*capability) in served.split()), capability
+        assert runs("sm90") == (capability == (9, 0) and 90 in build.archs), capability
+
+
+@pytest.mark.parametrize("capability", SUPPORTED, ids=str)
+def test_the_arch_that_a_refusal_asks_for_cures_it(machine, build_with, capability):
+    machine(capability, build_with("8.0" if capability == (9, 0) else "9.0"))
+    with pytest.raises(RuntimeError) as refusal:
+        dispatch.choose(problem(), "sm80")
+    machine(capability, build_with(re.search(r"(\S+) in TORCH_CUDA_ARCH_LIST", str(refusal.value))[1]))
+    assert runs("sm80")
+
+
+@pytest.mark.parametrize("capability", SUPPORTED, ids=str)
+def test_a_native_build_has_one_arch_and_serves_its_gpu(machine, build_with, capability):
+    build = build_with("native", gpus="{0}.{1} {0}.{1}".format(*capability))
+    machine(capability, build)
+    assert len(build.archs) == 1 and runs("sm80") and runs("sm90") == (capability == (9, 0))
+
+
+def test_a_native_build_without_a_gpu_has_every_arch(build_with):
+    assert build_with("native").archs == HEALTHY.archs
+
+
+def test_an_old_nvcc_builds_the_archs_that_it_knows(build_with, capsys):
+    assert build_with("", nvcc_codes="sm_80 sm_86 sm_90").archs == (80, 90)
+    assert "skipping 10.0, 12.0" in capsys.readouterr().out
+
+
+def test_hopper_runs_sm80_from_the_ptx_of_an_a100_build(machine, build_with):
+    machine(build=build_with("8.0+PTX"))
+    backend = dispatch.choose(problem(), "auto")
+    assert backend.name == "sm80"
+    explanation = dispatch.explain(problem(), "auto", backend)
+    assert re.search(r"not sm90: .*built for sm_80, compute_80; .*9\.0 in TORCH_CUDA_ARCH_LIST", explanation)
+
+
+@pytest.mark.parametrize("backend", ["sm80", "sm90"])
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        ("the kernels were not built", "the kernels were not built"),
+        (ops.Build(13000, 13000, (80,)), r"built for sm_80; .*9\.0 in TORCH_CUDA_ARCH_LIST"),
+        (ops.Build(13000, 12080, (90,)), "driver is too old.*to 580 or later, or build fp8moe with CUDA 12"),
+        (ops.Build(12080, 11080, (90,)), "driver is too old.*to 525 or later$"),
+    ],
+)
+def test_an_unusable_build_says_what_to_do(machine, backend, build, message):
     machine(build=build)
-    with pytest.raises(RuntimeError, match=message):
-        dispatch.choose(problem(), "auto")
+    with pytest.raises(RuntimeError, match=f"{backend}: .*{message}"):
+        dispatch.choose(problem(), backend)
 
 
-def test_an_older_driver_of_the_same_major_version_is_enough(machine):
-    machine(build=ops.Build(12090, 12020, (90,)))
-    assert dispatch.choose(problem(), "auto").name == "sm90"
+def test_an_older_driver_of_the_same_major_version_is_enough_for_machine_code(machine):
+    machine(build=ops.Build(12090, 12020, (80, 90), (80,)))
+    assert runs("sm80") and runs("sm90")
+
+
+def test_ptx_needs_a_driver_as_new_as_its_compiler(machine):
+    machine(build=ops.Build(12090, 12020, (80,), (80,)))
+    with pytest.raises(RuntimeError, match=r"PTX from CUDA 12\.9.*up to CUDA 12\.2; update the driver"):
+        dispatch.choose(problem(), "sm80")
 
 
 def test_a_refusal_lists_everything_that_is_missing(machine):
     machine()
     with pytest.raises(RuntimeError, match=r"(?s)w13 is nvfp4.*w2 is nvfp4.*weight_only=None.*fp4_activations=False"):
         dispatch.choose(problem("nvfp4", weight_only=True, fp4_activations=True), "sm90")
+
+
+def test_sm80_refuses_fp4_activations_and_pieces_that_share_no_decoder(machine):
+    machine((8, 0))
+    pieces = [random_weight(2, 32, 128, kind).to("meta") for kind in ("nvfp4", "fp8_block")]
+    with pytest.raises(RuntimeError, match=r"weight joins nvfp4 and fp8_block; fp8moe.quantize.*\n.*fp4_activations="):
+        dispatch.choose(weight_problem(pieces, Options(fp4_activations=True)), "sm80")
+
+
+def test_explain_warns_of_the_slow_decoder(machine):
+    machine((8, 0))
+    fast, slow = (dispatch.explain(problem(intermediate=i), "auto", dispatch.BACKENDS["sm80"]) for i in (192, 88))
+    assert "slower" in slow and "64 tokens" in slow and "slower" not in fast
 
 
 def test_explain_warns_of_fine_scales(machine):
@@ -92,17 +249,16 @@ def test_a_missing_or_broken_binary_is_a_reason_and_not_an_exception(monkeypatch
 
 
 def test_auto_explains_its_choice(target):
-    experts = fp8moe.prepare_experts(**target.put(random_layer().weights()))
-    other = "sm90" if target.backend == "reference" else "reference"
+    experts = fp8moe.prepare_experts(**target.put(random_layer().weights()), weight_only=target.weight_only)
     assert experts.backend == target.backend
-    assert experts.explain().startswith(f"{target.backend}: ") and f"\nnot {other}: " in experts.explain()
+    assert experts.explain().startswith(f"{target.backend}: ")
+    assert all(f"\nnot {other}: " in experts.explain() for other in dispatch.BACKENDS if other != target.backend)
 
 
 @pytest.mark.gpu
 def test_the_reference_runs_on_a_gpu_only_when_forced():
     layer, forced = random_layer(2, kind="nvfp4"), Target("reference", "cuda")
-    with pytest.raises(RuntimeError, match="w13 is nvfp4"):
-        fp8moe.prepare_experts(**SM90.put(layer.weights()))
+    assert fp8moe.prepare_experts(**forced.put(layer.weights())).backend == "sm80"
     experts = forced.prepare(layer, weight_only=True)
     x, weights, ids = random_batch(layer, 5)
     assert_close(run_fused(forced, experts, x, weights, ids), oracle.fused_moe(x, layer, weights, ids), TIGHT)
@@ -129,7 +285,9 @@ oracle.assert_close(y, oracle.fused_moe(x, layer, weights, ids), oracle.FP8_LAYE
 @pytest.mark.large
 def test_fork_after_import_with_no_compiler_and_no_jit(target):
     path = os.pathsep.join([str(Path(fp8moe.__file__).parents[1]), str(Path(__file__).parent), *sys.path])
-    environment = {**os.environ, "PATH": "", "CUDA_DISABLE_PTX_JIT": "1", "PYTHONPATH": path}
+    environment = {**os.environ, "PATH": "", "PYTHONPATH": path}
+    if target.device == "cpu" or not ops.build().ptx_archs:  # a build that was asked for PTX may depend on it
+        environment["CUDA_DISABLE_PTX_JIT"] = "1"
     command = [sys.executable, "-c", FORK_AFTER_IMPORT, target.backend, target.device]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
     assert result.returncode == 0, result.stderr

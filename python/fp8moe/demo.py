@@ -48,7 +48,7 @@ def timed_layer(x: Tensor, experts: fp8moe.Experts, topk_weights: Tensor, topk_i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=64, help="default: %(default)s")
-    parser.add_argument("--backend", default="auto", help="force a back end, such as reference")
+    parser.add_argument("--backend", default="auto", help="force a back end, such as sm80 or reference")
     args = parser.parse_args()
     if args.tokens < 1:
         parser.error(f"--tokens: expected at least 1, got {args.tokens}")

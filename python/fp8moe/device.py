@@ -22,4 +22,5 @@ def describe(device: torch.device) -> Gpu | None:
     if device.type != "cuda":
         return None
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.name, (properties.major, properties.minor), properties.shared_memory_per_block_optin)
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs omit it
+    return Gpu(properties.name, (properties.major, properties.minor), shared_bytes)

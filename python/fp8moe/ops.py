@@ -1,6 +1,7 @@
 """torch.ops.fp8moe: the schemas, and loading the binary that holds the CUDA kernels."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +65,13 @@ class Build:
     archs: tuple[int, ...]  # with machine code, as 10 * major + minor
     ptx_archs: tuple[int, ...] = ()
 
+    @classmethod
+    def decode(cls, values: Sequence[int]) -> "Build":
+        """setup.py lists an arch again, negated, when it ships PTX too."""
+        runtime_version, driver_version, *archs = values
+        machine_code, ptx = tuple(arch for arch in archs if arch > 0), tuple(-arch for arch in archs if arch < 0)
+        return cls(runtime_version, driver_version, machine_code, ptx)
+
 
 def _load_binary() -> str | None:
     """Returns why the binary is unusable, if it is. Loading does not initialise CUDA."""
@@ -86,7 +94,4 @@ def build() -> Build | str:
     """What the binary holds, or why there is none and how to get one."""
     if _LOAD_FAILURE is not None:
         return _LOAD_FAILURE
-    runtime_version, driver_version, *archs = torch.ops.fp8moe._build_info.default()
-    # setup.py lists an arch again, negated, when it ships PTX too.
-    machine_code, ptx = tuple(arch for arch in archs if arch > 0), tuple(-arch for arch in archs if arch < 0)
-    return Build(runtime_version, driver_version, machine_code, ptx)
+    return Build.decode(torch.ops.fp8moe._build_info.default())
