@@ -11,8 +11,13 @@ using Stream = CUstream_st*;
 
 constexpr int kMaxExperts = 2048;
 constexpr int kMaxTopK = 32;
-constexpr int kGroup = 128;       // values along K that share an activation scale
-constexpr int kVectorBytes = 16;  // kernels move rows in aligned pieces of this size
+constexpr int kGroup = 128;                    // values along K that share an activation scale
+constexpr int kVectorBytes = 16;               // kernels move rows in aligned pieces of this size
+constexpr int kLaneValues = kVectorBytes / 2;  // one such piece of 16-bit values
+constexpr int kGemms = 2;                      // of a layer
+
+// Whether a kernel may start before the one ahead of it ends, which takes Hopper or later.
+enum class Overlap { kNone, kEarly };
 
 enum class Scalar : int { kBf16, kFp16, kFp32, kInt32, kInt64 };
 
@@ -60,7 +65,8 @@ struct alignas(16) Band {
 struct Plan {
   Band* bands;  // for each token tile, the band that it belongs to
   int* tile_count;
-  int* counters;  // zeroed by the planning kernel
+  int* most_rows;  // of any expert; optional
+  int* counters;   // zeroed by the planning kernel
   int counter_count;
   int tile_rows;
 };
@@ -112,8 +118,7 @@ struct CombineParams {
   int top_k;
 };
 
-void launch_plan(const SortParams& sort, const QuantizeRowsParams& quantize, Stream stream);
-void launch_plan(const CountParams& count, const QuantizeRowsParams& quantize, Stream stream);
+template <Overlap kOverlap>
 void launch_combine(const CombineParams& params, Stream stream);
 
 }  // namespace fp8moe

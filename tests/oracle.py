@@ -19,8 +19,12 @@ def values(q, index=()):
     data, scale = q.data[index], q.scale[index]
     if data.dtype == torch.uint8:
         table = torch.tensor(E2M1 + [-value for value in E2M1], device=data.device)
-        data = table[torch.stack([data % 16, data // 16], -1).flatten(-2).long()]
-    data = data.float().double()
+        codes = torch.stack([data & 15, data >> 4], -1).flatten(-2)
+    else:
+        table = torch.arange(256, dtype=torch.uint8, device=data.device).view(data.dtype).float()
+        codes = data.view(torch.uint8)
+    # The tests spend most of their time here, and index_select is several times faster than casts and indexing.
+    data = table.double().index_select(0, codes.flatten().int()).view(codes.shape)
     if scale.dtype in (torch.uint8, torch.float8_e8m0fnu):
         scale = 2.0 ** (scale.view(torch.uint8).double() - 127)
     else:
@@ -31,12 +35,12 @@ def values(q, index=()):
     elif q.format == "fp8_tensor":
         scale = scale[..., None, None]
     elif q.format == "fp8_block":
-        scale = scale[..., rows // q.block[0], :][..., columns // q.block[1]]
+        scale = scale[..., columns // q.block[1]].index_select(-2, rows // q.block[0])
     elif q.format in GROUP_WIDTHS:
-        scale = scale[..., columns // GROUP_WIDTHS[q.format]]
+        scale = scale.repeat_interleave(GROUP_WIDTHS[q.format], -1)[..., : len(columns)]
     if q.global_scale is not None:
-        scale = scale * q.global_scale[index].double()[..., None, None]
-    return data * scale
+        data *= q.global_scale[index].double()[..., None, None]
+    return data.mul_(scale)
 
 
 def pieces(weight):
@@ -44,7 +48,8 @@ def pieces(weight):
 
 
 def matrix(weight, expert):
-    return torch.cat([values(piece, expert) for piece in pieces(weight)])
+    parts = [values(piece, expert) for piece in pieces(weight)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def tokens(x, device):

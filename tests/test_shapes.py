@@ -48,10 +48,12 @@ SCALE_LAYOUTS = {
 
 def check_fused(target, layer, *batches, **options):
     experts = target.prepare(layer, **options)
-    for x, weights, ids in batches:
+    x, weights, ids = (torch.cat(parts) for parts in zip(*batches, strict=True))
+    answers = oracle.fused_moe(x, layer, weights, ids).split([len(batch[0]) for batch in batches])
+    for (x, weights, ids), expected in zip(batches, answers, strict=True):
         y = run_fused(target, experts, x, weights, ids)
         assert y.dtype == x.dtype
-        assert_close(y, oracle.fused_moe(x, layer, weights, ids), target.layer_bound)
+        assert_close(y, expected, target.layer_bound)
 
 
 def batch_with_counts(layer, counts):

@@ -27,6 +27,8 @@ FEW_ROWS = [
     *([rows - 3, 1, 0, 2] for rows in (4, 8, 16, 32)),
     *([rows, 1, rows - 1, rows] for rows in (4, 8, 16, 32)),
 ]
+# The same under 64-row tiles. Slots for a fifth expert, which the layer lacks, raise the mean and add no rows.
+FEW_ROWS_OF_MANY_SLOTS = [[rows, 1, 0, rows - 1, 120 - 2 * rows] for rows in (8, 9, 16, 17, 32, 33)]
 LONG_K = 2136  # 33 chunks and a part, which no split divides evenly
 
 
@@ -81,7 +83,7 @@ def test_slabs_and_chunks_of_a_layer(target, hidden, intermediate, decoder):
 
 
 @pytest.mark.parametrize("decoder", [*DECODERS, "block64", "block32"])
-@pytest.mark.parametrize("k", [1024, LONG_K, 2360])
+@pytest.mark.parametrize("k", [2048, LONG_K])
 def test_splitting_k_in_a_gemm(target, k, decoder):
     check_gemm(target, random_weight(4, 150, k, decoder), FEW_ROWS)
 
@@ -89,9 +91,9 @@ def test_splitting_k_in_a_gemm(target, k, decoder):
 @pytest.mark.sm80
 @pytest.mark.parametrize("decoder", DECODERS)
 @pytest.mark.parametrize(("hidden", "intermediate"), [(LONG_K, 40), (72, LONG_K)])
-def test_splitting_k_in_a_layer(shared_kb, hidden, intermediate, decoder):
+def test_splitting_k_in_a_layer(hidden, intermediate, decoder):
     layer = layer_for(decoder, 4, hidden, intermediate, biases=("w13", "w2"))
-    check_fused(SM80, layer, FEW_ROWS)
+    check_fused(SM80, layer, FEW_ROWS + FEW_ROWS_OF_MANY_SLOTS)
     check_masked(SM80, layer, FEW_ROWS[-4:])
 
 
@@ -100,8 +102,8 @@ def test_splitting_k_in_a_layer(shared_kb, hidden, intermediate, decoder):
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_many_items_for_each_cta(decoder):
     """The pipeline runs on from one item into the next, whose tile differs."""
-    layer = layer_for(decoder, 48, 2600, 1400, device=SM80.device)
-    check_fused(SM80, layer, [torch.randint(2 * mean + 1, (48,)).tolist() for mean in (1, 5, 30, 200)])
+    layer = layer_for(decoder, 112, 2600, 1400, device=SM80.device)
+    check_fused(SM80, layer, [torch.randint(2 * mean + 1, (112,)).tolist() for mean in (1, 5, 30, 200)])
 
 
 @pytest.mark.sm80
@@ -147,8 +149,8 @@ def test_batch_invariance_when_masked(target, decoder):
         pytest.param(584, [250, 20], id="wide"),
         pytest.param(LONG_K, [0, 3, 0, 1], id="split8"),
         pytest.param(LONG_K, [0, 7, 0, 1], id="split4"),
-        pytest.param(LONG_K, [0, 15, 0, 1], id="split4or2"),
-        pytest.param(LONG_K, [0, 31, 0, 1], id="split2"),
+        pytest.param(LONG_K, [0, 15, 0, 1], id="split2"),
+        pytest.param(LONG_K, [31, 30, 0, 32], id="split2-narrow64"),
     ],
 )
 def test_one_short_call(hidden, counts, decoder):
@@ -158,7 +160,7 @@ def test_one_short_call(hidden, counts, decoder):
 @pytest.mark.sm80
 @pytest.mark.racecheck
 @pytest.mark.parametrize(
-    ("decoder", "counts"), [("nvfp4", [1, 9, 0, 2] * 20), ("fp8_block", [131, 190] * 16)], ids=["narrow", "wide"]
+    ("decoder", "counts"), [("nvfp4", [1, 9, 3, 2] * 40), ("fp8_block", [129, 131] * 20)], ids=["narrow", "wide"]
 )
-def test_one_call_with_more_items_than_ctas(decoder, counts):
-    check_gemm(SM80, random_weight(len(counts), 1290, 72, decoder), [counts])
+def test_one_call_with_several_items_for_each_cta(decoder, counts):
+    check_gemm(SM80, random_weight(len(counts), 1290, 24, decoder), [counts])

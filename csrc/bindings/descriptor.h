@@ -2,12 +2,13 @@
 #pragma once
 
 #include <bit>
+#include <span>
 
 #include "bindings/tensors.h"
 
 namespace fp8moe::bindings {
 
-enum class Backend : int64_t { kReference, kSm90 };
+enum class Backend : int64_t { kReference, kSm90, kSm80 };
 
 struct Descriptor {
   Backend backend;
@@ -18,6 +19,7 @@ struct Descriptor {
   Activation activation;
   bool batch_invariant;
   bool fine_scales;
+  std::span<const int64_t> extra;  // the back end's own
 
   static Descriptor parse(const std::vector<int64_t>& fields) {
     require(fields.size() >= 9, "descriptor: expected at least 9 integers, got ", fields.size());
@@ -29,7 +31,8 @@ struct Descriptor {
             .hidden_width = int(fields[4]),
             .activation = {ActivationKind(fields[5]), float_at(6), float_at(7)},
             .batch_invariant = bool(fields[8] & 1),
-            .fine_scales = bool(fields[8] & 2)};
+            .fine_scales = bool(fields[8] & 2),
+            .extra = std::span(fields).subspan(9)};
   }
 };
 

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "bindings/sm90.h"
+#include "bindings/backend.h"
 
 namespace fp8moe::bindings {
 namespace {
@@ -19,34 +19,54 @@ void call_python(const char* op, const Arguments&... arguments) {
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(op, "", stack.data(), TORCH_ABI_VERSION));
 }
 
+// Null for a back end that Python runs.
+const NativeBackend* native_backend(const Descriptor& descriptor) {
+  if (descriptor.backend == Backend::kSm80) return &kSm80Backend;
+#ifdef FP8MOE_WITH_SM90
+  if (descriptor.backend == Backend::kSm90) return &kSm90Backend;
+#endif
+  require(descriptor.backend != Backend::kSm90, "descriptor: it is for the sm90 back end, which this build lacks");
+  return nullptr;
+}
+
 void fused_moe(const Tensor& x, const OptionalTensor& x_scale, const Tensors& packed, const Integers& fields,
                const Tensor& topk_weights, const Tensor& topk_ids, const OptionalTensor& expert_map,
                double output_scale, bool weight_on_input, const Tensor& out, const OptionalTensor& workspace) {
   const Descriptor descriptor = Descriptor::parse(fields);
-  if (descriptor.backend != Backend::kSm90) {
+  const NativeBackend* backend = native_backend(descriptor);
+  if (!backend) {
     return call_python("fp8moe::_fused_moe_python", x, x_scale, packed, fields, topk_weights, topk_ids, expert_map,
                        output_scale, weight_on_input, out, workspace);
   }
-  sm90::fused_moe({x, x_scale, packed, descriptor, out, workspace},
-                  {topk_weights, topk_ids, expert_map, float(output_scale), weight_on_input});
+  backend->fused_moe({x, x_scale, packed, descriptor, out, workspace},
+                     {topk_weights, topk_ids, expert_map, float(output_scale), weight_on_input});
 }
 
 void masked_moe(const Tensor& x, const OptionalTensor& x_scale, const Tensors& packed, const Integers& fields,
                 const Tensor& counts, const Tensor& out, const OptionalTensor& workspace) {
   const Descriptor descriptor = Descriptor::parse(fields);
-  if (descriptor.backend != Backend::kSm90) {
+  const NativeBackend* backend = native_backend(descriptor);
+  if (!backend) {
     return call_python("fp8moe::_masked_moe_python", x, x_scale, packed, fields, counts, out, workspace);
   }
-  sm90::masked_moe({x, x_scale, packed, descriptor, out, workspace}, counts);
+  backend->masked_moe({x, x_scale, packed, descriptor, out, workspace}, counts);
 }
 
 void grouped_gemm(const Tensor& x, const OptionalTensor& x_scale, const Tensors& packed, const Integers& fields,
                   const Tensor& counts, const Tensor& out, const OptionalTensor& workspace) {
   const Descriptor descriptor = Descriptor::parse(fields);
-  if (descriptor.backend != Backend::kSm90) {
+  const NativeBackend* backend = native_backend(descriptor);
+  if (!backend) {
     return call_python("fp8moe::_grouped_gemm_python", x, x_scale, packed, fields, counts, out, workspace);
   }
-  sm90::grouped_gemm({x, x_scale, packed, descriptor, out, workspace}, counts);
+  backend->grouped_gemm({x, x_scale, packed, descriptor, out, workspace}, counts);
+}
+
+int64_t workspace_bytes(const Integers& fields, int64_t tokens, int64_t top_k) {
+  const Descriptor descriptor = Descriptor::parse(fields);
+  const NativeBackend* backend = native_backend(descriptor);
+  require(backend, "descriptor: expected one for the sm80 or sm90 back end");
+  return backend->workspace_bytes(descriptor, tokens, top_k);
 }
 
 // The CUDA version of this build, the driver's (0 without one), then the compiled archs.
@@ -62,11 +82,10 @@ STABLE_TORCH_LIBRARY_IMPL(fp8moe, CUDA, library) {
   library.impl("fused_moe", TORCH_BOX(&fused_moe));
   library.impl("masked_moe", TORCH_BOX(&masked_moe));
   library.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));
-  library.impl("_sm90_pack", TORCH_BOX(&sm90::pack));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fp8moe, CompositeExplicitAutograd, library) {
-  library.impl("_sm90_workspace_bytes", TORCH_BOX(&sm90::workspace_bytes));
+  library.impl("_workspace_bytes", TORCH_BOX(&workspace_bytes));
   library.impl("_build_info", TORCH_BOX(&build_info));
 }
 

@@ -74,6 +74,17 @@ inline Tensor dense(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
 }
 
+// Whether the spans from their first to their last elements meet.
+inline bool may_overlap(const Tensor& a, const Tensor& b) {
+  const auto begin = [](const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data_ptr()); };
+  const auto end = [&](const Tensor& tensor) {
+    int64_t last = 0;
+    for (int axis = 0; axis < tensor.dim(); ++axis) last += (tensor.size(axis) - 1) * tensor.stride(axis);
+    return begin(tensor) + (last + 1) * tensor.element_size();
+  };
+  return begin(a) < end(b) && begin(b) < end(a);
+}
+
 inline Array array_of(const Tensor& contiguous_tensor) {
   return {contiguous_tensor.data_ptr(), scalar_of(contiguous_tensor)};
 }

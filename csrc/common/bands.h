@@ -28,4 +28,27 @@ FP8MOE_HOST_DEVICE void write_bands(const Band& whole, int tile_rows, Band* band
   }
 }
 
+struct TilePair {
+  int expert;
+  int first_row;
+  int rows;
+  int token_tile;
+  int column_tile;
+  bool shares_weights;  // with other token tiles
+};
+
+// The index-th pair of a token tile and a weight tile. Within a band the token tile changes faster.
+FP8MOE_HOST_DEVICE TilePair locate(const Band* bands, uint32_t index, int column_tiles, int tile_rows) {
+  const Band band = bands[index / column_tiles];
+  const uint32_t band_tiles = ceil_div(band.rows, tile_rows);
+  const uint32_t in_band = index - band.first_tile * column_tiles;
+  const int token_tile = in_band % band_tiles;
+  return {.expert = band.expert,
+          .first_row = band.first_row + token_tile * tile_rows,
+          .rows = std::min(band.rows - token_tile * tile_rows, tile_rows),
+          .token_tile = band.first_tile + token_tile,
+          .column_tile = int(in_band / band_tiles),
+          .shares_weights = band_tiles > 1};
+}
+
 }  // namespace fp8moe

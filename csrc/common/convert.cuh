@@ -4,10 +4,14 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <type_traits>
+
 #include "common/math.h"
 #include "params.h"
 
 namespace fp8moe {
+
+constexpr int kWarpValues = 32 * kLaneValues;
 
 // Two 16-bit values share a register, the first in the low half.
 template <Scalar kType>
@@ -28,6 +32,15 @@ FP8MOE_DEVICE float2 unpack_pair(uint32_t pair) {
   } else {
     return __half22float2(reinterpret_cast<const __half2&>(pair));
   }
+}
+
+// Both values of `pair` times one of `factors`. Choosing the half is part of the instruction.
+template <Scalar kType>
+FP8MOE_DEVICE uint32_t multiply_pair(uint32_t pair, uint32_t factors, int half) {
+  using Pair = std::conditional_t<kType == Scalar::kBf16, __nv_bfloat162, __half2>;
+  const Pair both = reinterpret_cast<const Pair&>(factors);
+  const Pair product = __hmul2(reinterpret_cast<const Pair&>(pair), half ? Pair{both.y, both.y} : Pair{both.x, both.x});
+  return reinterpret_cast<const uint32_t&>(product);
 }
 
 FP8MOE_DEVICE float load_float(const Array& array, int64_t index) {

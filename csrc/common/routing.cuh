@@ -14,4 +14,11 @@ FP8MOE_DEVICE int local_expert(const Routing& routing, Id id) {
   return expert >= 0 && expert < routing.experts ? expert : -1;
 }
 
+// An expert that a call will read, or -1, known before the plan is. `counts`, if set, stands in for the ids.
+FP8MOE_DEVICE int some_expert_in_use(const Routing& routing, const int* counts, uint32_t index) {
+  if (!counts) return local_expert(routing, load_integer(routing.ids, index % routing.pairs));
+  const int expert = index % routing.experts;
+  return counts[expert] > 0 ? expert : -1;
+}
+
 }  // namespace fp8moe

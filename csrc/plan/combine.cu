@@ -7,11 +7,9 @@ namespace fp8moe {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kVectorValues = kVectorBytes / 2;
-constexpr int kWarpValues = 32 * kVectorValues;
 constexpr int kLoadsInFlight = 8;
 
-FP8MOE_DEVICE void add_weighted(float (&sum)[kVectorValues], uint4 values, float weight) {
+FP8MOE_DEVICE void add_weighted(float (&sum)[kLaneValues], uint4 values, float weight) {
   const uint32_t pairs[] = {values.x, values.y, values.z, values.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -22,19 +20,19 @@ FP8MOE_DEVICE void add_weighted(float (&sum)[kVectorValues], uint4 values, float
 }
 
 template <Scalar kType>
-FP8MOE_DEVICE uint4 pack_scaled(const float (&sum)[kVectorValues], float scale) {
+FP8MOE_DEVICE uint4 pack_scaled(const float (&sum)[kLaneValues], float scale) {
   const auto pair = [&](int i) { return pack_pair<kType>(sum[i] * scale, sum[i + 1] * scale); };
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
 // A warp sums one span of one token. With few slots the span is longer, to keep as many loads in flight.
-template <int kSlots>
+template <Overlap kOverlap, int kSlots>
 __global__ void __launch_bounds__(32 * kWarps)
     combine_kernel(const __grid_constant__ CombineParams params, const int spans) {
   constexpr int kVectors = kLoadsInFlight / kSlots;
   const int lane = threadIdx.x % 32;
   const int64_t span = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32, token = span / spans;
-  const int first_column = (span - token * spans) * kVectors * kWarpValues + lane * kVectorValues;
+  const int first_column = (span - token * spans) * kVectors * kWarpValues + lane * kLaneValues;
 
   // The GEMM kernel lets this one start only after the plan is complete, so these loads need not wait for it.
   int own_row = -1;
@@ -45,11 +43,13 @@ __global__ void __launch_bounds__(32 * kWarps)
     const float weight = params.weights.data ? load_float(params.weights, pair) : 1.0f;
     own_weight = own_row >= 0 ? weight : 0.0f;
   }
-  ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
+  if constexpr (kOverlap == Overlap::kEarly) {
+    ptx::let_next_kernel_start();
+    ptx::wait_for_previous_kernel();
+  }
   if (token >= params.tokens) return;
 
-  float sums[kVectors][kVectorValues] = {};
+  float sums[kVectors][kLaneValues] = {};
   for (int first_slot = 0; first_slot < params.top_k; first_slot += kSlots) {
     uint4 values[kSlots][kVectors];
 #pragma unroll
@@ -82,19 +82,23 @@ __global__ void __launch_bounds__(32 * kWarps)
   }
 }
 
-template <int kSlots>
+template <Overlap kOverlap, int kSlots>
 void launch_for_slots(const CombineParams& params, Stream stream) {
   const int spans = ceil_div(params.output.width, kLoadsInFlight / kSlots * kWarpValues);
   const int64_t blocks = ceil_div(int64_t{params.tokens} * spans, kWarps);
-  launch_early(combine_kernel<kSlots>, blocks, 32 * kWarps, 0, stream, params, spans);
+  launch<kOverlap>(combine_kernel<kOverlap, kSlots>, blocks, 32 * kWarps, 0, stream, params, spans);
 }
 
 }  // namespace
 
+template <Overlap kOverlap>
 void launch_combine(const CombineParams& params, Stream stream) {
-  if (params.top_k <= 2) return launch_for_slots<2>(params, stream);
-  if (params.top_k <= 4) return launch_for_slots<4>(params, stream);
-  launch_for_slots<8>(params, stream);
+  if (params.top_k <= 2) return launch_for_slots<kOverlap, 2>(params, stream);
+  if (params.top_k <= 4) return launch_for_slots<kOverlap, 4>(params, stream);
+  launch_for_slots<kOverlap, 8>(params, stream);
 }
+
+template void launch_combine<Overlap::kNone>(const CombineParams&, Stream);
+template void launch_combine<Overlap::kEarly>(const CombineParams&, Stream);
 
 }  // namespace fp8moe

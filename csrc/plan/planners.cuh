@@ -27,7 +27,20 @@ FP8MOE_DEVICE T scan_experts(T (&values)[kThreadExperts]) {
   return total;
 }
 
+FP8MOE_DEVICE void write_most_rows(const PerExpert& rows, int* most_rows) {
+  __shared__ int warp_most[kPlanThreads / 32];
+  int most = 0;
+#pragma unroll
+  for (int i = 0; i < kThreadExperts; ++i) most = max(most, rows[i]);
+  most = __reduce_max_sync(~0u, most);
+  if (threadIdx.x % 32 == 0) warp_most[threadIdx.x / 32] = most;
+  __syncthreads();
+  most = __reduce_max_sync(~0u, warp_most[threadIdx.x % (kPlanThreads / 32)]);
+  if (threadIdx.x == 0) *most_rows = most;
+}
+
 FP8MOE_DEVICE void write_plan(const Plan& plan, const PerExpert& first_row, const PerExpert& rows) {
+  if (plan.most_rows) write_most_rows(rows, plan.most_rows);
   PerExpert first_tile;
 #pragma unroll
   for (int i = 0; i < kThreadExperts; ++i) first_tile[i] = ceil_div(rows[i], plan.tile_rows);

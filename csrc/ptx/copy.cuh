@@ -40,6 +40,34 @@ FP8MOE_DEVICE void copy_float(float* target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
+// With `zeros`, the source is not read and may be any address.
+FP8MOE_DEVICE void copy_or_zero_if(bool condition, uint32_t target, const void* source, bool zeros) {
+  asm volatile(
+      "{ .reg .pred p, z; setp.ne.u32 p, %2, 0; setp.ne.u32 z, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, z; }"
+      :
+      : "r"(target), "l"(source), "r"(uint32_t{condition}), "r"(uint32_t{zeros})
+      : "memory");
+}
+
+FP8MOE_DEVICE void copy_or_zero_if(bool condition, uint32_t target, const void* source, bool zeros, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred p, z; setp.ne.u32 p, %2, 0; setp.ne.u32 z, %3, 0;"
+      "  @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, z, %4; }"
+      :
+      : "r"(target), "l"(source), "r"(uint32_t{condition}), "r"(uint32_t{zeros}), "l"(policy)
+      : "memory");
+}
+
+FP8MOE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until at most kPending of this thread's committed groups are in flight.
+template <int kPending>
+FP8MOE_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+FP8MOE_DEVICE void prefetch_line(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
 // stmatrix: lane 8m + r names where row r of the m-th 8x8 matrix of 16-bit values goes.
 FP8MOE_DEVICE void store_matrices(void* row, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"

@@ -5,9 +5,18 @@
 
 namespace fp8moe::ptx {
 
-FP8MOE_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Before Hopper these do nothing, as no kernel starts early.
+FP8MOE_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
-FP8MOE_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+FP8MOE_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
 // Unlike atomicAdd, this is not aggregated over the warp, so nothing waits until the result is used.
 FP8MOE_DEVICE int take_ticket_if(bool condition, int* counter) {

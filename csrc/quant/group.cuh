@@ -10,7 +10,6 @@
 
 namespace fp8moe {
 
-constexpr int kLaneValues = 8;  // one vector of 16-bit values
 constexpr int kGroupLanes = kGroup / kLaneValues;
 
 struct QuantizedLane {

@@ -6,7 +6,6 @@
 namespace fp8moe {
 
 constexpr int kSpanVectors = 4;  // loads that a lane keeps in flight
-constexpr int kWarpValues = 32 * kLaneValues;
 
 FP8MOE_HOST_DEVICE int spans_per_row(const QuantizeRowsParams& params) {
   return ceil_div(params.input.width, kSpanVectors * kWarpValues);

@@ -65,6 +65,8 @@ struct PackParams {
   int64_t packed_stride;
 };
 
+void launch_plan(const SortParams& sort, const QuantizeRowsParams& quantize, Stream stream);
+void launch_plan(const CountParams& count, const QuantizeRowsParams& quantize, Stream stream);
 // Fills in what depends on the GPU: the CTAs of the schedule, and the spacing of the prefetch.
 void launch_layer(LayerParams params, int device, Stream stream);
 void launch_pack(const PackParams& params, Stream stream);

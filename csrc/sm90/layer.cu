@@ -95,12 +95,11 @@ __global__ void __launch_bounds__(kThreads, 1) layer_kernel(const __grid_constan
 
 void launch_layer(LayerParams params, int device, Stream stream) {
   const auto kernel = params.fine_scales ? layer_kernel<true> : layer_kernel<false>;
-  int multiprocessors;
-  check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, device);
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
   params.schedule.ctas = multiprocessors;
   params.prefetch.spacing = params.prefetch.expert_bytes / multiprocessors / kBlockK * kBlockK;
-  launch_early(kernel, multiprocessors, kThreads, sizeof(Shared), stream, params);
+  launch<Overlap::kEarly>(kernel, multiprocessors, kThreads, sizeof(Shared), stream, params);
 }
 
 }  // namespace fp8moe::sm90

@@ -4,12 +4,10 @@
 
 #include <algorithm>
 
-#include "common/math.h"
-#include "params.h"
+#include "common/bands.h"
 
 namespace fp8moe::sm90 {
 
-constexpr int kGemms = 2;
 constexpr int kWideRows = 128;   // tokens of the largest tile
 constexpr int kNarrowRows = 64;  // up to here, tokens are the N side of the MMA
 constexpr int kMinTileRows = 16;
@@ -78,7 +76,6 @@ class Schedule {
   FP8MOE_HOST_DEVICE Schedule(const ScheduleShape& shape, int token_tiles)
       : first_(shape, 0, token_tiles), second_(shape, 1, token_tiles), tile_rows_(shape.tile_rows), ctas_(shape.ctas) {}
 
-  // Within a band the token tile changes faster than the weight tile.
   FP8MOE_HOST_DEVICE Work work(int ticket, const Band* bands) const {
     const bool is_second = ticket >= first_.items;
     const Phase phase = is_second ? second_ : first_;
@@ -87,23 +84,20 @@ class Schedule {
 
     const uint32_t tile = item / phase.splits;
     const int split = item - tile * phase.splits;
-    const Band band = bands[tile / phase.shape.column_tiles];
-    const uint32_t band_tiles = ceil_div(band.rows, tile_rows_);
-    const uint32_t in_band = tile - band.first_tile * phase.shape.column_tiles;
-    const int token_tile = in_band % band_tiles;
+    const TilePair tiles = locate(bands, tile, phase.shape.column_tiles, tile_rows_);
     return {.gemm = is_second,
-            .expert = band.expert,
-            .first_row = band.first_row + token_tile * tile_rows_,
-            .rows = std::min(band.rows - token_tile * tile_rows_, tile_rows_),
-            .token_tile = band.first_tile + token_tile,
-            .column_tile = int(in_band / band_tiles),
+            .expert = tiles.expert,
+            .first_row = tiles.first_row,
+            .rows = tiles.rows,
+            .token_tile = tiles.token_tile,
+            .column_tile = tiles.column_tile,
             .k_begin = phase.shape.k_blocks * split / phase.splits,
             .k_end = phase.shape.k_blocks * (split + 1) / phase.splits,
             .splits = phase.splits,
             .split = split,
             .item = int(item),
             .prerequisites = is_second ? first_.shape.column_tiles * first_.splits : 0,
-            .shares_weights = band_tiles > 1,
+            .shares_weights = tiles.shares_weights,
             .draw = draw(ticket, is_second)};
   }
 

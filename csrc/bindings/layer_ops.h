@@ -1,0 +1,116 @@
+// The three ops, for any back end. Its `Call` type turns one call into launches.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+
+#include "bindings/operands.h"
+
+namespace fp8moe::bindings {
+
+using torch::stable::accelerator::DeviceGuard;
+
+// What the host knows of a call's rows.
+struct Batch {
+  enum class Kind { kRouted, kMasked, kGrouped };
+
+  Kind kind;
+  int64_t tokens;
+  int64_t top_k;
+  int64_t expert_rows;  // the most that an expert has if no token repeats an id
+  int64_t id_limit;     // experts that the rows are spread over, on all GPUs
+};
+
+// What every back end's Call holds: the stream, and the tensors that the kernels' arguments point into.
+template <class Workspace>
+struct CallBase {
+  int device;
+  DeviceGuard guard;
+  Stream stream;
+  CallShape shape;
+  Tensor scratch;
+  Workspace workspace;
+  VectorRows out;
+
+  CallBase(const Operands& operands, const CallShape& needs)
+      : device(operands.x.get_device_index()),
+        guard(device),
+        stream(current_stream(device)),
+        shape(needs),
+        scratch(scratch_for(operands, Workspace(shape, nullptr).bytes())),
+        workspace(shape, scratch.data_ptr()),
+        out(operands.out, kVectorBytes) {}
+};
+
+template <class Call>
+struct LayerOps {
+  static void fused_moe(const Operands& operands, const RouterOutput& routing) {
+    const int64_t tokens = check_operands(operands, 2, true, Call::kMatrixTensors)[0];
+    const int64_t top_k = check_routing(routing, tokens, operands.x.get_device_index());
+    if (tokens == 0) return;
+
+    const int64_t id_limit = routing.expert_map ? routing.expert_map->numel() : operands.descriptor.experts;
+    Call call(operands, {Batch::Kind::kRouted, tokens, top_k, tokens, id_limit});
+    const auto& workspace = call.workspace;
+    const Tensor ids = dense(routing.ids), weights = dense(routing.weights);
+    const std::optional<Tensor> expert_map =
+        routing.expert_map ? std::optional(dense(*routing.expert_map)) : std::nullopt;
+    const SortParams sort{.routing = {.ids = array_of(ids),
+                                      .expert_map = expert_map ? array_of(*expert_map) : Array{},
+                                      .id_limit = id_limit,
+                                      .experts = call.shape.experts,
+                                      .pairs = int(tokens * top_k)},
+                          .weights = array_of(weights),
+                          .top_k = int(top_k),
+                          .row_of_pair = workspace.row_of_pair,
+                          .token_of_row = workspace.token_of_row,
+                          .weight_of_row = routing.weight_on_input ? workspace.weight_of_row : nullptr,
+                          .plan = call.params.plan};
+    call.params.gemms[0].gather = sort.token_of_row;
+    call.params.gemms[0].input_weight = sort.weight_of_row;
+    call.run(sort);
+    launch_combine<Call::kOverlap>({.rows = workspace.unsummed,
+                                    .output = call.out.half_rows(),
+                                    .row_of_pair = sort.row_of_pair,
+                                    .weights = routing.weight_on_input ? Array{} : sort.weights,
+                                    .output_scale = routing.output_scale,
+                                    .tokens = int(tokens),
+                                    .top_k = int(top_k)},
+                                   call.stream);
+    call.out.write_back();
+  }
+
+  static void masked_moe(const Operands& operands, const Tensor& counts) {
+    const Shape rows = check_operands(operands, 3, true, Call::kMatrixTensors);
+    require(rows[0] == operands.descriptor.experts, "x: expected ", operands.descriptor.experts, " experts, got ",
+            rows[0]);
+    run_counted(operands, counts, {Batch::Kind::kMasked, rows[0] * rows[1], 1, rows[1], rows[0]});
+  }
+
+  static void grouped_gemm(const Operands& operands, const Tensor& counts) {
+    const int64_t rows = check_operands(operands, 2, false, Call::kMatrixTensors)[0];
+    run_counted(operands, counts, {Batch::Kind::kGrouped, rows, 1, rows, operands.descriptor.experts});
+  }
+
+  static int64_t workspace_bytes(const Descriptor& layer, int64_t tokens, int64_t top_k) {
+    return decltype(Call::workspace)(call_shape(layer, tokens, top_k), nullptr).bytes();
+  }
+
+  static constexpr NativeBackend kBackend{fused_moe, masked_moe, grouped_gemm, workspace_bytes};
+
+ private:
+  static void run_counted(const Operands& operands, const Tensor& given_counts, const Batch& batch) {
+    const int experts = operands.descriptor.experts;
+    require_type("counts", given_counts, operands.x.get_device_index(), {ScalarType::Int});
+    require_shape("counts", given_counts, {experts});
+    if (batch.tokens == 0) return;
+
+    Call call(operands, batch);
+    const Tensor counts = dense(given_counts);
+    const int capacity = batch.kind == Batch::Kind::kMasked ? batch.expert_rows : 0;
+    call.run(CountParams{static_cast<const int*>(counts.data_ptr()), experts, capacity, int(batch.tokens),
+                         call.params.plan});
+    call.out.write_back();
+  }
+};
+
+}  // namespace fp8moe::bindings

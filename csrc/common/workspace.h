@@ -1,0 +1,65 @@
+// The scratch that every back end's call has. Nothing in it is read before the same call has written it.
+#pragma once
+
+#include "common/bands.h"
+
+namespace fp8moe {
+
+constexpr int kWorkspaceAlignment = 256;
+
+struct CallShape {
+  int experts;
+  int input_width;
+  int hidden_width;  // 0 when there is one GEMM
+  int output_width;
+  int64_t tokens;
+  int top_k;  // 1 when rows arrive grouped by expert
+  bool routes;
+  bool converts_input;  // to the type that the GEMM reads
+  bool splits_k;
+
+  int64_t rows() const { return tokens * top_k; }
+};
+
+class CommonWorkspace {
+ public:
+  int64_t bytes() const { return bytes_; }
+
+  Plan plan{};
+  int* row_of_pair;
+  int* token_of_row;
+  float* weight_of_row;
+  HalfRows unsummed;
+
+ protected:
+  // With a null `base`, only bytes() means anything. There is a counter for each token tile after the fixed ones.
+  CommonWorkspace(const CallShape& shape, void* base, int min_tile_rows, int fixed_counters)
+      : base_(reinterpret_cast<uintptr_t>(base)) {
+    const int64_t routed_rows = shape.routes ? shape.rows() : 0;
+    const int64_t tiles = max_token_tiles(shape.rows(), shape.experts, min_tile_rows);
+    plan.counter_count = fixed_counters + tiles;
+    plan.counters = take<int>(plan.counter_count);
+    plan.tile_count = take<int>(1);
+    plan.bands = take<Band>(tiles);
+    row_of_pair = take<int>(routed_rows);
+    token_of_row = take<int>(routed_rows);
+    weight_of_row = take<float>(routed_rows);
+    // bf16 whatever the tokens are: in fp16 one expert's row could overflow where the weighted sum does not.
+    unsummed = take_bf16(routed_rows, round_up(shape.output_width, kLaneValues));
+  }
+
+  template <class T>
+  T* take(int64_t count) {
+    const uintptr_t start = base_ + bytes_;
+    bytes_ += round_up<int64_t>(count * sizeof(T), kWorkspaceAlignment);
+    return reinterpret_cast<T*>(start);
+  }
+
+  HalfRows take_bf16(int64_t rows, int width) { return {take<uint16_t>(rows * width), width, width, Scalar::kBf16}; }
+
+ private:
+  uintptr_t base_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace fp8moe

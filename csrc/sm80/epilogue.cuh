@@ -1,0 +1,146 @@
+// From a warp's sums to memory: scales, bias, the activation, and stores straight from registers.
+#pragma once
+
+#include "common/activation.cuh"
+#include "sm80/fragments.cuh"
+
+namespace fp8moe::sm80 {
+
+template <class Decoder, class Tile>
+class Epilogue {
+ public:
+  static FP8MOE_DEVICE void prefetch(const LayerParams& params, const Work& work, const WarpShare& share) {
+    const Weights& weights = params.gemms[work.gemm].weights;
+#pragma unroll
+    for (int i = 0; i < kSlabs; ++i) {
+      const int64_t slab = table_slab(params, work, share.slab + i);
+      ptx::prefetch_line(row_scales(weights, slab));
+      if (weights.bias) ptx::prefetch_line(biases(weights, slab));
+    }
+  }
+
+  // Only starts loads, so that other work can go between this and `store`.
+  FP8MOE_DEVICE Epilogue(const LayerParams& params, const Work& work, const WarpShare& share) {
+    const Weights& weights = params.gemms[work.gemm].weights;
+#pragma unroll
+    for (int i = 0; i < kSlabs; ++i) {
+      const int64_t slab = table_slab(params, work, share.slab + i);
+      scales_[i] = __ldg(row_scales(weights, slab));
+      biases_[i] = weights.bias ? __ldg(biases(weights, slab)) : float4{};
+    }
+  }
+
+  FP8MOE_DEVICE void store(const LayerParams& params, const Work& work, const WarpShare& share,
+                           Sums<Tile>& sums) const {
+    const Gemm& gemm = params.gemms[work.gemm];
+    const int first_token = threadIdx.x % 4 * 2, first_row = work.first_row + share.first_token + first_token;
+    const int tokens = share.tokens - first_token;
+    if (gemm.input_weight) weigh_tokens(gemm.input_weight + first_row, tokens, sums);
+
+    float scales[kSlabs][kGroupRows];
+    decode_scales(gemm.input.type, scales);
+    const bool is_gated = work.gemm == 0 && params.activation.kind != ActivationKind::kRelu2;
+    const int column = ((work.first_slab + share.slab) * kSlabRows + threadIdx.x % 32 / 4 * kGroupRows) >> is_gated;
+    const HalfRows output = gemm.output;
+    uint16_t* const first_target = static_cast<uint16_t*>(output.data) + first_row * output.stride + column;
+
+    // `finish` gets members 0 and 2 in `even` and 1 and 3 in `odd`, each as [token][slab][fragment].
+    const auto for_each_block = [&](auto finish) {
+#pragma unroll
+      for (int block = 0; block < kWarpBlocks; ++block) {
+        if (block * kTokenBlock >= share.tokens) break;
+        float even[kValues], odd[kValues];
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) {
+          const int token = i / (kSlabs * kFragments), slab = i / kFragments % kSlabs, fragment = i % kFragments;
+          const float (&own)[4] = sums[block][slab][fragment];
+          const float4& bias = biases_[slab];
+          even[i] = fmaf(own[token], scales[slab][2 * fragment], fragment ? bias.z : bias.x);
+          odd[i] = fmaf(own[2 + token], scales[slab][2 * fragment + 1], fragment ? bias.w : bias.y);
+        }
+        finish(block * kTokenBlock, even, odd);
+      }
+    };
+    const auto write = [&](int block_token, int slab_columns, auto vector_at) {
+#pragma unroll
+      for (int i = 0; i < 2 * kSlabs; ++i) {
+        const int token = block_token + i / kSlabs, offset = i % kSlabs * slab_columns;
+        auto vector = vector_at(kFragments * i);
+        if (token < tokens && column + offset < output.width) {
+          *reinterpret_cast<decltype(vector)*>(first_target + token * output.stride + offset) = vector;
+        }
+      }
+    };
+    const auto write_plain = [&]<Scalar kType>(int block_token, const float (&even)[kValues],
+                                               const float (&odd)[kValues]) {
+      write(block_token, kSlabRows,
+            [&](int i) { return uint2{pack_pair<kType>(even[i], odd[i]), pack_pair<kType>(even[i + 1], odd[i + 1])}; });
+    };
+
+    if (work.gemm == 0) {
+      for_each_block([&](int block_token, float (&gate)[kValues], float (&up)[kValues]) {
+        activate(params.activation, gate, up);
+        if (!is_gated) return write_plain.template operator()<Scalar::kBf16>(block_token, gate, up);
+        write(block_token, kSlabRows / 2, [&](int i) { return pack_pair<Scalar::kBf16>(gate[i], gate[i + 1]); });
+      });
+    } else if (output.type == Scalar::kBf16) {
+      for_each_block(
+          [&](int token, auto&... values) { write_plain.template operator()<Scalar::kBf16>(token, values...); });
+    } else {
+      for_each_block(
+          [&](int token, auto&... values) { write_plain.template operator()<Scalar::kFp16>(token, values...); });
+    }
+  }
+
+ private:
+  static constexpr int kSlabs = Tile::kWarpSlabs;
+  static constexpr int kValues = 2 * kSlabs * kFragments;
+  static constexpr bool kHasExponents = Decoder::kScaling == Scaling::kExponent;
+  using RowScales = std::conditional_t<kHasExponents, uchar4, float4>;
+
+  // A slab past the matrix's last reads that one's tables. Its results are not stored.
+  static FP8MOE_DEVICE int64_t table_slab(const LayerParams& params, const Work& work, int slab) {
+    const int slabs = params.schedule.gemms[work.gemm].slabs;
+    return int64_t{work.expert} * slabs + min(work.first_slab + slab, slabs - 1);
+  }
+
+  static FP8MOE_DEVICE const RowScales* row_scales(const Weights& weights, int64_t slab) {
+    const int groups = weights.row_scale_groups;
+    return static_cast<const RowScales*>(weights.row_scale) + slab * groups + (threadIdx.x / 4 & (groups - 1));
+  }
+
+  static FP8MOE_DEVICE const float4* biases(const Weights& weights, int64_t slab) {
+    return reinterpret_cast<const float4*>(weights.bias) + slab * kRowGroups + threadIdx.x / 4 % kRowGroups;
+  }
+
+  static FP8MOE_DEVICE void weigh_tokens(const float* weights, int tokens, Sums<Tile>& sums) {
+#pragma unroll
+    for (int i = 0; i < 2 * kWarpBlocks; ++i) {
+      const int token = i / 2 * kTokenBlock + i % 2;
+      const float weight = token < tokens ? weights[token] : 0.0f;
+#pragma unroll
+      for (int j = 0; j < kSlabs * kGroupRows; ++j) sums[i / 2][j / kGroupRows][j / 2 % 2][j % 2 * 2 + i % 2] *= weight;
+    }
+  }
+
+  FP8MOE_DEVICE void decode_scales(Scalar input_type, float (&scales)[kSlabs][kGroupRows]) const {
+    const int gain_exponent =
+        input_type == Scalar::kBf16 ? Decoder::gain_exponent(Scalar::kBf16) : Decoder::gain_exponent(Scalar::kFp16);
+    const float gain = __int_as_float((127 + gain_exponent) << 23);
+#pragma unroll
+    for (int i = 0; i < kSlabs * kGroupRows; ++i) {
+      const RowScales& stored = scales_[i / kGroupRows];
+      const int member = i % kGroupRows;
+      const auto own = member == 0 ? stored.x : member == 1 ? stored.y : member == 2 ? stored.z : stored.w;
+      float scale = own;
+      if constexpr (kHasExponents) scale = __int_as_float(max(own << 23, 1 << 22));  // e8m0's 0 is a subnormal float
+      // Finite, so that a sum of zero stays zero.
+      scales[i / kGroupRows][member] = fminf(scale * gain, std::numeric_limits<float>::max());
+    }
+  }
+
+  RowScales scales_[kSlabs];
+  float4 biases_[kSlabs];
+};
+
+}  // namespace fp8moe::sm80

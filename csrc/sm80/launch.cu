@@ -1,0 +1,51 @@
+// Fits a call to the GPU, and launches each decoder's kernel.
+#include <map>
+#include <mutex>
+
+#include "common/launch.cuh"
+#include "sm80/arguments.h"
+
+namespace fp8moe::sm80 {
+namespace {
+
+// mma.sync's 16-bit operations for each SM and clock. Parts with less shared memory have half-size tensor cores.
+int tensor_operations(int shared_bytes) { return shared_bytes >= kA100SharedBytes ? 2048 : 1024; }
+
+Gpu query_gpu(int device) {
+  const auto attribute = [&](cudaDeviceAttr name) { return device_attribute(name, device); };
+  const int multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  const float operations = float(attribute(cudaDevAttrClockRate)) * multiprocessors * tensor_operations(shared_bytes);
+  const float bytes = 2.0f * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+  return {multiprocessors, std::min(shared_bytes, kA100SharedBytes), operations / std::max(bytes, 1.0f)};
+}
+
+void launch_decoder(LayerParams params, DecoderId decoder, TileChoice tiles, const Gpu& gpu, Stream stream) {
+  params.ring = tiles.ring(block_bytes(decoder));
+  params.is_deep = tiles.is_deep;
+  params.schedule.ctas = tiles.ctas(gpu, block_bytes(decoder));
+  with_decoder(decoder, [&]<class Decoder>(Decoder) { launch_layer_kernel<Decoder>(params, tiles.is_wide, stream); });
+}
+
+}  // namespace
+
+// Asking for a clock takes the driver about a millisecond.
+Gpu describe_gpu(int device) {
+  static std::mutex mutex;
+  static std::map<int, Gpu> known;
+  const std::lock_guard lock(mutex);
+  if (!known.contains(device)) known.emplace(device, query_gpu(device));
+  return known.at(device);
+}
+
+void launch_layer(const LayerParams& params, TileChoice tiles, const Gpu& gpu, Stream stream) {
+  const DecoderId first = params.gemms[0].weights.decoder, second = params.gemms[1].weights.decoder;
+  if (params.schedule.gemms[0].slabs == 0 || first == second) return launch_decoder(params, second, tiles, gpu, stream);
+  for (int gemm = 0; gemm < kGemms; ++gemm) {
+    LayerParams alone = params;
+    alone.schedule.gemms[1 - gemm] = {};
+    launch_decoder(alone, gemm == 0 ? first : second, tiles, gpu, stream);
+  }
+}
+
+}  // namespace fp8moe::sm80

@@ -1,0 +1,151 @@
+// The sum over K, for every decoder and tile.
+#pragma once
+
+#include "sm80/fragments.cuh"
+
+namespace fp8moe::sm80 {
+
+// Float scales along K would be rounded in a 16-bit weight, and there are no registers for a second set of sums. So the
+// sums are kept in units of the current scale, and converted when it changes.
+template <class Decoder, class Tile, int kBlocks>
+class SumUnits {
+ public:
+  FP8MOE_DEVICE SumUnits() {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) units_[i] = 1.0f;
+  }
+
+  // Where the scale is zero, so are the codes.
+  FP8MOE_DEVICE void change(const PackedSlab<Decoder> (&slabs)[Tile::kWarpSlabs], int step, Sums<Tile>& sums) {
+    float ratios[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float scale = slabs[i / kMembers].float_scale(step, i % kMembers);
+      const float unit = scale > 0.0f ? scale : units_[i];
+      ratios[i] = units_[i] * ptx::reciprocal(unit);
+      units_[i] = unit;
+    }
+    multiply(ratios, sums);
+  }
+
+  FP8MOE_DEVICE void remove(Sums<Tile>& sums) const { multiply(units_, sums); }
+
+ private:
+  static constexpr int kMembers = Decoder::kScaleMembers;
+  static constexpr int kCount = Tile::kWarpSlabs * kMembers;
+
+  static FP8MOE_DEVICE void multiply(const float (&factors)[kCount], Sums<Tile>& sums) {
+#pragma unroll
+    for (int i = 0; i < Tile::kWarpSlabs * kGroupRows; ++i) {
+      const int slab = i / kGroupRows, member = i % kGroupRows;
+#pragma unroll
+      for (int j = 0; j < 2 * kBlocks; ++j) {
+        sums[j / 2][slab][member / 2][member % 2 * 2 + j % 2] *= factors[slab * kMembers + member % kMembers];
+      }
+    }
+  }
+
+  float units_[kCount];
+};
+
+// Waits for the oldest chunk in flight when `kRefilling` of the stages have yet to be asked for again.
+template <class Decoder, class Tile, int kRefilling>
+FP8MOE_DEVICE void wait_for_chunk(bool is_deep) {
+  if (is_deep) {
+    ptx::wait_for_copies<Tile::ring(true, Decoder::kBlockBytes).stages - 1 - kRefilling>();
+  } else {
+    ptx::wait_for_copies<Tile::ring(false, Decoder::kBlockBytes).stages - 1 - kRefilling>();
+  }
+  CtaBarrier::sync();
+}
+
+// Operands are read a step ahead. So a chunk's one barrier comes before its last step, where it both frees the stage
+// and shows the next, and MMAs follow it at once.
+template <class Decoder, class Tile, Scalar kType, int kBlocks>
+FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Loader<Decoder, Tile>& loader, uint32_t first_stage,
+                              const StageOffsets& offsets, int scale_period, Sums<Tile>& sums) {
+  const Ring& ring = params.ring;
+  const uint32_t last_stage = first_stage + (ring.stages - 1) * ring.stage_bytes;
+  uint32_t stage = first_stage;
+  SumUnits<Decoder, Tile, kBlocks> units;
+  Operands<Decoder, Tile::kWarpSlabs, std::max(kBlocks, 1)> next;
+  wait_for_chunk<Decoder, Tile, 0>(params.is_deep);
+  if (kBlocks > 0) next.load(stage, offsets, 0);
+
+  int chunk = 0;
+#pragma unroll 1
+  do {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const auto operands = next;
+      if constexpr (Decoder::kScaling == Scaling::kFloat && kBlocks > 0) {
+        if (step % 2 == 0 && ((2 * chunk + step / 2) & (scale_period - 1)) == 0)
+          units.change(operands.slabs, step, sums);
+      }
+      if (step < kSteps - 1) {
+        if (kBlocks > 0) next.load(stage, offsets, step + 1);
+      } else {
+        wait_for_chunk<Decoder, Tile, 1>(params.is_deep);
+        const uint32_t freed = stage;
+        stage = stage == last_stage ? first_stage : stage + ring.stage_bytes;
+        if (kBlocks > 0) next.load(stage, offsets, 0);
+        loader.copy(chunk + ring.stages, freed);
+      }
+      if constexpr (kBlocks > 0) operands.template multiply<kType>(step, sums);
+    }
+  } while (++chunk < loader.chunks());
+  if constexpr (Decoder::kScaling == Scaling::kFloat) units.remove(sums);
+}
+
+// Each warp takes the smallest tile that holds its tokens. One with none only loads.
+template <class Decoder, class Tile, int... kBlocks>
+FP8MOE_DEVICE void multiply_item(const LayerParams& params, const Work& work, const WarpShare& share,
+                                 const Loader<Decoder, Tile>& loader, uint32_t first_stage, Sums<Tile>& sums,
+                                 std::integer_sequence<int, kBlocks...>) {
+  const Gemm& gemm = params.gemms[work.gemm];
+  const StageOffsets offsets = StageOffsets::of<Decoder, Tile>(params.ring, work, share);
+  const int period = gemm.weights.scale_period;
+  const auto run = [&]<int kCount>(std::integral_constant<int, kCount>) {
+    if (share.tokens > kCount * kTokenBlock && kCount < kWarpBlocks) return false;
+    if (gemm.input.type == Scalar::kBf16 || kCount == 0) {
+      sum_over_k<Decoder, Tile, Scalar::kBf16, kCount>(params, loader, first_stage, offsets, period, sums);
+    } else {
+      sum_over_k<Decoder, Tile, Scalar::kFp16, kCount>(params, loader, first_stage, offsets, period, sums);
+    }
+    return true;
+  };
+  (run(std::integral_constant<int, kBlocks>{}) || ...);
+}
+
+// Adds the other parts of K to the first one's sums, in order. The stages are idle, and serve as the go-between.
+FP8MOE_DEVICE void join_parts(const Work& work, const WarpShare& share, float4* stages, Sums<Narrow>& sums) {
+  constexpr int kBlocks = kWarpBlocks / 2;  // two parts have at most half the rows each
+  const auto slot = [&](int part, int block, int fragment) {
+    return stages + (block * kFragments + fragment) * kThreads + threadIdx.x + (part * kThreads >> work.log2_parts);
+  };
+  const auto for_each = [&](auto apply) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      if (block * kTokenBlock >= share.tokens) break;
+#pragma unroll
+      for (int fragment = 0; fragment < kFragments; ++fragment) apply(block, fragment, sums[block][0][fragment]);
+    }
+  };
+  CtaBarrier::sync();
+  if (share.part > 0) {
+    for_each([&](int block, int fragment, float (&own)[4]) {
+      *slot(0, block, fragment) = {own[0], own[1], own[2], own[3]};
+    });
+  }
+  CtaBarrier::sync();
+  if (share.part > 0) return;
+#pragma unroll 1
+  for (int part = 1; part < 1 << work.log2_parts; ++part) {
+    for_each([&](int block, int fragment, float (&own)[4]) {
+      const float4 other = *slot(part, block, fragment);
+      own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
+    });
+  }
+}
+
+}  // namespace fp8moe::sm80
