@@ -1,4 +1,5 @@
 // Exposes the kernels' own layout, scheduling and workspace code, so that it is tested without a GPU.
+// sm80's is a submodule, as a second library would compile pybind11 again.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -7,6 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "plan.h"
+#include "sm80_launch.h"
+#include "sm80_weights.h"
 #include "sm90/workspace.h"
 
 namespace py = pybind11;
@@ -21,18 +25,6 @@ py::array_t<int64_t> offsets(const MatrixLayout& layout) {
     for (int column = 0; column < layout.depth; ++column) result.mutable_at(row, column) = layout.offset(row, column);
   }
   return result;
-}
-
-// The plan for rows that lie back to back.
-std::vector<Band> plan_bands(const std::vector<int>& counts, int tile_rows) {
-  std::vector<Band> bands;
-  int first_row = 0;
-  for (int expert = 0; expert < int(counts.size()); first_row += counts[expert++]) {
-    const int first_tile = bands.size();
-    bands.resize(first_tile + ceil_div(counts[expert], tile_rows));
-    write_bands({expert, first_row, counts[expert], first_tile}, tile_rows, bands.data());
-  }
-  return bands;
 }
 
 // The work of every ticket, until the schedule says that none is left.
@@ -106,4 +98,8 @@ PYBIND11_MODULE(native, module) {
   module.attr("MAX_SPLIT_ITEMS") = kMaxSplitItems;
   module.attr("READY_COUNTERS") = kReadyCounters;
   module.attr("MAX_BAND_TILES") = kMaxBandTiles;
+
+  const py::module_ weight_only = module.def_submodule("sm80");
+  sm80::bind_weights(weight_only);
+  sm80::bind_launch(weight_only);
 }
