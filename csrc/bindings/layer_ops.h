@@ -52,10 +52,9 @@ struct LayerOps {
     Call call(operands, {Batch::Kind::kRouted, tokens, top_k, tokens, id_limit});
     const auto& workspace = call.workspace;
     const Tensor ids = dense(routing.ids), weights = dense(routing.weights);
-    const std::optional<Tensor> expert_map =
-        routing.expert_map ? std::optional(dense(*routing.expert_map)) : std::nullopt;
+    const Tensor expert_map = routing.expert_map ? dense(*routing.expert_map) : ids;
     const SortParams sort{.routing = {.ids = array_of(ids),
-                                      .expert_map = expert_map ? array_of(*expert_map) : Array{},
+                                      .expert_map = routing.expert_map ? array_of(expert_map) : Array{},
                                       .id_limit = id_limit,
                                       .experts = call.shape.experts,
                                       .pairs = int(tokens * top_k)},

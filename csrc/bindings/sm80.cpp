@@ -42,7 +42,7 @@ struct Call : CallBase<Workspace> {
   VectorRows x;
   std::optional<QuantizedRows> quantized;
   Gpu gpu;
-  TileChoice tiles;
+  TileId tile;
   SideJobs jobs{};
   LayerParams params{};
 
@@ -75,12 +75,12 @@ struct Call : CallBase<Workspace> {
     const bool allows_wide =
         has_wide_tile(first) && has_wide_tile(params.gemms[1].weights.decoder) && batch.kind != Batch::Kind::kMasked;
     const float mean_rows = float(shape.rows()) / std::max<int64_t>(batch.id_limit, 1);
-    tiles = choose_tiles(gpu, first, mean_rows, batch.expert_rows, allows_wide);
+    tile = choose_tile(gpu, first, mean_rows, batch.expert_rows, allows_wide);
     params.activation = layer.activation;
     params.plan = workspace.plan;
-    params.plan.tile_rows = tiles.tile_rows();
+    params.plan.tile_rows = tile_rows(tile);
     params.schedule.splits_k = shape.splits_k;
-    if (!tiles.is_wide) {
+    if (tile != TileId::kWide) {
       const auto [slabs, chunks] = params.schedule.gemms[first_gemm];
       jobs.weights = params.gemms[first_gemm].weights.blocks;
       jobs.expert_bytes = int64_t{slabs} * chunks * block_bytes(first);
@@ -113,7 +113,7 @@ struct Call : CallBase<Workspace> {
   void run(const SortParams& sort) {
     jobs.routing = sort.routing;
     launch_plan(sort, jobs, stream);
-    launch_layer(params, tiles, gpu, stream);
+    launch_layer(params, tile, gpu, stream);
   }
 
   void run(const CountParams& count) {
@@ -121,7 +121,7 @@ struct Call : CallBase<Workspace> {
     jobs.counts = count.counts;
     jobs.capacity = count.capacity;
     launch_plan(count, jobs, stream);
-    launch_layer(params, tiles, gpu, stream);
+    launch_layer(params, tile, gpu, stream);
   }
 };
 

@@ -31,6 +31,13 @@ FP8MOE_DEVICE const uint8_t* opaque(const uint8_t* address) {
   return address;
 }
 
+// The same for a shared address above 0, and for ptxas too. Given a cache hint and a target with a term that the whole
+// warp shares, it makes an illegal instruction of cp.async for Hopper.
+FP8MOE_DEVICE uint32_t opaque(uint32_t address) {
+  asm("max.u32 %0, %0, 16;" : "+r"(address));
+  return address;
+}
+
 FP8MOE_DEVICE void copy_vector(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source)
                : "memory");
@@ -41,21 +48,20 @@ FP8MOE_DEVICE void copy_float(float* target, const float* source) {
 }
 
 // With `zeros`, the source is not read and may be any address.
+template <bool kReadOnce>
 FP8MOE_DEVICE void copy_or_zero_if(bool condition, uint32_t target, const void* source, bool zeros) {
-  asm volatile(
-      "{ .reg .pred p, z; setp.ne.u32 p, %2, 0; setp.ne.u32 z, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, z; }"
-      :
-      : "r"(target), "l"(source), "r"(uint32_t{condition}), "r"(uint32_t{zeros})
-      : "memory");
-}
-
-FP8MOE_DEVICE void copy_or_zero_if(bool condition, uint32_t target, const void* source, bool zeros, uint64_t policy) {
-  asm volatile(
-      "{ .reg .pred p, z; setp.ne.u32 p, %2, 0; setp.ne.u32 z, %3, 0;"
-      "  @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, z, %4; }"
-      :
-      : "r"(target), "l"(source), "r"(uint32_t{condition}), "r"(uint32_t{zeros}), "l"(policy)
-      : "memory");
+#define FP8MOE_COPY(hint, policy, ...)                                                   \
+  asm volatile("{ .reg .pred p, z; setp.ne.u32 p, %2, 0; setp.ne.u32 z, %3, 0;"          \
+               "  @p cp.async.cg.shared.global" hint " [%0], [%1], 16, z" policy "; }"   \
+               :                                                                         \
+               : "r"(target), "l"(source), "r"(uint32_t{condition}), "r"(uint32_t{zeros})__VA_OPT__(, ) __VA_ARGS__ \
+               : "memory")
+  if constexpr (kReadOnce) {
+    FP8MOE_COPY(".L2::cache_hint", ", %4", "l"(l2_policy(true)));
+  } else {
+    FP8MOE_COPY("", "");
+  }
+#undef FP8MOE_COPY
 }
 
 FP8MOE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -67,6 +73,8 @@ FP8MOE_DEVICE void wait_for_copies() {
 }
 
 FP8MOE_DEVICE void prefetch_line(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+FP8MOE_DEVICE void prefetch_to_l1(const void* source) { asm volatile("prefetch.global.L1 [%0];" ::"l"(source)); }
 
 // stmatrix: lane 8m + r names where row r of the m-th 8x8 matrix of 16-bit values goes.
 FP8MOE_DEVICE void store_matrices(void* row, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {

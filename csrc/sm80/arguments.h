@@ -34,8 +34,6 @@ struct LayerParams {
   Activation activation;
   Plan plan;
   ScheduleShape schedule;
-  Ring ring;
-  bool is_deep;
 };
 
 // What the planning kernel does besides.
@@ -72,12 +70,12 @@ struct PackParams {
 Gpu describe_gpu(int device);
 void launch_plan(const SortParams& sort, const SideJobs& jobs, Stream stream);
 void launch_plan(const CountParams& count, const SideJobs& jobs, Stream stream);
-// Fills in the ring and the CTAs. GEMMs with different decoders get a launch each.
-void launch_layer(const LayerParams& params, TileChoice tiles, const Gpu& gpu, Stream stream);
+// Fills in the CTAs. GEMMs with different decoders get a launch each.
+void launch_layer(const LayerParams& params, TileId tile, const Gpu& gpu, Stream stream);
 void launch_pack(const PackParams& params, DecoderId decoder, Stream stream);
 
 // Each decoder's is compiled in its own file of kernels/.
 template <class Decoder>
-void launch_layer_kernel(const LayerParams& params, bool is_wide, Stream stream);
+void launch_layer_kernel(LayerParams params, TileId tile, const Gpu& gpu, Stream stream);
 
 }  // namespace fp8moe::sm80

@@ -16,6 +16,16 @@ enum class Scaling { kNone, kFloat, kExponent, kE4m3 };
 
 constexpr int exponent_bias(Scalar type) { return type == Scalar::kBf16 ? 127 : 15; }
 
+// One instruction, where the compiler would spend one on each constant.
+FP8MOE_HOST_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t kept, uint32_t set) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(kept), "r"(set));
+  return word;
+#else
+  return (word & kept) | set;
+#endif
+}
+
 // A group's scales are [kScaleSteps][kMembers] of Scale. With fewer members or groups than a slab has, rows share them.
 template <class CodeType, Scaling kKind, class ScaleType, int kColumns, int kMembers = kGroupRows,
           int kGroups = kRowGroups>
@@ -94,8 +104,8 @@ struct Nvfp4 : BlockFormat<E2m1, Scaling::kE4m3, uint8_t, 16> {
   }
 
   template <Scalar kType>
-  static FP8MOE_HOST_DEVICE constexpr uint32_t factors(uint32_t word, int fragment) {
-    if constexpr (kType == Scalar::kBf16) return ((fragment ? word >> 4 : word << 4) & 0x0ff00ff0) | 0x70007000;
+  static FP8MOE_HOST_DEVICE uint32_t factors(uint32_t word, int fragment) {
+    if constexpr (kType == Scalar::kBf16) return mask_and_set(fragment ? word >> 4 : word << 4, 0x0ff00ff0, 0x70007000);
     return (fragment ? word >> 1 : word << 7) & 0x7f807f80;
   }
 };

@@ -9,45 +9,45 @@ namespace fp8moe::sm80 {
 template <class Decoder, class Tile>
 class Epilogue {
  public:
-  static FP8MOE_DEVICE void prefetch(const LayerParams& params, const Work& work, const WarpShare& share) {
+  static FP8MOE_DEVICE void prefetch(const LayerParams& params, const Work& work, const WarpShare<Tile>& share) {
     const Weights& weights = params.gemms[work.gemm].weights;
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
-      const int64_t slab = table_slab(params, work, share.slab + i);
-      ptx::prefetch_line(row_scales(weights, slab));
-      if (weights.bias) ptx::prefetch_line(biases(weights, slab));
+      const int64_t slab = table_slab(params, work, share.slab + i * work.rounds);
+      ptx::prefetch_to_l1(row_scales(weights, slab));
+      if (weights.bias) ptx::prefetch_to_l1(biases(weights, slab));
     }
   }
 
   // Only starts loads, so that other work can go between this and `store`.
-  FP8MOE_DEVICE Epilogue(const LayerParams& params, const Work& work, const WarpShare& share) {
+  FP8MOE_DEVICE Epilogue(const LayerParams& params, const Work& work, const WarpShare<Tile>& share) {
     const Weights& weights = params.gemms[work.gemm].weights;
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
-      const int64_t slab = table_slab(params, work, share.slab + i);
+      const int64_t slab = table_slab(params, work, share.slab + i * work.rounds);
       scales_[i] = __ldg(row_scales(weights, slab));
       biases_[i] = weights.bias ? __ldg(biases(weights, slab)) : float4{};
     }
   }
 
-  FP8MOE_DEVICE void store(const LayerParams& params, const Work& work, const WarpShare& share,
+  FP8MOE_DEVICE void store(const LayerParams& params, const Work& work, const WarpShare<Tile>& share,
                            Sums<Tile>& sums) const {
     const Gemm& gemm = params.gemms[work.gemm];
     const int first_token = threadIdx.x % 4 * 2, first_row = work.first_row + share.first_token + first_token;
-    const int tokens = share.tokens - first_token;
-    if (gemm.input_weight) weigh_tokens(gemm.input_weight + first_row, tokens, sums);
+    const int tokens = share.tokens - first_token, rounds = work.rounds;
 
     float scales[kSlabs][kGroupRows];
-    decode_scales(gemm.input.type, scales);
+    const float gain = decode_scales(gemm.input.type, scales);
+    if (gemm.input_weight || gain != 1.0f) weigh_tokens(gemm.input_weight, first_row, tokens, gain, sums);
     const bool is_gated = work.gemm == 0 && params.activation.kind != ActivationKind::kRelu2;
-    const int column = ((work.first_slab + share.slab) * kSlabRows + threadIdx.x % 32 / 4 * kGroupRows) >> is_gated;
+    const int column = (share.slab * kSlabRows + threadIdx.x % 32 / 4 * kGroupRows) >> is_gated;
     const HalfRows output = gemm.output;
     uint16_t* const first_target = static_cast<uint16_t*>(output.data) + first_row * output.stride + column;
 
     // `finish` gets members 0 and 2 in `even` and 1 and 3 in `odd`, each as [token][slab][fragment].
     const auto for_each_block = [&](auto finish) {
 #pragma unroll
-      for (int block = 0; block < kWarpBlocks; ++block) {
+      for (int block = 0; block < Tile::kWarpBlocks; ++block) {
         if (block * kTokenBlock >= share.tokens) break;
         float even[kValues], odd[kValues];
 #pragma unroll
@@ -64,7 +64,7 @@ class Epilogue {
     const auto write = [&](int block_token, int slab_columns, auto vector_at) {
 #pragma unroll
       for (int i = 0; i < 2 * kSlabs; ++i) {
-        const int token = block_token + i / kSlabs, offset = i % kSlabs * slab_columns;
+        const int token = block_token + i / kSlabs, offset = i % kSlabs * slab_columns * rounds;
         auto vector = vector_at(kFragments * i);
         if (token < tokens && column + offset < output.width) {
           *reinterpret_cast<decltype(vector)*>(first_target + token * output.stride + offset) = vector;
@@ -101,7 +101,7 @@ class Epilogue {
   // A slab past the matrix's last reads that one's tables. Its results are not stored.
   static FP8MOE_DEVICE int64_t table_slab(const LayerParams& params, const Work& work, int slab) {
     const int slabs = params.schedule.gemms[work.gemm].slabs;
-    return int64_t{work.expert} * slabs + min(work.first_slab + slab, slabs - 1);
+    return int64_t{work.expert} * slabs + min(slab, slabs - 1);
   }
 
   static FP8MOE_DEVICE const RowScales* row_scales(const Weights& weights, int64_t slab) {
@@ -113,30 +113,35 @@ class Epilogue {
     return reinterpret_cast<const float4*>(weights.bias) + slab * kRowGroups + threadIdx.x / 4 % kRowGroups;
   }
 
-  static FP8MOE_DEVICE void weigh_tokens(const float* weights, int tokens, Sums<Tile>& sums) {
+  static FP8MOE_DEVICE void weigh_tokens(const float* weights, int first_row, int tokens, float gain, Sums<Tile>& sums) {
 #pragma unroll
-    for (int i = 0; i < 2 * kWarpBlocks; ++i) {
+    for (int i = 0; i < 2 * Tile::kWarpBlocks; ++i) {
       const int token = i / 2 * kTokenBlock + i % 2;
-      const float weight = token < tokens ? weights[token] : 0.0f;
+      const float weight = weights && token < tokens ? weights[first_row + token] * gain : gain;
 #pragma unroll
       for (int j = 0; j < kSlabs * kGroupRows; ++j) sums[i / 2][j / kGroupRows][j / 2 % 2][j % 2 * 2 + i % 2] *= weight;
     }
   }
 
-  FP8MOE_DEVICE void decode_scales(Scalar input_type, float (&scales)[kSlabs][kGroupRows]) const {
+  // The decoder's gain goes into the scales. Where that would overflow it is returned instead of 1, for the sums.
+  FP8MOE_DEVICE float decode_scales(Scalar input_type, float (&scales)[kSlabs][kGroupRows]) const {
     const int gain_exponent =
         input_type == Scalar::kBf16 ? Decoder::gain_exponent(Scalar::kBf16) : Decoder::gain_exponent(Scalar::kFp16);
     const float gain = __int_as_float((127 + gain_exponent) << 23);
+    float largest = 0.0f;
 #pragma unroll
     for (int i = 0; i < kSlabs * kGroupRows; ++i) {
       const RowScales& stored = scales_[i / kGroupRows];
       const int member = i % kGroupRows;
       const auto own = member == 0 ? stored.x : member == 1 ? stored.y : member == 2 ? stored.z : stored.w;
-      float scale = own;
+      float& scale = scales[i / kGroupRows][member] = own;
       if constexpr (kHasExponents) scale = __int_as_float(max(own << 23, 1 << 22));  // e8m0's 0 is a subnormal float
-      // Finite, so that a sum of zero stays zero.
-      scales[i / kGroupRows][member] = fminf(scale * gain, std::numeric_limits<float>::max());
+      largest = fmaxf(largest, scale);
     }
+    if (isinf(largest * gain)) return gain;
+#pragma unroll
+    for (int i = 0; i < kSlabs * kGroupRows; ++i) scales[i / kGroupRows][i % kGroupRows] *= gain;
+    return 1.0f;
   }
 
   RowScales scales_[kSlabs];

@@ -12,7 +12,7 @@ constexpr int kFragments = kSlabRows / 16;
 
 // A thread's sums: [token block][slab][fragment f][2h + j] is member 2f + h of its group, times token 2t + j.
 template <class Tile>
-using Sums = float[kWarpBlocks][Tile::kWarpSlabs][kFragments][4];
+using Sums = float[Tile::kWarpBlocks][Tile::kWarpSlabs][kFragments][4];
 
 // Where a thread reads within a stage.
 struct StageOffsets {
@@ -21,9 +21,9 @@ struct StageOffsets {
   uint32_t tokens;
 
   template <class Decoder, class Tile>
-  static FP8MOE_DEVICE StageOffsets of(const Ring& ring, const Work& work, const WarpShare& share) {
-    const uint32_t lane = threadIdx.x % 32, part_rows = ring.token_rows >> log2_parts<Tile>(work);
-    const uint32_t block = (Tile::kWarpSlabs == 1 ? threadIdx.x / 32 : share.slab) * Decoder::kBlockBytes;
+  static FP8MOE_DEVICE StageOffsets of(const Work& work, const WarpShare<Tile>& share) {
+    const uint32_t lane = threadIdx.x % 32, part_rows = Tile::kRows >> share.log2_parts(work);
+    const uint32_t block = threadIdx.x / (32 * Tile::kWarpSlabs) * Tile::kWarpSlabs * Decoder::kBlockBytes;
     // A part may have fewer rows than a token block.
     const uint32_t row = share.part * part_rows + share.first_token + ((lane % 8 + lane / 16 * 8) & (part_rows - 1));
     return {block + lane * kVectorBytes, block + Decoder::group_offset(lane / 4),

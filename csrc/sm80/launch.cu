@@ -20,11 +20,8 @@ Gpu query_gpu(int device) {
   return {multiprocessors, std::min(shared_bytes, kA100SharedBytes), operations / std::max(bytes, 1.0f)};
 }
 
-void launch_decoder(LayerParams params, DecoderId decoder, TileChoice tiles, const Gpu& gpu, Stream stream) {
-  params.ring = tiles.ring(block_bytes(decoder));
-  params.is_deep = tiles.is_deep;
-  params.schedule.ctas = tiles.ctas(gpu, block_bytes(decoder));
-  with_decoder(decoder, [&]<class Decoder>(Decoder) { launch_layer_kernel<Decoder>(params, tiles.is_wide, stream); });
+void launch_decoder(const LayerParams& params, DecoderId decoder, TileId tile, const Gpu& gpu, Stream stream) {
+  with_decoder(decoder, [&]<class Decoder>(Decoder) { launch_layer_kernel<Decoder>(params, tile, gpu, stream); });
 }
 
 }  // namespace
@@ -38,13 +35,13 @@ Gpu describe_gpu(int device) {
   return known.at(device);
 }
 
-void launch_layer(const LayerParams& params, TileChoice tiles, const Gpu& gpu, Stream stream) {
+void launch_layer(const LayerParams& params, TileId tile, const Gpu& gpu, Stream stream) {
   const DecoderId first = params.gemms[0].weights.decoder, second = params.gemms[1].weights.decoder;
-  if (params.schedule.gemms[0].slabs == 0 || first == second) return launch_decoder(params, second, tiles, gpu, stream);
+  if (params.schedule.gemms[0].slabs == 0 || first == second) return launch_decoder(params, second, tile, gpu, stream);
   for (int gemm = 0; gemm < kGemms; ++gemm) {
     LayerParams alone = params;
     alone.schedule.gemms[1 - gemm] = {};
-    launch_decoder(alone, gemm == 0 ? first : second, tiles, gpu, stream);
+    launch_decoder(alone, gemm == 0 ? first : second, tile, gpu, stream);
   }
 }
 

@@ -15,12 +15,7 @@ using CtaBarrier = ptx::NamedBarrier<0, kThreads>;
 // The XOR spreads the eight rows that ldmatrix reads together over all banks.
 template <class Decoder>
 FP8MOE_DEVICE uint32_t token_offset(uint32_t row, uint32_t vector) {
-  return kTileSlabs * Decoder::kBlockBytes + row * kTokenRowBytes + (vector ^ row % kRowVectors) * kVectorBytes;
-}
-
-template <class Tile>
-FP8MOE_DEVICE int log2_parts(const Work& work) {
-  return Tile::kWarpSlabs == 1 ? work.log2_parts : 0;
+  return kWarps * Decoder::kBlockBytes + row * kTokenRowBytes + (vector ^ row % kRowVectors) * kVectorBytes;
 }
 
 // Whatever lies outside the matrices arrives as zeros. Rows past the tile's last keep stale bytes, which reach only
@@ -28,15 +23,17 @@ FP8MOE_DEVICE int log2_parts(const Work& work) {
 template <class Decoder, class Tile>
 class Loader {
  public:
-  // Starts as many chunks as there are stages. The weights go first, as they wait for no other CTA.
-  FP8MOE_DEVICE void start(const LayerParams& params, const Work& work, uint32_t first_stage) {
-    const Ring& ring = params.ring;
-    chunks_ = work.part_chunks;
+  FP8MOE_DEVICE explicit Loader(uint32_t first_stage) : first_stage_(first_stage) {}
+
+  // Asks for a chunk in every stage. The weights go first, as they wait for no other CTA.
+  FP8MOE_DEVICE void start(const LayerParams& params, const Work& work) {
+    round_chunks_ = work.part_chunks;
+    item_chunks_ = work.part_chunks * work.rounds;
     uint32_t sources[kPasses];
     find_rows(params, work, sources);
     find_weights(params, work);
-#pragma unroll 1
-    for (int chunk = 0; chunk < ring.stages; ++chunk) copy_weights(chunk, first_stage + chunk * ring.stage_bytes);
+#pragma unroll
+    for (int chunk = 0; chunk < kStages; ++chunk) copy_weights(chunk, first_stage_ + chunk * kStageBytes);
 
     if (work.prerequisites > 0) {
       const int* ready = params.plan.counters + kReadyCounters + work.token_tile;
@@ -44,103 +41,116 @@ class Loader {
       CtaBarrier::sync();
     }
     find_tokens(params, work, sources);
-#pragma unroll 1
-    for (int chunk = 0; chunk < ring.stages; ++chunk) {
-      copy_tokens(chunk, first_stage + chunk * ring.stage_bytes);
+#pragma unroll
+    for (int chunk = 0; chunk < kStages; ++chunk) {
+      copy_tokens(chunk, first_stage_ + chunk * kStageBytes);
       ptx::commit_copies();
     }
+    stage_ = first_stage_;
+    next_chunk_ = kStages;
   }
 
-  FP8MOE_DEVICE void copy(int chunk, uint32_t stage) const {
-    copy_weights(chunk, stage);
-    copy_tokens(chunk, stage);
+  FP8MOE_DEVICE void wait_for_first_chunk() const {
+    ptx::wait_for_copies<kStages - 1>();
+    CtaBarrier::sync();
+  }
+
+  // Moves on to the next stage, and returns the one that every warp has now left.
+  FP8MOE_DEVICE uint32_t wait_for_next_chunk() {
+    ptx::wait_for_copies<kStages - 2>();
+    CtaBarrier::sync();
+    const uint32_t freed = stage_;
+    stage_ = freed == first_stage_ + (kStages - 1) * kStageBytes ? first_stage_ : freed + kStageBytes;
+    return freed;
+  }
+
+  FP8MOE_DEVICE void refill(uint32_t freed) {
+    copy_weights(next_chunk_, freed);
+    copy_tokens(next_chunk_++, freed);
     ptx::commit_copies();
   }
 
-  FP8MOE_DEVICE int chunks() const { return chunks_; }
+  FP8MOE_DEVICE uint32_t stage() const { return stage_; }
+  FP8MOE_DEVICE int round_chunks() const { return round_chunks_; }
 
  private:
+  static constexpr int kStages = Ring<Decoder, Tile>::kStages;
+  static constexpr int kStageBytes = Ring<Decoder, Tile>::kStageBytes;
   static constexpr int kPassRows = kThreads / kRowVectors;
-  static constexpr int kPasses = Tile::kWarpSlabs * kWarpBlocks * kTokenBlock / kPassRows;
+  static constexpr int kPasses = Tile::kRows / kPassRows;
+  static_assert(kPasses == 1 || !Tile::kSplitsK);
 
-  // A stage's token rows are divided evenly between the parts of K.
-  struct StageRow {
-    int part;
-    int token;
-  };
-
-  static FP8MOE_DEVICE StageRow stage_row(const LayerParams& params, const Work& work, int pass) {
-    const int row = pass * kPassRows + threadIdx.x / kRowVectors;
-    if constexpr (Tile::kWarpSlabs > 1) return {0, row};
-    const int log2_rows = __ffs(params.ring.token_rows) - 1 - work.log2_parts;
-    return {row >> log2_rows, row & ((1 << log2_rows) - 1)};
-  }
-
+  // A stage's token rows are divided evenly between the parts of K, so a warp copies rows of its own part.
   FP8MOE_DEVICE void find_rows(const LayerParams& params, const Work& work, uint32_t (&sources)[kPasses]) {
     const int* gather = params.gemms[work.gemm].gather;
-    passes_ = 0;
+    const int first_token = threadIdx.x / kRowVectors & ((kPassRows >> WarpShare<Tile>::log2_parts(work)) - 1);
+    rows_ = work.rows - first_token;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const auto [part, token] = stage_row(params, work, pass);
-      const bool is_used = token < work.rows && part >> log2_parts<Tile>(work) == 0;
-      const int row = work.first_row + (is_used ? token : 0);
+      const int row = work.first_row + min(first_token + pass * kPassRows, work.rows - 1);
       sources[pass] = gather ? __ldg(gather + row) : row;
-      passes_ += is_used;
     }
   }
 
   FP8MOE_DEVICE void find_tokens(const LayerParams& params, const Work& work, const uint32_t (&sources)[kPasses]) {
     const HalfRows& input = params.gemms[work.gemm].input;
+    const int part = WarpShare<Tile>::loaded(work, threadIdx.x / 32, 0).part;
+    const int column = part * round_chunks_ * kChunk + threadIdx.x % kRowVectors * kLaneValues;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int column = stage_row(params, work, pass).part * chunks_ * kChunk + threadIdx.x % kRowVectors * 8;
       tokens_[pass] =
           ptx::opaque(static_cast<const uint8_t*>(input.data) + 2 * (sources[pass] * input.stride + column));
-      token_chunks_[pass] = (input.width - column + kChunk - 1) / kChunk;
     }
+    token_chunks_ = (input.width - column + kChunk - 1) / kChunk;
+    token_chunk_ = 0;
   }
 
   FP8MOE_DEVICE void find_weights(const LayerParams& params, const Work& work) {
     const auto [slabs, chunks] = params.schedule.gemms[work.gemm];
-    const int warp = threadIdx.x / 32, shift = log2_parts<Tile>(work);
-    const int slab = work.first_slab + (warp & ((kTileSlabs >> shift) - 1));
-    const int first_chunk = (warp << shift) / kWarps * chunks_;
-    const int64_t block = (int64_t{work.expert} * slabs + slab) * chunks + first_chunk;
+    const WarpShare<Tile> share = WarpShare<Tile>::loaded(work, threadIdx.x / 32, 0);
+    const int first_chunk = share.part * round_chunks_;
+    const int64_t block = (int64_t{work.expert} * slabs + share.slab) * chunks + first_chunk;
     weights_ = ptx::opaque(params.gemms[work.gemm].weights.blocks + block * Decoder::kBlockBytes +
                            threadIdx.x % 32 * kVectorBytes);
-    weight_chunks_ = slab < slabs ? chunks - first_chunk : 0;
-    policy_ = ptx::l2_policy(!work.shares_weights);
+    weight_chunks_ = min(slabs - share.slab, work.rounds) * chunks - first_chunk;
   }
 
   FP8MOE_DEVICE void copy_weights(int chunk, uint32_t stage) const {
     const int in_block = threadIdx.x % 32 * kVectorBytes;
-    const uint32_t target = stage + threadIdx.x / 32 * Decoder::kBlockBytes + in_block;
+    const uint32_t target = ptx::opaque(stage + threadIdx.x / 32 * Decoder::kBlockBytes + in_block);
     const uint8_t* source = weights_ + uint64_t{uint32_t(chunk)} * Decoder::kBlockBytes;
 #pragma unroll
     for (int offset = 0; offset < Decoder::kBlockBytes; offset += kWarpVectorBytes) {
       const bool is_inside = offset + kWarpVectorBytes <= Decoder::kBlockBytes || in_block < Decoder::kScaleBytes;
-      ptx::copy_or_zero_if(chunk < chunks_ && is_inside, target + offset, source + offset, chunk >= weight_chunks_,
-                           policy_);
+      // Only under a wide tile do several token tiles usually share the weights.
+      ptx::copy_or_zero_if<Tile::kWarpSlabs == 1>(chunk < item_chunks_ && is_inside, target + offset, source + offset,
+                                                  chunk >= weight_chunks_);
     }
   }
 
-  FP8MOE_DEVICE void copy_tokens(int chunk, uint32_t stage) const {
+  // Every round reads the same tokens.
+  FP8MOE_DEVICE void copy_tokens(int chunk, uint32_t stage) {
     const uint32_t target = stage + token_offset<Decoder>(threadIdx.x / kRowVectors, threadIdx.x % kRowVectors);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      ptx::copy_or_zero_if(chunk < chunks_ && pass < passes_, target + pass * kPassRows * kTokenRowBytes,
-                           tokens_[pass] + uint64_t{uint32_t(chunk)} * kTokenRowBytes,
-                           chunk >= token_chunks_[Tile::kWarpSlabs == 1 ? pass : 0]);
+      ptx::copy_or_zero_if<false>(
+          chunk < item_chunks_ && pass * kPassRows < rows_, target + pass * kPassRows * kTokenRowBytes,
+          tokens_[pass] + uint64_t{uint32_t(token_chunk_)} * kTokenRowBytes, token_chunk_ >= token_chunks_);
     }
+    if (++token_chunk_ == round_chunks_) token_chunk_ = 0;
   }
 
+  const uint32_t first_stage_;
+  uint32_t stage_;
+  int round_chunks_;
+  int item_chunks_;
+  int next_chunk_;
   const uint8_t* weights_;
-  const uint8_t* tokens_[kPasses];
-  uint64_t policy_;
-  int chunks_;
   int weight_chunks_;
-  int token_chunks_[kPasses];
-  int passes_;
+  const uint8_t* tokens_[kPasses];
+  int token_chunks_;
+  int token_chunk_;
+  int rows_;  // from this thread's first on
 };
 
 }  // namespace fp8moe::sm80

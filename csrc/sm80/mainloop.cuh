@@ -48,29 +48,14 @@ class SumUnits {
   float units_[kCount];
 };
 
-// Waits for the oldest chunk in flight when `kRefilling` of the stages have yet to be asked for again.
-template <class Decoder, class Tile, int kRefilling>
-FP8MOE_DEVICE void wait_for_chunk(bool is_deep) {
-  if (is_deep) {
-    ptx::wait_for_copies<Tile::ring(true, Decoder::kBlockBytes).stages - 1 - kRefilling>();
-  } else {
-    ptx::wait_for_copies<Tile::ring(false, Decoder::kBlockBytes).stages - 1 - kRefilling>();
-  }
-  CtaBarrier::sync();
-}
-
 // Operands are read a step ahead. So a chunk's one barrier comes before its last step, where it both frees the stage
 // and shows the next, and MMAs follow it at once.
 template <class Decoder, class Tile, Scalar kType, int kBlocks>
-FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Loader<Decoder, Tile>& loader, uint32_t first_stage,
-                              const StageOffsets& offsets, int scale_period, Sums<Tile>& sums) {
-  const Ring& ring = params.ring;
-  const uint32_t last_stage = first_stage + (ring.stages - 1) * ring.stage_bytes;
-  uint32_t stage = first_stage;
+FP8MOE_DEVICE void sum_over_k(Loader<Decoder, Tile>& loader, const StageOffsets& offsets, int scale_period,
+                              Sums<Tile>& sums) {
   SumUnits<Decoder, Tile, kBlocks> units;
   Operands<Decoder, Tile::kWarpSlabs, std::max(kBlocks, 1)> next;
-  wait_for_chunk<Decoder, Tile, 0>(params.is_deep);
-  if (kBlocks > 0) next.load(stage, offsets, 0);
+  if (kBlocks > 0) next.load(loader.stage(), offsets, 0);
 
   int chunk = 0;
 #pragma unroll 1
@@ -82,35 +67,29 @@ FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Loader<Decoder, T
         if (step % 2 == 0 && ((2 * chunk + step / 2) & (scale_period - 1)) == 0)
           units.change(operands.slabs, step, sums);
       }
-      if (step < kSteps - 1) {
-        if (kBlocks > 0) next.load(stage, offsets, step + 1);
-      } else {
-        wait_for_chunk<Decoder, Tile, 1>(params.is_deep);
-        const uint32_t freed = stage;
-        stage = stage == last_stage ? first_stage : stage + ring.stage_bytes;
-        if (kBlocks > 0) next.load(stage, offsets, 0);
-        loader.copy(chunk + ring.stages, freed);
-      }
+      const bool is_last = step == kSteps - 1;
+      const uint32_t freed = is_last ? loader.wait_for_next_chunk() : 0;
+      if (kBlocks > 0) next.load(loader.stage(), offsets, (step + 1) % kSteps);
+      if (is_last) loader.refill(freed);
       if constexpr (kBlocks > 0) operands.template multiply<kType>(step, sums);
     }
-  } while (++chunk < loader.chunks());
+  } while (++chunk < loader.round_chunks());
   if constexpr (Decoder::kScaling == Scaling::kFloat) units.remove(sums);
 }
 
 // Each warp takes the smallest tile that holds its tokens. One with none only loads.
 template <class Decoder, class Tile, int... kBlocks>
-FP8MOE_DEVICE void multiply_item(const LayerParams& params, const Work& work, const WarpShare& share,
-                                 const Loader<Decoder, Tile>& loader, uint32_t first_stage, Sums<Tile>& sums,
-                                 std::integer_sequence<int, kBlocks...>) {
+FP8MOE_DEVICE void multiply_round(const LayerParams& params, const Work& work, const WarpShare<Tile>& share,
+                                  Loader<Decoder, Tile>& loader, Sums<Tile>& sums, std::integer_sequence<int, kBlocks...>) {
   const Gemm& gemm = params.gemms[work.gemm];
-  const StageOffsets offsets = StageOffsets::of<Decoder, Tile>(params.ring, work, share);
+  const StageOffsets offsets = StageOffsets::of<Decoder>(work, share);
   const int period = gemm.weights.scale_period;
   const auto run = [&]<int kCount>(std::integral_constant<int, kCount>) {
-    if (share.tokens > kCount * kTokenBlock && kCount < kWarpBlocks) return false;
+    if (share.tokens > kCount * kTokenBlock && kCount < Tile::kWarpBlocks) return false;
     if (gemm.input.type == Scalar::kBf16 || kCount == 0) {
-      sum_over_k<Decoder, Tile, Scalar::kBf16, kCount>(params, loader, first_stage, offsets, period, sums);
+      sum_over_k<Decoder, Tile, Scalar::kBf16, kCount>(loader, offsets, period, sums);
     } else {
-      sum_over_k<Decoder, Tile, Scalar::kFp16, kCount>(params, loader, first_stage, offsets, period, sums);
+      sum_over_k<Decoder, Tile, Scalar::kFp16, kCount>(loader, offsets, period, sums);
     }
     return true;
   };
@@ -118,8 +97,8 @@ FP8MOE_DEVICE void multiply_item(const LayerParams& params, const Work& work, co
 }
 
 // Adds the other parts of K to the first one's sums, in order. The stages are idle, and serve as the go-between.
-FP8MOE_DEVICE void join_parts(const Work& work, const WarpShare& share, float4* stages, Sums<Narrow>& sums) {
-  constexpr int kBlocks = kWarpBlocks / 2;  // two parts have at most half the rows each
+FP8MOE_DEVICE void join_parts(const Work& work, const WarpShare<Narrow>& share, float4* stages, Sums<Narrow>& sums) {
+  constexpr int kBlocks = Narrow::kWarpBlocks / 2;  // two parts have at most half the rows each
   const auto slot = [&](int part, int block, int fragment) {
     return stages + (block * kFragments + fragment) * kThreads + threadIdx.x + (part * kThreads >> work.log2_parts);
   };

@@ -18,7 +18,8 @@ struct ScheduleShape {
   bool splits_k;
 };
 
-// One token tile times up to kTileSlabs slabs. With fewer slabs, the warps share out K as well, in `parts`.
+// One token tile times some slabs. With fewer slabs than warps, the warps share out K as well, in parts. With more,
+// each warp takes neighbouring slabs in several rounds, through which the pipeline keeps running.
 struct alignas(16) Work {
   int gemm;  // kGemms when no work is left
   int expert;
@@ -26,89 +27,113 @@ struct alignas(16) Work {
   int rows;
   int token_tile;
   int first_slab;
+  int rounds;
   int log2_parts;
   int part_chunks;
-  int prerequisites;   // items of the first GEMM that write this token tile's input
-  int shares_weights;  // with other token tiles
-  int looks_ahead;     // so many items follow that taking the next one early cannot unbalance the CTAs
+  int prerequisites;  // items of the first GEMM that write this token tile's input
+  int looks_ahead;    // so many items follow that taking the next one early cannot unbalance the CTAs
 };
 
+// An item's `size` is the log2 of its slabs.
+template <class Tile>
 class Schedule {
  public:
   Schedule() = default;
 
-  FP8MOE_HOST_DEVICE Schedule(const ScheduleShape& shape, int tile_rows, int token_tiles, int most_rows)
-      : tile_rows_(tile_rows), ctas_(shape.ctas) {
-    // The parts share a stage's token rows.
-    const int part_rows = shape.splits_k ? std::max(most_rows, tile_rows / kWarps) : tile_rows;
+  FP8MOE_HOST_DEVICE Schedule(const ScheduleShape& shape, int token_tiles, int most_rows) {
+#pragma unroll
     for (int gemm = 0; gemm < kGemms; ++gemm) {
       const auto [slabs, chunks] = shape.gemms[gemm];
-      const auto column_tiles = [&](int log2_parts) { return ceil_div(slabs << log2_parts, kTileSlabs); };
-      int log2_parts = 0;
-      while (part_rows <= tile_rows >> (log2_parts + 1) && chunks >> (log2_parts + 1) >= kMinPartChunks &&
-             token_tiles * column_tiles(log2_parts) < kMinWaves * ctas_) {
-        ++log2_parts;
-      }
-      // Parts begin where blocks of 128 columns do.
-      const int part_chunks = log2_parts ? 2 * ((chunks + (2 << log2_parts) - 1) >> (log2_parts + 1)) : chunks;
-      phases_[gemm] = {log2_parts, part_chunks, column_tiles(log2_parts), token_tiles * column_tiles(log2_parts)};
+      const auto column_tiles = [&](int size) { return (slabs + (1 << size) - 1) >> size; };
+      const auto items = [&](int size) { return token_tiles * column_tiles(size); };
+      const auto length = [&](int size) { return chunks << size >> kLog2Warps; };
+      // The parts share a stage's token rows.
+      const auto can_halve = [&](int size) {
+        return size > kLog2Warps || (Tile::kSplitsK && shape.splits_k && size > 0 &&
+                                     most_rows <= Tile::kRows << (size - 1) >> kLog2Warps);
+      };
+      int size = kLog2Warps;
+      while (length(size + 1) <= kLongItem && items(size + 1) >= kRunWaves * shape.ctas && 1 << size < slabs) ++size;
+      while (can_halve(size) && length(size - 1) >= kShortItem && items(size) < kSplitWaves * shape.ctas) --size;
+      int tail_size = size;
+      while (gemm == kGemms - 1 && can_halve(tail_size) && length(tail_size - 1) >= kTailItem) --tail_size;
+      const int tail = std::min(items(size), shape.ctas / 2);
+      phases_[gemm] = {size, tail_size, column_tiles(size), items(size) - tail,
+                       items(size) - tail + (tail << (size - tail_size))};
     }
   }
 
-  FP8MOE_HOST_DEVICE Work work(int ticket, const Band* bands) const {
+  FP8MOE_HOST_DEVICE Work work(const ScheduleShape& shape, int ticket, const Band* bands) const {
     const bool is_second = ticket >= phases_[0].items;
     const Phase& phase = phases_[is_second];
+    const auto [slabs, chunks] = shape.gemms[is_second];
     const int item = is_second ? ticket - phases_[0].items : ticket;
     if (item >= phase.items) return {.gemm = kGemms};
 
-    const TilePair tiles = locate(bands, item, phase.column_tiles, tile_rows_);
+    // The last items are cut in pieces, so that the CTAs finish together.
+    const int in_tail = std::max(item - phase.whole_items, 0), log2_pieces = phase.size - phase.tail_size;
+    const int size = item < phase.whole_items ? phase.size : phase.tail_size;
+    const TilePair tiles = locate(bands, item - in_tail + (in_tail >> log2_pieces), phase.column_tiles, Tile::kRows);
+    const int first_slab = (tiles.column_tile << phase.size) + ((in_tail & ((1 << log2_pieces) - 1)) << size);
+    const int log2_parts = std::max(kLog2Warps - size, 0);
     return {.gemm = is_second,
             .expert = tiles.expert,
             .first_row = tiles.first_row,
             .rows = tiles.rows,
             .token_tile = tiles.token_tile,
-            .first_slab = tiles.column_tile * kTileSlabs >> phase.log2_parts,
-            .log2_parts = phase.log2_parts,
-            .part_chunks = phase.part_chunks,
+            .first_slab = first_slab,
+            .rounds = ceil_div(std::clamp(slabs - first_slab, 1, 1 << size), kWarps),
+            .log2_parts = log2_parts,
+            // Parts begin where blocks of 128 columns do.
+            .part_chunks = log2_parts ? 2 * ((chunks + (2 << log2_parts) - 1) >> (log2_parts + 1)) : chunks,
             .prerequisites = is_second ? phases_[0].column_tiles : 0,
-            .shares_weights = tiles.shares_weights,
-            .looks_ahead = phase.items - item > 3 * ctas_};
+            .looks_ahead = phase.whole_items - item > kAheadWaves * shape.ctas};
   }
 
  private:
-  static constexpr int kMinPartChunks = 4;
-  static constexpr int kMinWaves = 2;
+  // Lengths are in chunks for each warp, and waves in items for each CTA.
+  static constexpr int kLongItem = 32;
+  static constexpr int kShortItem = 4;
+  static constexpr int kTailItem = 6;
+  static constexpr int kRunWaves = 1;
+  static constexpr int kSplitWaves = 1;
+  static constexpr int kAheadWaves = 2;
 
   struct Phase {
-    int log2_parts;
-    int part_chunks;
+    int size;
+    int tail_size;
     int column_tiles;
+    int whole_items;
     int items;
   };
 
   Phase phases_[kGemms];
-  int tile_rows_;
-  int ctas_;
 };
 
-// What one warp does of an item.
+// What one warp does in a round of an item.
+template <class Tile>
 struct WarpShare {
-  int slab;  // the first, within the item
+  int slab;  // a wide tile's other one is `rounds` further on
   int part;
   int first_token;
   int tokens;
 
+  static FP8MOE_HOST_DEVICE int log2_parts(const Work& work) { return Tile::kSplitsK ? work.log2_parts : 0; }
+
+  // The slab whose blocks a warp copies.
+  static FP8MOE_HOST_DEVICE WarpShare loaded(const Work& work, int warp, int round) {
+    const int shift = log2_parts(work);
+    return {work.first_slab + (warp & ((kWarps >> shift) - 1)) * work.rounds + round, warp << shift >> kLog2Warps, 0,
+            work.rows};
+  }
+
   // Warps w and w + 4 share a tensor core. In a wide tile they get different halves of the tokens, and the four warps
   // of a half-empty tile get a tensor core each.
-  template <class Tile>
-  static FP8MOE_HOST_DEVICE WarpShare of(const Work& work, int warp) {
-    if constexpr (Tile::kWarpSlabs == 1) {
-      return {warp & ((kTileSlabs >> work.log2_parts) - 1), (warp << work.log2_parts) / kWarps, 0, work.rows};
-    } else {
-      const int half = std::min(round_up(work.rows, 2 * kTokenBlock) / 2, work.rows);
-      const bool is_second = (warp ^ warp / 4) & 1;
-      return {warp / 2 * 2, 0, is_second ? half : 0, is_second ? work.rows - half : half};
-    }
+  static FP8MOE_HOST_DEVICE WarpShare multiplied(const Work& work, int warp, int round) {
+    if constexpr (Tile::kWarpSlabs == 1) return loaded(work, warp, round);
+    const int half = std::min(round_up(work.rows, 2 * kTokenBlock) / 2, work.rows);
+    const bool is_second = (warp ^ warp / 4) & 1;
+    return {loaded(work, warp & ~1, round).slab, 0, is_second ? half : 0, is_second ? work.rows - half : half};
   }
 };
 

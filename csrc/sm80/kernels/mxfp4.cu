@@ -1,5 +1,5 @@
 #include "sm80/layer.cuh"
 
 namespace fp8moe::sm80 {
-template void launch_layer_kernel<Mxfp4>(const LayerParams&, bool, Stream);
+template void launch_layer_kernel<Mxfp4>(LayerParams, TileId, const Gpu&, Stream);
 }
