@@ -15,7 +15,7 @@ from fp8moe.problem import Options, experts_problem, weight_problem
 
 SHARED_BYTES = 163 * 1024
 FP8, FP8_BLOCKS, FP8_ROW_BLOCKS, MXFP8, NVFP4, MXFP4 = range(6)
-BLOCK_BYTES = [2048, 2064, 2304, 2112, 1152, 1088]
+BLOCK_BYTES = [2048, 2080, 2304, 2112, 1152, 1088]
 UNWRITTEN = -1.0
 
 

@@ -50,12 +50,13 @@ FP8MOE_DEVICE void copy_float(float* target, const float* source) {
 // With `zeros`, the source is not read and may be any address.
 template <bool kReadOnce>
 FP8MOE_DEVICE void copy_or_zero_if(bool condition, uint32_t target, const void* source, bool zeros) {
-#define FP8MOE_COPY(hint, policy, ...)                                                   \
-  asm volatile("{ .reg .pred p, z; setp.ne.u32 p, %2, 0; setp.ne.u32 z, %3, 0;"          \
-               "  @p cp.async.cg.shared.global" hint " [%0], [%1], 16, z" policy "; }"   \
-               :                                                                         \
-               : "r"(target), "l"(source), "r"(uint32_t{condition}), "r"(uint32_t{zeros})__VA_OPT__(, ) __VA_ARGS__ \
-               : "memory")
+#define FP8MOE_COPY(hint, policy, ...)                                                                     \
+  asm volatile(                                                                                            \
+      "{ .reg .pred p, z; setp.ne.u32 p, %2, 0; setp.ne.u32 z, %3, 0;"                                     \
+      "  @p cp.async.cg.shared.global" hint " [%0], [%1], 16, z" policy "; }"                              \
+      :                                                                                                    \
+      : "r"(target), "l"(source), "r"(uint32_t{condition}), "r"(uint32_t{zeros})__VA_OPT__(, ) __VA_ARGS__ \
+      : "memory")
   if constexpr (kReadOnce) {
     FP8MOE_COPY(".L2::cache_hint", ", %4", "l"(l2_policy(true)));
   } else {

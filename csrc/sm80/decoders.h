@@ -39,7 +39,7 @@ struct BlockFormat {
   static constexpr int kScaleGroups = kGroups;
   static constexpr int kGroupScaleBytes = kScaleSteps * kMembers * sizeof(Scale);
   static constexpr int kScaleBytes = kGroups * kGroupScaleBytes;
-  static constexpr int kBlockBytes = BlockCodes<Codes>::kBytes + kScaleBytes;
+  static constexpr int kBlockBytes = BlockCodes<Codes>::kBytes + (kScaleBytes + 31) / 32 * 32;  // whole sectors of L2
 
   static FP8MOE_HOST_DEVICE constexpr int group_offset(int group) {
     return BlockCodes<Codes>::kBytes + group % kGroups * kGroupScaleBytes;

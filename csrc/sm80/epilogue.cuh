@@ -9,29 +9,13 @@ namespace fp8moe::sm80 {
 template <class Decoder, class Tile>
 class Epilogue {
  public:
-  static FP8MOE_DEVICE void prefetch(const LayerParams& params, const Work& work, const WarpShare<Tile>& share) {
-    const Weights& weights = params.gemms[work.gemm].weights;
-#pragma unroll
-    for (int i = 0; i < kSlabs; ++i) {
-      const int64_t slab = table_slab(params, work, share.slab + i * work.rounds);
-      ptx::prefetch_to_l1(row_scales(weights, slab));
-      if (weights.bias) ptx::prefetch_to_l1(biases(weights, slab));
-    }
-  }
-
-  // Only starts loads, so that other work can go between this and `store`.
-  FP8MOE_DEVICE Epilogue(const LayerParams& params, const Work& work, const WarpShare<Tile>& share) {
-    const Weights& weights = params.gemms[work.gemm].weights;
-#pragma unroll
-    for (int i = 0; i < kSlabs; ++i) {
-      const int64_t slab = table_slab(params, work, share.slab + i * work.rounds);
-      scales_[i] = __ldg(row_scales(weights, slab));
-      biases_[i] = weights.bias ? __ldg(biases(weights, slab)) : float4{};
-    }
+  FP8MOE_DEVICE void before_sums(const LayerParams& params, const Work& work, const WarpShare<Tile>& share) {
+    load_tables<!kHoldsTables>(params, work, share);
   }
 
   FP8MOE_DEVICE void store(const LayerParams& params, const Work& work, const WarpShare<Tile>& share,
-                           Sums<Tile>& sums) const {
+                           Sums<Tile>& sums) {
+    if constexpr (!kHoldsTables) load_tables<false>(params, work, share);
     const Gemm& gemm = params.gemms[work.gemm];
     const int first_token = threadIdx.x % 4 * 2, first_row = work.first_row + share.first_token + first_token;
     const int tokens = share.tokens - first_token, rounds = work.rounds;
@@ -96,7 +80,24 @@ class Epilogue {
   static constexpr int kSlabs = Tile::kWarpSlabs;
   static constexpr int kValues = 2 * kSlabs * kFragments;
   static constexpr bool kHasExponents = Decoder::kScaling == Scaling::kExponent;
+  static constexpr bool kHoldsTables = !std::is_same_v<Tile, Medium>;  // which has no registers to spare
   using RowScales = std::conditional_t<kHasExponents, uchar4, float4>;
+
+  template <bool kOnlyPrefetch>
+  FP8MOE_DEVICE void load_tables(const LayerParams& params, const Work& work, const WarpShare<Tile>& share) {
+    const Weights& weights = params.gemms[work.gemm].weights;
+#pragma unroll
+    for (int i = 0; i < kSlabs; ++i) {
+      const int64_t slab = table_slab(params, work, share.slab + i * work.rounds);
+      if constexpr (kOnlyPrefetch) {
+        ptx::prefetch_to_l1(row_scales(weights, slab));
+        if (weights.bias) ptx::prefetch_to_l1(biases(weights, slab));
+      } else {
+        scales_[i] = __ldg(row_scales(weights, slab));
+        biases_[i] = weights.bias ? __ldg(biases(weights, slab)) : float4{};
+      }
+    }
+  }
 
   // A slab past the matrix's last reads that one's tables. Its results are not stored.
   static FP8MOE_DEVICE int64_t table_slab(const LayerParams& params, const Work& work, int slab) {
@@ -113,7 +114,8 @@ class Epilogue {
     return reinterpret_cast<const float4*>(weights.bias) + slab * kRowGroups + threadIdx.x / 4 % kRowGroups;
   }
 
-  static FP8MOE_DEVICE void weigh_tokens(const float* weights, int first_row, int tokens, float gain, Sums<Tile>& sums) {
+  static FP8MOE_DEVICE void weigh_tokens(const float* weights, int first_row, int tokens, float gain,
+                                         Sums<Tile>& sums) {
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kWarpBlocks; ++i) {
       const int token = i / 2 * kTokenBlock + i % 2;

@@ -40,8 +40,9 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
     if (!is_fetched) fetch(work);
     if (work.gemm == kGemms) return;
     if (!is_started) loader.start(params, work);
-    if (work.looks_ahead) ticket = ptx::take_ticket_if(is_leader, tickets);
-    loader.wait_for_first_chunk();
+    const auto looks_ahead = [&] { return Tile::kCtasPerSm == 1 && work.looks_ahead; };
+    if (looks_ahead()) ticket = ptx::take_ticket_if(is_leader, tickets);
+    loader.wait();
 
     for (int round = 0; round < work.rounds; ++round) {
       const auto own_share = [&] {
@@ -49,20 +50,20 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
         if (share.slab >= params.schedule.gemms[work.gemm].slabs) share.tokens = 0;
         return share;
       };
-      Epilogue<Decoder, Tile>::prefetch(params, work, own_share());
+      Epilogue<Decoder, Tile> epilogue;
+      epilogue.before_sums(params, work, own_share());
       Sums<Tile> sums = {};
       multiply_round(params, work, own_share(), loader, sums, typename Tile::BlockCounts{});
       const bool is_last = round == work.rounds - 1;
-      if (is_last && !work.looks_ahead) ticket = ptx::take_ticket_if(is_leader, tickets);
+      if (is_last && !looks_ahead()) ticket = ptx::take_ticket_if(is_leader, tickets);
 
       const WarpShare<Tile> share = own_share();
-      const Epilogue<Decoder, Tile> epilogue(params, work, share);
       if constexpr (Tile::kSplitsK) {
         if (work.log2_parts > 0) join_parts(work, share, reinterpret_cast<float4*>(header + 1), sums);
       }
       if constexpr (Tile::kCtasPerSm == 1) {
         // No other CTA hides the next item's first loads, so this one's epilogue must, unless they might wait for it.
-        is_fetched = is_last && work.looks_ahead;
+        is_fetched = is_last && looks_ahead();
         if (is_fetched) fetch(next);
         is_started = is_fetched && next.gemm == work.gemm;
         if (is_started) loader.start(params, next);

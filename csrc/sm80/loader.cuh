@@ -25,7 +25,8 @@ class Loader {
  public:
   FP8MOE_DEVICE explicit Loader(uint32_t first_stage) : first_stage_(first_stage) {}
 
-  // Asks for a chunk in every stage. The weights go first, as they wait for no other CTA.
+  // Asks for a chunk in every stage but one. Weights wait for no other CTA, so some go first. With more, the first
+  // tokens would queue behind them.
   FP8MOE_DEVICE void start(const LayerParams& params, const Work& work) {
     round_chunks_ = work.part_chunks;
     item_chunks_ = work.part_chunks * work.rounds;
@@ -33,7 +34,7 @@ class Loader {
     find_rows(params, work, sources);
     find_weights(params, work);
 #pragma unroll
-    for (int chunk = 0; chunk < kStages; ++chunk) copy_weights(chunk, first_stage_ + chunk * kStageBytes);
+    for (int chunk = 0; chunk < kLeadStages; ++chunk) copy_weights(chunk, first_stage_ + chunk * kStageBytes);
 
     if (work.prerequisites > 0) {
       const int* ready = params.plan.counters + kReadyCounters + work.token_tile;
@@ -42,29 +43,29 @@ class Loader {
     }
     find_tokens(params, work, sources);
 #pragma unroll
-    for (int chunk = 0; chunk < kStages; ++chunk) {
+    for (int chunk = 0; chunk < kStages - 1; ++chunk) {
+      if (chunk >= kLeadStages) copy_weights(chunk, first_stage_ + chunk * kStageBytes);
       copy_tokens(chunk, first_stage_ + chunk * kStageBytes);
       ptx::commit_copies();
     }
     stage_ = first_stage_;
-    next_chunk_ = kStages;
+    next_chunk_ = kStages - 1;
   }
 
-  FP8MOE_DEVICE void wait_for_first_chunk() const {
-    ptx::wait_for_copies<kStages - 1>();
-    CtaBarrier::sync();
-  }
-
-  // Moves on to the next stage, and returns the one that every warp has now left.
-  FP8MOE_DEVICE uint32_t wait_for_next_chunk() {
+  // Until the oldest chunk in flight has landed, and every warp has read the one before.
+  static FP8MOE_DEVICE void wait() {
     ptx::wait_for_copies<kStages - 2>();
     CtaBarrier::sync();
-    const uint32_t freed = stage_;
-    stage_ = freed == first_stage_ + (kStages - 1) * kStageBytes ? first_stage_ : freed + kStageBytes;
-    return freed;
   }
 
-  FP8MOE_DEVICE void refill(uint32_t freed) {
+  FP8MOE_DEVICE void advance() {
+    wait();
+    stage_ = stage_ == first_stage_ + kLastOffset ? first_stage_ : stage_ + kStageBytes;
+  }
+
+  // Asks for the next chunk, in the stage before the current one.
+  FP8MOE_DEVICE void refill() {
+    const uint32_t freed = stage_ == first_stage_ ? first_stage_ + kLastOffset : stage_ - kStageBytes;
     copy_weights(next_chunk_, freed);
     copy_tokens(next_chunk_++, freed);
     ptx::commit_copies();
@@ -75,10 +76,12 @@ class Loader {
 
  private:
   static constexpr int kStages = Ring<Decoder, Tile>::kStages;
+  static constexpr int kLeadStages = 2;
   static constexpr int kStageBytes = Ring<Decoder, Tile>::kStageBytes;
+  static constexpr int kLastOffset = (kStages - 1) * kStageBytes;
   static constexpr int kPassRows = kThreads / kRowVectors;
   static constexpr int kPasses = Tile::kRows / kPassRows;
-  static_assert(kPasses == 1 || !Tile::kSplitsK);
+  static_assert(kStages > kLeadStages && (kPasses == 1 || !Tile::kSplitsK));
 
   // A stage's token rows are divided evenly between the parts of K, so a warp copies rows of its own part.
   FP8MOE_DEVICE void find_rows(const LayerParams& params, const Work& work, uint32_t (&sources)[kPasses]) {
@@ -122,9 +125,9 @@ class Loader {
 #pragma unroll
     for (int offset = 0; offset < Decoder::kBlockBytes; offset += kWarpVectorBytes) {
       const bool is_inside = offset + kWarpVectorBytes <= Decoder::kBlockBytes || in_block < Decoder::kScaleBytes;
-      // Only under a wide tile do several token tiles usually share the weights.
-      ptx::copy_or_zero_if<Tile::kWarpSlabs == 1>(chunk < item_chunks_ && is_inside, target + offset, source + offset,
-                                                  chunk >= weight_chunks_);
+      // With larger tiles, several often share the weights.
+      ptx::copy_or_zero_if<std::is_same_v<Tile, Narrow>>(chunk < item_chunks_ && is_inside, target + offset,
+                                                         source + offset, chunk >= weight_chunks_);
     }
   }
 

@@ -48,8 +48,8 @@ class SumUnits {
   float units_[kCount];
 };
 
-// Operands are read a step ahead. So a chunk's one barrier comes before its last step, where it both frees the stage
-// and shows the next, and MMAs follow it at once.
+// Operands are read a step ahead, so a chunk's one barrier comes before its last step. The copies come a step after it:
+// ptxas would sink them below the last MMA, where the tensor core waits for them.
 template <class Decoder, class Tile, Scalar kType, int kBlocks>
 FP8MOE_DEVICE void sum_over_k(Loader<Decoder, Tile>& loader, const StageOffsets& offsets, int scale_period,
                               Sums<Tile>& sums) {
@@ -67,10 +67,9 @@ FP8MOE_DEVICE void sum_over_k(Loader<Decoder, Tile>& loader, const StageOffsets&
         if (step % 2 == 0 && ((2 * chunk + step / 2) & (scale_period - 1)) == 0)
           units.change(operands.slabs, step, sums);
       }
-      const bool is_last = step == kSteps - 1;
-      const uint32_t freed = is_last ? loader.wait_for_next_chunk() : 0;
+      if (step == kSteps - 1) loader.advance();
       if (kBlocks > 0) next.load(loader.stage(), offsets, (step + 1) % kSteps);
-      if (is_last) loader.refill(freed);
+      if (step == 0) loader.refill();
       if constexpr (kBlocks > 0) operands.template multiply<kType>(step, sums);
     }
   } while (++chunk < loader.round_chunks());
@@ -80,7 +79,8 @@ FP8MOE_DEVICE void sum_over_k(Loader<Decoder, Tile>& loader, const StageOffsets&
 // Each warp takes the smallest tile that holds its tokens. One with none only loads.
 template <class Decoder, class Tile, int... kBlocks>
 FP8MOE_DEVICE void multiply_round(const LayerParams& params, const Work& work, const WarpShare<Tile>& share,
-                                  Loader<Decoder, Tile>& loader, Sums<Tile>& sums, std::integer_sequence<int, kBlocks...>) {
+                                  Loader<Decoder, Tile>& loader, Sums<Tile>& sums,
+                                  std::integer_sequence<int, kBlocks...>) {
   const Gemm& gemm = params.gemms[work.gemm];
   const StageOffsets offsets = StageOffsets::of<Decoder>(work, share);
   const int period = gemm.weights.scale_period;

@@ -8,7 +8,7 @@ namespace fp8moe::sm80 {
 namespace {
 
 constexpr int kPrefetchBlocks = 96;
-constexpr int kPrefetchBytes = 128 << 10;  // by each
+constexpr int kPrefetchBytes = 64 << 10;  // by each
 constexpr int kLineBytes = 128;
 
 struct PlanSideJob {

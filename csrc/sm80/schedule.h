@@ -49,12 +49,12 @@ class Schedule {
       const auto length = [&](int size) { return chunks << size >> kLog2Warps; };
       // The parts share a stage's token rows.
       const auto can_halve = [&](int size) {
-        return size > kLog2Warps || (Tile::kSplitsK && shape.splits_k && size > 0 &&
-                                     most_rows <= Tile::kRows << (size - 1) >> kLog2Warps);
+        return size > kLog2Warps ||
+               (Tile::kSplitsK && shape.splits_k && size > 0 && most_rows <= Tile::kRows << (size - 1) >> kLog2Warps);
       };
       int size = kLog2Warps;
       while (length(size + 1) <= kLongItem && items(size + 1) >= kRunWaves * shape.ctas && 1 << size < slabs) ++size;
-      while (can_halve(size) && length(size - 1) >= kShortItem && items(size) < kSplitWaves * shape.ctas) --size;
+      while (can_halve(size) && length(size - 1) >= kShortItem && 100 * items(size) < kBusyPercent * shape.ctas) --size;
       int tail_size = size;
       while (gemm == kGemms - 1 && can_halve(tail_size) && length(tail_size - 1) >= kTailItem) --tail_size;
       const int tail = std::min(items(size), shape.ctas / 2);
@@ -73,7 +73,8 @@ class Schedule {
     // The last items are cut in pieces, so that the CTAs finish together.
     const int in_tail = std::max(item - phase.whole_items, 0), log2_pieces = phase.size - phase.tail_size;
     const int size = item < phase.whole_items ? phase.size : phase.tail_size;
-    const TilePair tiles = locate(bands, item - in_tail + (in_tail >> log2_pieces), phase.column_tiles, Tile::kRows);
+    const TilePair tiles = locate(bands, item - in_tail + (in_tail >> log2_pieces), phase.column_tiles, Tile::kRows,
+                                  Tile::kWarpSlabs * kTokenBlock);
     const int first_slab = (tiles.column_tile << phase.size) + ((in_tail & ((1 << log2_pieces) - 1)) << size);
     const int log2_parts = std::max(kLog2Warps - size, 0);
     return {.gemm = is_second,
@@ -96,8 +97,8 @@ class Schedule {
   static constexpr int kShortItem = 4;
   static constexpr int kTailItem = 6;
   static constexpr int kRunWaves = 1;
-  static constexpr int kSplitWaves = 1;
   static constexpr int kAheadWaves = 2;
+  static constexpr int kBusyPercent = 70;  // with this many CTAs at work, a second wave costs more than idle ones do
 
   struct Phase {
     int size;

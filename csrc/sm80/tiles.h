@@ -54,7 +54,8 @@ struct Ring {
   static constexpr int kBudget =
       Tile::kCtasPerSm == 1 ? kSmallSharedBytes : (kA100SharedBytes - kReservedSharedBytes) / Tile::kCtasPerSm;
   static constexpr int kStageBytes = kWarps * Decoder::kBlockBytes + Tile::kRows * kTokenRowBytes;
-  static constexpr int kStages = (kBudget - kHeaderBytes) / kStageBytes;
+  // An SM cannot keep more in flight, so further stages would only delay the first MMA.
+  static constexpr int kStages = std::min((kBudget - kHeaderBytes) / kStageBytes, 5);
   static constexpr int kSharedBytes = kHeaderBytes + kStages * kStageBytes;
 };
 
@@ -81,10 +82,14 @@ constexpr int resident_ctas(const Gpu& gpu) {
 
 // `mean_rows` is what an expert can expect, and `most_rows` what it has at most if no token repeats an id.
 inline TileId choose_tile(const Gpu& gpu, DecoderId decoder, float mean_rows, int64_t most_rows, bool allows_wide) {
-  const float weight_bytes = float(block_bytes(decoder)) / (kSlabRows * kChunk);
-  const float rows_at_ridge = gpu.ridge * weight_bytes / 2;
-  if (most_rows <= Narrow::kRows || mean_rows <= 20) return TileId::kNarrow;
-  return allows_wide && mean_rows > std::clamp(rows_at_ridge / 2, 48.0f, 64.0f) ? TileId::kWide : TileId::kMedium;
+  if (most_rows <= Narrow::kRows || mean_rows <= Narrow::kRows * 3 / 4) return TileId::kNarrow;
+  return with_decoder(decoder, [&]<class Decoder>(Decoder) {
+    // The wide tile halves the weights' traffic from L2, which 4-bit weights do not need if two medium CTAs fit.
+    const bool gains = Decoder::Codes::kBits == 8 || resident_ctas<Decoder, Medium>(gpu) == gpu.multiprocessors;
+    const float rows_at_ridge = gpu.ridge * Decoder::kBlockBytes / (2 * kSlabRows * kChunk);
+    const bool is_compute_bound = mean_rows > std::clamp<float>(rows_at_ridge, Medium::kRows, Wide::kRows);
+    return allows_wide && gains && is_compute_bound ? TileId::kWide : TileId::kMedium;
+  });
 }
 
 }  // namespace fp8moe::sm80

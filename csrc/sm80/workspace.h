@@ -8,8 +8,7 @@ namespace fp8moe::sm80 {
 
 class Workspace : public CommonWorkspace {
  public:
-  Workspace(const CallShape& shape, void* base)
-      : CommonWorkspace(shape, base, Narrow::kRows, kReadyCounters) {
+  Workspace(const CallShape& shape, void* base) : CommonWorkspace(shape, base, Narrow::kRows, kReadyCounters) {
     plan.most_rows = take<int>(1);
     input = take_bf16(shape.converts_input ? shape.tokens : 0, round_up(shape.input_width, kLaneValues));
     // bf16 whatever the tokens are, since a product of gate and up can leave fp16's range. A gated slab fills 16

@@ -84,7 +84,7 @@ class Schedule {
 
     const uint32_t tile = item / phase.splits;
     const int split = item - tile * phase.splits;
-    const TilePair tiles = locate(bands, tile, phase.shape.column_tiles, tile_rows_);
+    const TilePair tiles = locate(bands, tile, phase.shape.column_tiles, tile_rows_, tile_rows_);
     return {.gemm = is_second,
             .expert = tiles.expert,
             .first_row = tiles.first_row,

@@ -22,7 +22,7 @@ class Decoder(NamedTuple):
 
 
 FP8 = Decoder("fp8", 2048, ("fp8_tensor", "fp8_channel"))
-FP8_BLOCKS = Decoder("fp8_blocks", 2048 + 16, (*FP8.formats, "fp8_block"))
+FP8_BLOCKS = Decoder("fp8_blocks", 2048 + 32, (*FP8.formats, "fp8_block"))
 FP8_ROW_BLOCKS = Decoder("fp8_row_blocks", 2048 + 256, (*FP8_BLOCKS.formats, "fp8_group"))
 MXFP8 = Decoder("mxfp8", 2048 + 64, ("mxfp8",))
 NVFP4 = Decoder("nvfp4", 1024 + 128, ("nvfp4",))
