@@ -38,13 +38,15 @@ struct PackedSlab {
   static constexpr int kVectorSteps = kSteps / BlockCodes<Codes>::kVectors;
 
   uint32_t words[kGroupRows];
-  uint32_t scales[std::max(Decoder::kGroupScaleBytes / 4, 1)];
+  uint32_t scales[Decoder::kScaling == Scaling::kFloat ? Decoder::kScaleMembers : std::max(Decoder::kScaleSteps, 1)];
 
   // Keeps what this step shares with the one before.
   FP8MOE_DEVICE void load(uint32_t block, const StageOffsets& offsets, int step) {
     if (step % kVectorSteps == 0)
       ptx::load_shared(block + offsets.codes + step / kVectorSteps * kWarpVectorBytes, words);
-    if constexpr (Decoder::kScaleBytes > 0) {
+    if constexpr (Decoder::kScaling == Scaling::kFloat) {
+      if (step % 2 == 0) ptx::load_shared(block + offsets.scales + step / 2 * sizeof(scales), scales);
+    } else if constexpr (Decoder::kScaleBytes > 0) {
       if (step == 0) ptx::load_shared(block + offsets.scales, scales);
     }
   }
@@ -61,10 +63,6 @@ struct PackedSlab {
       weights[i] = kType == Scalar::kBf16 ? Codes::pair(word, index) : fp16_pair<Codes>(word, index);
       if (kHasByteScales || kType == Scalar::kBf16) weights[i] = multiply_pair<kType>(weights[i], factors, i % 2);
     }
-  }
-
-  FP8MOE_DEVICE float float_scale(int step, int member) const {
-    return __uint_as_float(scales[step * kStep / Decoder::kScaleColumns * Decoder::kScaleMembers + member]);
   }
 };
 

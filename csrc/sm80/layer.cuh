@@ -21,7 +21,6 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
   Header<Tile>* const header = reinterpret_cast<Header<Tile>*>(memory);
   const Plan& plan = params.plan;
   const bool is_leader = threadIdx.x == 0;
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   int* const tickets = plan.counters + kTicketCounters + (params.schedule.gemms[0].slabs == 0);
 
   int ticket = ptx::take_ticket_if(is_leader, tickets);
@@ -44,8 +43,9 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
     if (looks_ahead()) ticket = ptx::take_ticket_if(is_leader, tickets);
     loader.wait();
 
-    for (int round = 0; round < work.rounds; ++round) {
+    for (int round = 0;; ++round) {
       const auto own_share = [&] {
+        const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so the compiler knows that the lanes agree
         WarpShare<Tile> share = WarpShare<Tile>::multiplied(work, warp, round);
         if (share.slab >= params.schedule.gemms[work.gemm].slabs) share.tokens = 0;
         return share;
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
       Sums<Tile> sums = {};
       multiply_round(params, work, own_share(), loader, sums, typename Tile::BlockCounts{});
       const bool is_last = round == work.rounds - 1;
-      if (is_last && !looks_ahead()) ticket = ptx::take_ticket_if(is_leader, tickets);
+      if (!looks_ahead()) ticket = ptx::take_ticket_if(is_leader && is_last, tickets);
 
       const WarpShare<Tile> share = own_share();
       if constexpr (Tile::kSplitsK) {
@@ -69,6 +69,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
         if (is_started) loader.start(params, next);
       }
       if (share.part == 0) epilogue.store(params, work, share, sums);
+      if (is_last) break;
     }
     if (work.gemm == 0) {
       CtaBarrier::sync();

@@ -16,11 +16,11 @@ class SumUnits {
   }
 
   // Where the scale is zero, so are the codes.
-  FP8MOE_DEVICE void change(const PackedSlab<Decoder> (&slabs)[Tile::kWarpSlabs], int step, Sums<Tile>& sums) {
+  FP8MOE_DEVICE void change(const PackedSlab<Decoder> (&slabs)[Tile::kWarpSlabs], Sums<Tile>& sums) {
     float ratios[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float scale = slabs[i / kMembers].float_scale(step, i % kMembers);
+      const float scale = __uint_as_float(slabs[i / kMembers].scales[i % kMembers]);
       const float unit = scale > 0.0f ? scale : units_[i];
       ratios[i] = units_[i] * ptx::reciprocal(unit);
       units_[i] = unit;
@@ -65,7 +65,7 @@ FP8MOE_DEVICE void sum_over_k(Loader<Decoder, Tile>& loader, const StageOffsets&
       const auto operands = next;
       if constexpr (Decoder::kScaling == Scaling::kFloat && kBlocks > 0) {
         if (step % 2 == 0 && ((2 * chunk + step / 2) & (scale_period - 1)) == 0)
-          units.change(operands.slabs, step, sums);
+          units.change(operands.slabs, sums);
       }
       if (step == kSteps - 1) loader.advance();
       if (kBlocks > 0) next.load(loader.stage(), offsets, (step + 1) % kSteps);
