@@ -1,35 +1,78 @@
-"""Forces every tile of sm80's kernels, for each decoder and both 16-bit types.
+"""Forces every path through sm80's kernels, for each decoder and both 16-bit types.
 
-The host picks a kernel by the mean rows of an expert, and each item then takes the smallest tile that holds its rows,
-in steps of 8. The means here lie well inside each range, so that tuning does not move a case to another kernel.
+The host picks a tile by the mean rows of an expert, dropped ids included, and each warp then takes the fewest blocks of
+8 tokens that hold its rows. native/test_sm80_paths.py checks that the cases here reach the paths they are named for.
 """
+
+from typing import NamedTuple
 
 import pytest
 import torch
 
 import fp8moe
-from calls import EACH_KERNEL, check_fused, check_gemm, check_masked
+import oracle
+from calls import EACH_KERNEL, check_fused, check_gemm, check_masked, check_series, shuffled_ids
 from cases import DECODERS, HALF_DTYPES, SM80, int32, random_batch, random_layer, random_tokens, random_weight
 from oracle import assert_same_bits
 
-# Each side of every multiple of 8.
+
+class Case(NamedTuple):
+    """Calls of one layer, each given as the rows of every expert."""
+
+    hidden: int
+    intermediate: int
+    calls: list[list[int]]
+
+
+# Mean rows of an expert that lie well inside each tile's range. 4-bit weights get the wide tile only with 99 KB, and
+# fp8_group never does.
+MEANS = {"narrow": 0, "medium": 40, "wide": 100}
+LONG_K = 2136  # 33 chunks and a part, which no split divides evenly
+
+# Each side of every multiple of 8. An expert whose last tile would be half empty has its last two evened.
 EDGES = [1, *(rows + extra for rows in range(8, 137, 8) for extra in (0, 1))]
 # Each pair holds about 145 rows, so empty experts beside it set the mean.
 PAIRS = list(zip(EDGES[:18], EDGES[:-19:-1], strict=True))
-KERNELS = {
-    "narrow32": [[0, few, *[0] * 29, many] for few, many in PAIRS],
-    "narrow64": [[many, 0, 0, few, 0] for few, many in PAIRS],
-    "wide": [[*EDGES[:20], 36 * 140 - sum(EDGES), *EDGES[20:]]],
+BLOCK_COUNTS = {
+    "narrow": Case(136, 40, [[0, few, *[0] * 29, many] for few, many in PAIRS]),
+    "medium": Case(136, 40, [[many, 0, few] for few, many in PAIRS]),
+    "wide": Case(136, 40, [[*EDGES[:20], 1300, 192, 193, *EDGES[20:]]]),
 }
 # Each side of the row counts at which warps split K 8, 4 and 2 ways, with the rows on one expert and on several.
 FEW_ROWS = [
-    *([0, 0, rows, 0] for rows in (1, 4, 5, 8, 9, 16, 17, 32, 33)),
-    *([rows - 3, 1, 0, 2] for rows in (4, 8, 16, 32)),
-    *([rows, 1, rows - 1, rows] for rows in (4, 8, 16, 32)),
+    *([0, 0, rows, 0] for rows in (1, 4, 5, 8, 9, 16, 17)),
+    *([rows - 3, 1, 0, 2] for rows in (4, 8, 16)),
+    *([rows, 1, rows - 1, rows] for rows in (4, 8, 16, 17)),
 ]
-# The same under 64-row tiles. Slots for a fifth expert, which the layer lacks, raise the mean and add no rows.
-FEW_ROWS_OF_MANY_SLOTS = [[rows, 1, 0, rows - 1, 120 - 2 * rows] for rows in (8, 9, 16, 17, 32, 33)]
-LONG_K = 2136  # 33 chunks and a part, which no split divides evenly
+SPLITS = {"first": Case(LONG_K, 40, FEW_ROWS), "second": Case(72, LONG_K, FEW_ROWS)}
+# Dropped ids make the host pick a large tile for these.
+SPARSE = Case(584, 40, [[0, 0, 0, 0], [0, 1, 0, 0], [8, 1, 0, 7], [9, 0, 17, 16], [33, 1, 0, 65]])
+# An item has several rounds if K is short and there are still items for every CTA. The last items are ragged.
+ROUNDS = {
+    "long": Case(2390, 24, [[1, 9, 3, 20] * 34]),
+    "tail": Case(1096, 424, [[1, 16, 3, 7] * 23]),
+    "split-tail": Case(584, 776, [[1, 16, 3, 7] * 34]),
+    "look-ahead": Case(840, 40, [[1, 70, 3, 150] * 68]),
+}
+ROUNDS_ON_TILES = [
+    *((name, tile) for name in ("long", "tail") for tile in MEANS),
+    ("split-tail", "narrow"),
+    ("look-ahead", "wide"),
+]
+# For racecheck, with 99 KB: every decoder then has its wide tile, and there are fewer CTAs to keep busy.
+SHORT_CALLS = {
+    "narrow": ("narrow", Case(584, 40, [[0, 33, 0, 0, 2, 0, 0, 0]])),
+    "medium": ("medium", Case(584, 40, [[70, 0, 9]])),
+    "wide": ("wide", Case(584, 40, [[150, 20]])),
+    "split8": ("narrow", Case(LONG_K, 40, [[0, 3, 0, 1]])),
+    "split4": ("narrow", Case(LONG_K, 40, [[0, 7, 0, 1]])),
+    "split2": ("narrow", Case(LONG_K, 40, [[0, 15, 0, 1]])),
+}
+SHORT_RUNS = {
+    "narrow": ("nvfp4", Case(296, 24, [[1, 9, 3, 2] * 36])),
+    "medium": ("mxfp4", Case(296, 24, [[1, 9, 3, 2] * 36])),
+    "wide": ("fp8_block", Case(264, 24, [[1, 9, 3, 2] * 85])),
+}
 
 
 @pytest.fixture
@@ -49,18 +92,37 @@ def layer_for(decoder, experts, hidden, intermediate, **options):
     return random_layer(experts, hidden, intermediate, decoder, pair=True, **options)
 
 
+def dropped_ids(tile, counts):
+    """How many raise the mean enough for this tile."""
+    return max(MEANS[tile] * len(counts) - sum(counts), 0)
+
+
+def check_on_tile(tile, decoder, case, device="cpu"):
+    layer = layer_for(decoder, len(case.calls[0]), case.hidden, case.intermediate, biases=("w13", "w2"), device=device)
+    experts = SM80.prepare(layer)
+    calls = [[dropped_ids(tile, counts), *counts] for counts in case.calls]
+    ids = torch.cat([shuffled_ids(counts) for counts in calls]) - 1
+    x, weights, _ = random_batch(layer, len(ids), 1, device=device)
+    expected = oracle.fused_moe(x, layer, weights, ids)
+
+    def run(_, x, weights, ids):
+        return fp8moe.fused_moe(x, experts, weights, ids)
+
+    check_series(calls, run, SM80.put((x, weights, ids)), expected, SM80.layer_bound)
+
+
 @pytest.mark.sm80
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("tile", BLOCK_COUNTS)
 @pytest.mark.parametrize("decoder", DECODERS)
-def test_every_token_tile(shared_kb, decoder, kernel):
-    calls = KERNELS[kernel]
-    check_fused(SM80, layer_for(decoder, len(calls[0]), 136, 40, biases=("w13", "w2")), calls)
-    check_gemm(SM80, random_weight(len(calls[0]), 72, 136, decoder), calls)
+def test_every_block_count_and_evened_tiles(shared_kb, decoder, tile):
+    case = BLOCK_COUNTS[tile]
+    check_on_tile(tile, decoder, case)
+    check_gemm(SM80, random_weight(len(case.calls[0]), 72, case.hidden, decoder), case.calls)
 
 
 @pytest.mark.sm80
 @pytest.mark.parametrize("decoder", DECODERS)
-def test_every_token_tile_when_masked(shared_kb, decoder):
+def test_every_block_count_when_masked(shared_kb, decoder):
     calls = [EDGES[first : first + 3] for first in range(0, len(EDGES) - 2, 2)]
     check_masked(SM80, layer_for(decoder, 3, 136, 40), calls)
 
@@ -68,7 +130,7 @@ def test_every_token_tile_when_masked(shared_kb, decoder):
 @pytest.mark.parametrize("decoder", DECODERS)
 @pytest.mark.parametrize(("n", "k"), [(257, 64), (320, 2), (339, 128), (384, 178), (391, 250), (448, 392), (479, 650)])
 def test_slabs_and_chunks_of_a_gemm(target, n, k, decoder):
-    """A CTA takes 8 slabs of 32 rows, and 1 to 7 are left over. K is shorter and longer than the pipeline."""
+    """An item has 8 slabs of 32 rows, and 1 to 7 are left over. K is shorter and longer than the pipeline."""
     check_gemm(target, random_weight(4, n, k, decoder), EACH_KERNEL)
 
 
@@ -90,18 +152,34 @@ def test_splitting_k_in_a_gemm(target, k, decoder):
 
 @pytest.mark.sm80
 @pytest.mark.parametrize("decoder", DECODERS)
-@pytest.mark.parametrize(("hidden", "intermediate"), [(LONG_K, 40), (72, LONG_K)])
-def test_splitting_k_in_a_layer(hidden, intermediate, decoder):
-    layer = layer_for(decoder, 4, hidden, intermediate, biases=("w13", "w2"))
-    check_fused(SM80, layer, FEW_ROWS + FEW_ROWS_OF_MANY_SLOTS)
-    check_masked(SM80, layer, FEW_ROWS[-4:])
+@pytest.mark.parametrize("gemm", SPLITS)
+def test_splitting_k_in_a_layer(gemm, decoder):
+    case = SPLITS[gemm]
+    check_on_tile("narrow", decoder, case)
+    check_masked(SM80, layer_for(decoder, 4, case.hidden, case.intermediate, biases=("w13", "w2")), case.calls[-4:])
+
+
+@pytest.mark.sm80
+@pytest.mark.parametrize("tile", ["medium", "wide"])
+@pytest.mark.parametrize("decoder", DECODERS)
+def test_few_rows_among_many_dropped_ids(shared_kb, decoder, tile):
+    check_on_tile(tile, decoder, SPARSE)
+
+
+@pytest.mark.sm80
+@pytest.mark.parametrize(("name", "tile"), ROUNDS_ON_TILES)
+@pytest.mark.parametrize("decoder", DECODERS)
+def test_rounds_and_tails(decoder, name, tile, limit_shared_memory):
+    if tile == "wide":
+        limit_shared_memory(99)
+    check_on_tile(tile, decoder, ROUNDS[name], SM80.device)
 
 
 @pytest.mark.sm80
 @pytest.mark.large
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_many_items_for_each_cta(decoder):
-    """The pipeline runs on from one item into the next, whose tile differs."""
+    """A CTA's items differ in their rows, and so in their length."""
     layer = layer_for(decoder, 112, 2600, 1400, device=SM80.device)
     check_fused(SM80, layer, [torch.randint(2 * mean + 1, (112,)).tolist() for mean in (1, 5, 30, 200)])
 
@@ -109,7 +187,7 @@ def test_many_items_for_each_cta(decoder):
 @pytest.mark.sm80
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 @pytest.mark.parametrize("decoder", DECODERS)
-def test_batch_invariance_across_tiles_and_kernels(decoder, dtype, limit_shared_memory):
+def test_batch_invariance_across_tiles_and_block_counts(decoder, dtype, limit_shared_memory):
     layer = layer_for(decoder, 8, 1096, 1032, biases=("w13", "w2"), device=SM80.device)
     x, weights, _ = random_batch(layer, 8 * 140, 1, dtype=dtype, device=SM80.device)
     ids = torch.full(weights.shape, 5, device=SM80.device)
@@ -119,7 +197,7 @@ def test_batch_invariance_across_tiles_and_kernels(decoder, dtype, limit_shared_
 
     limit_shared_memory(99)
     for name, prepared in {"all": experts, "99 KB": SM80.prepare(layer, batch_invariant=True)}.items():
-        # The host counts slots that name no expert too, so they choose the kernel while `rows` chooses the tile.
+        # The host counts slots that name no expert too, so they choose the tile while `rows` chooses the blocks.
         for tokens in (1, 4, 8, 16, 32, 8 * 30, 8 * 140):
             for rows in (rows for rows in EDGES if rows <= tokens):
                 some = ids[:tokens].clone()
@@ -141,26 +219,16 @@ def test_batch_invariance_when_masked(target, decoder):
 @pytest.mark.sm80
 @pytest.mark.racecheck
 @pytest.mark.parametrize("decoder", DECODERS)
-@pytest.mark.parametrize(
-    ("hidden", "counts"),
-    [
-        pytest.param(584, [0, 33, 0, 0, 2, 0, 0, 0], id="narrow32"),
-        pytest.param(584, [70, 0, 9], id="narrow64"),
-        pytest.param(584, [250, 20], id="wide"),
-        pytest.param(LONG_K, [0, 3, 0, 1], id="split8"),
-        pytest.param(LONG_K, [0, 7, 0, 1], id="split4"),
-        pytest.param(LONG_K, [0, 15, 0, 1], id="split2"),
-        pytest.param(LONG_K, [31, 30, 0, 32], id="split2-narrow64"),
-    ],
-)
-def test_one_short_call(hidden, counts, decoder):
-    check_fused(SM80, layer_for(decoder, len(counts), hidden, 40, biases=("w13", "w2")), [counts])
+@pytest.mark.parametrize("name", SHORT_CALLS)
+def test_one_short_call(name, decoder, limit_shared_memory):
+    limit_shared_memory(99)
+    tile, case = SHORT_CALLS[name]
+    check_on_tile(tile, decoder, case)
 
 
 @pytest.mark.sm80
 @pytest.mark.racecheck
-@pytest.mark.parametrize(
-    ("decoder", "counts"), [("nvfp4", [1, 9, 3, 2] * 40), ("fp8_block", [129, 131] * 20)], ids=["narrow", "wide"]
-)
-def test_one_call_with_several_items_for_each_cta(decoder, counts):
-    check_gemm(SM80, random_weight(len(counts), 1290, 24, decoder), [counts])
+@pytest.mark.parametrize("tile", SHORT_RUNS)
+def test_one_call_with_rounds_and_several_items_for_each_cta(tile, limit_shared_memory):
+    limit_shared_memory(99)
+    check_on_tile(tile, *SHORT_RUNS[tile])

@@ -1,6 +1,7 @@
 // Exposes what sm80 works out for a call: its tiles, its tickets and its scratch.
 #pragma once
 
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -21,73 +22,75 @@ inline pybind11::object record(std::initializer_list<std::pair<const char*, int6
   return result;
 }
 
-template <class Visit>
-auto with_tile(bool is_wide, Visit visit) {
-  return is_wide ? visit(Wide{}) : visit(Narrow{});
-}
-
 template <int... kCounts>
 pybind11::tuple as_tuple(std::integer_sequence<int, kCounts...>) {
   return pybind11::make_tuple(kCounts...);
 }
 
-inline pybind11::object describe_tiles(bool is_wide, bool is_deep, int decoder, int multiprocessors, int shared_bytes) {
-  const TileChoice choice{.is_wide = is_wide, .is_deep = is_deep};
-  const int bytes = block_bytes(DecoderId(decoder));
-  const Ring ring = choice.ring(bytes);
-  return with_tile(is_wide, [&]<class Tile>(Tile) {
-    const pybind11::object result = record({{"is_compiled", !is_wide || has_wide_tile(DecoderId(decoder))},
-                                            {"tile_rows", choice.tile_rows()},
-                                            {"token_rows", ring.token_rows},
-                                            {"stages", ring.stages},
-                                            {"stage_bytes", ring.stage_bytes},
-                                            {"shared_bytes", ring.shared_bytes()},
-                                            {"ctas", choice.ctas({multiprocessors, shared_bytes}, bytes)},
-                                            {"warp_slabs", Tile::kWarpSlabs}});
+inline pybind11::object describe_tile(int tile) {
+  return with_tile(TileId(tile), [&]<class Tile>(Tile) {
+    const pybind11::object result =
+        record({{"rows", tile_rows(TileId(tile))}, {"warp_slabs", Tile::kWarpSlabs}, {"splits_k", Tile::kSplitsK}});
     result.attr("block_counts") = as_tuple(typename Tile::BlockCounts{});
     return result;
   });
 }
 
-inline std::pair<bool, bool> choose(int multiprocessors, int shared_bytes, float ridge, int decoder, float mean_rows,
-                                    int64_t most_rows, bool allows_wide) {
-  const TileChoice choice =
-      choose_tiles({multiprocessors, shared_bytes, ridge}, DecoderId(decoder), mean_rows, most_rows, allows_wide);
-  return {choice.is_wide, choice.is_deep};
+inline pybind11::object describe_ring(int tile, int decoder, int multiprocessors, int shared_bytes) {
+  return with_tile(TileId(tile), [&]<class Tile>(Tile) {
+    return with_decoder(DecoderId(decoder), [&]<class Decoder>(Decoder) {
+      return record({{"stages", Ring<Decoder, Tile>::kStages},
+                     {"stage_bytes", Ring<Decoder, Tile>::kStageBytes},
+                     {"shared_bytes", Ring<Decoder, Tile>::kSharedBytes},
+                     {"ctas", resident_ctas<Decoder, Tile>({multiprocessors, shared_bytes})}});
+    });
+  });
 }
 
-inline pybind11::list describe_shares(const Work& work, bool is_wide) {
-  pybind11::list shares;
-  for (int warp = 0; warp < kWarps; ++warp) {
-    const WarpShare share = with_tile(is_wide, [&]<class Tile>(Tile) { return WarpShare::of<Tile>(work, warp); });
-    shares.append(record(
-        {{"slab", share.slab}, {"part", share.part}, {"first_token", share.first_token}, {"tokens", share.tokens}}));
+inline int choose(int multiprocessors, int shared_bytes, float ridge, int decoder, float mean_rows, int64_t most_rows,
+                  bool allows_wide) {
+  return int(
+      choose_tile({multiprocessors, shared_bytes, ridge}, DecoderId(decoder), mean_rows, most_rows, allows_wide));
+}
+
+// [round][warp] of (slab, part, first token, tokens).
+template <class ShareOf>
+pybind11::array_t<int> list_shares(const Work& work, ShareOf share_of) {
+  std::vector<int> fields;
+  for (int i = 0; i < work.rounds * kWarps; ++i) {
+    const auto share = share_of(work, i % kWarps, i / kWarps);
+    fields.insert(fields.end(), {share.slab, share.part, share.first_token, share.tokens});
   }
-  return shares;
+  return pybind11::array_t<int>({work.rounds, kWarps, 4}, fields.data());
 }
 
 // The work of every ticket, until the schedule says that none is left.
 inline pybind11::list list_work(const std::vector<int>& counts, std::pair<int, int> first, std::pair<int, int> second,
-                                bool is_wide, int tile_rows, int ctas, bool splits_k) {
-  const std::vector<Band> bands = plan_bands(counts, tile_rows);
+                                int tile, int ctas, bool splits_k) {
+  const std::vector<Band> bands = plan_bands(counts, tile_rows(TileId(tile)));
   const ScheduleShape shape{
       .gemms = {{first.first, first.second}, {second.first, second.second}}, .ctas = ctas, .splits_k = splits_k};
-  const Schedule tickets(shape, tile_rows, bands.size(), std::ranges::max(counts));
-  pybind11::list all;
-  for (Work work; (work = tickets.work(all.size(), bands.data())).gemm != kGemms;) {
-    const pybind11::object item = record({{"gemm", work.gemm},
-                                          {"expert", work.expert},
-                                          {"first_row", work.first_row},
-                                          {"rows", work.rows},
-                                          {"token_tile", work.token_tile},
-                                          {"first_slab", work.first_slab},
-                                          {"parts", 1 << work.log2_parts},
-                                          {"part_chunks", work.part_chunks},
-                                          {"prerequisites", work.prerequisites}});
-    item.attr("shares") = describe_shares(work, is_wide);
-    all.append(item);
-  }
-  return all;
+  return with_tile(TileId(tile), [&]<class Tile>(Tile) {
+    const Schedule<Tile> tickets(shape, bands.size(), std::ranges::max(counts));
+    pybind11::list all;
+    for (Work work; (work = tickets.work(shape, all.size(), bands.data())).gemm != kGemms;) {
+      const pybind11::object item = record({{"gemm", work.gemm},
+                                            {"expert", work.expert},
+                                            {"first_row", work.first_row},
+                                            {"rows", work.rows},
+                                            {"token_tile", work.token_tile},
+                                            {"first_slab", work.first_slab},
+                                            {"rounds", work.rounds},
+                                            {"parts", 1 << work.log2_parts},
+                                            {"part_chunks", work.part_chunks},
+                                            {"prerequisites", work.prerequisites},
+                                            {"looks_ahead", work.looks_ahead}});
+      item.attr("loaded") = list_shares(work, WarpShare<Tile>::loaded);
+      item.attr("multiplied") = list_shares(work, WarpShare<Tile>::multiplied);
+      all.append(item);
+    }
+    return all;
+  });
 }
 
 inline pybind11::object region_starts(int experts, int width, int hidden_width, int64_t tokens, int top_k, bool routes,
@@ -108,13 +111,18 @@ inline pybind11::object region_starts(int experts, int width, int hidden_width, 
 }
 
 inline void bind_launch(pybind11::module_ module) {
-  module.def("tiles", &describe_tiles);
-  module.def("choose_tiles", &choose);
+  module.def("tile", &describe_tile);
+  module.def("ring", &describe_ring);
+  module.def("has_wide_tile", +[](int decoder) { return has_wide_tile(DecoderId(decoder)); });
+  module.def("choose_tile", &choose);
   module.def("schedule", &list_work);
   module.def("workspace", &region_starts);
-  module.attr("TILE_SLABS") = kTileSlabs;
+  module.attr("NARROW") = int(TileId::kNarrow);
+  module.attr("MEDIUM") = int(TileId::kMedium);
+  module.attr("WIDE") = int(TileId::kWide);
+  module.attr("TILES") = pybind11::make_tuple(int(TileId::kNarrow), int(TileId::kMedium), int(TileId::kWide));
+  module.attr("WARPS") = kWarps;
   module.attr("TOKEN_BLOCK") = kTokenBlock;
-  module.attr("WARP_BLOCKS") = kWarpBlocks;
   module.attr("READY_COUNTERS") = kReadyCounters;
 }
 

@@ -30,8 +30,9 @@ def test_codes_and_then_scales_fill_a_block_once(native, decoder):
     scales = [decoder.scale_offset(row, step) for row in rows for step in range(decoder.SCALE_STEPS)]
     code_bytes = SLAB_ROWS * CHUNK_COLUMNS * decoder.codes.BITS // 8
     assert sorted(words) == list(range(0, code_bytes, 4))
-    assert sorted(scales) == list(range(code_bytes, decoder.BLOCK_BYTES, decoder.SCALE_SIZE))
-    assert decoder.BLOCK_BYTES % 16 == 0  # for cp.async
+    end = code_bytes + len(scales) * decoder.SCALE_SIZE
+    assert sorted(scales) == list(range(code_bytes, end, decoder.SCALE_SIZE))
+    assert end + -end % 32 == decoder.BLOCK_BYTES  # whole sectors of L2
 
 
 def test_a_rows_words_hold_each_column_once(decoder):

@@ -13,38 +13,45 @@ RESERVED_BYTES = 1024  # by CUDA, for each CTA
 MULTIPROCESSORS = 108
 
 
+def compiled_tiles(sm80, decoder):
+    return [tile for tile in sm80.TILES if tile != sm80.WIDE or sm80.has_wide_tile(decoder)]
+
+
 def test_every_compiled_ring_holds_its_tile(native, decoder):
     sm80 = native.sm80
-    for is_wide, is_deep in itertools.product([False, True], repeat=2):
-        tiles = sm80.tiles(is_wide, is_deep, decoder, MULTIPROCESSORS, A100_BYTES)
-        if not tiles.is_compiled:
-            continue
-        weight_bytes = sm80.TILE_SLABS * DECODERS[decoder].block_bytes
-        assert tiles.stages >= 3
-        assert tiles.stages * tiles.stage_bytes < tiles.shared_bytes <= A100_BYTES
-        assert tiles.stage_bytes >= weight_bytes + 128 * tiles.token_rows
+    for tile_id in compiled_tiles(sm80, decoder):
+        tile, ring = sm80.tile(tile_id), sm80.ring(tile_id, decoder, MULTIPROCESSORS, A100_BYTES)
+        weight_bytes = sm80.WARPS * DECODERS[decoder].block_bytes
+        assert ring.stages >= 3
+        assert ring.stages * ring.stage_bytes < ring.shared_bytes
+        assert ring.stage_bytes >= weight_bytes + 128 * tile.rows
         # Token rows are swizzled by an XOR of their addresses.
-        assert weight_bytes % 128 == tiles.stage_bytes % 128 == tiles.shared_bytes % 128 == 0
-        # One plan serves two decoders, and parts of K divide the rows by shifts.
-        assert tiles.token_rows == tiles.tile_rows
-        assert is_wide or tiles.token_rows.bit_count() == 1
+        assert weight_bytes % 128 == ring.stage_bytes % 128 == ring.shared_bytes % 128 == 0
+        # Parts of K divide the rows by shifts and masks.
+        assert tile.rows.bit_count() == 1
         # A warp takes the first count that holds its tokens.
-        assert list(tiles.block_counts) == sorted(set(tiles.block_counts))
-        assert tiles.block_counts[-1] == sm80.WARP_BLOCKS
+        assert list(tile.block_counts) == sorted({0, *tile.block_counts})
+        assert tile.block_counts[-1] * sm80.TOKEN_BLOCK * tile.warp_slabs == tile.rows
 
 
 @pytest.mark.parametrize("shared_kb", [99, 128, 163])
-def test_whatever_is_chosen_fits_the_gpu(native, decoder, shared_kb):
-    sm80, shared_bytes = native.sm80, shared_kb * 1024
-    for ridge, mean_rows, spread, allows_wide in itertools.product(
-        [1, 70, 200, 2000], [0.01, 1, 12, 30, 50, 64, 100, 1e6], [1, 8, 256], [False, True]
+def test_every_compiled_ring_fits_the_gpu(native, decoder, shared_kb):
+    """Whichever is chosen: the first GEMM's decoder chooses for the second's too."""
+    shared_bytes = shared_kb * 1024
+    for tile in compiled_tiles(native.sm80, decoder):
+        ring = native.sm80.ring(tile, decoder, MULTIPROCESSORS, shared_bytes)
+        resident = -(-ring.ctas // MULTIPROCESSORS)
+        assert 0 < resident * (ring.shared_bytes + RESERVED_BYTES) <= shared_bytes + RESERVED_BYTES
+
+
+def test_more_rows_never_get_a_smaller_tile_nor_a_wide_one_that_is_not_allowed(native, decoder):
+    sm80 = native.sm80
+    for shared_kb, ridge, spread, allows_wide in itertools.product(
+        [99, 128, 163], [1, 70, 200, 2000], [1, 8, 256], [False, True]
     ):
-        most_rows = int(spread * mean_rows) + 1
-        choice = sm80.choose_tiles(MULTIPROCESSORS, shared_bytes, ridge, decoder, mean_rows, most_rows, allows_wide)
-        assert allows_wide or not choice[0]
-        # The first GEMM's decoder chooses for both.
-        for second in range(len(DECODERS)):
-            tiles = sm80.tiles(*choice, second, MULTIPROCESSORS, shared_bytes)
-            if tiles.is_compiled:
-                resident = -(-tiles.ctas // MULTIPROCESSORS)
-                assert 0 < resident * (tiles.shared_bytes + RESERVED_BYTES) <= shared_bytes + RESERVED_BYTES
+        gpu = MULTIPROCESSORS, shared_kb * 1024, ridge
+        means = [0.01, 1, 12, 30, 50, 64, 100, 1e6]
+        chosen = [sm80.choose_tile(*gpu, decoder, mean, int(spread * mean) + 1, allows_wide) for mean in means]
+        assert chosen == sorted(chosen, key=lambda tile: sm80.tile(tile).rows)
+        assert chosen[0] == sm80.NARROW != chosen[-1]
+        assert allows_wide or sm80.WIDE not in chosen

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.parametrize(("experts", "top_k", "hidden", "intermediat
 def test_regions_are_aligned_and_hold_what_kernels_write(
     native, experts, top_k, hidden, intermediate, routes, converts_input
 ):
-    tile_rows = min(native.sm80.tiles(*choice, 0, 108, 163 * 1024).tile_rows for choice in FLAGS)
+    tile_rows = min(native.sm80.tile(tile).rows for tile in native.sm80.TILES)
     for tokens in TOKENS:
         starts = vars(native.sm80.workspace(experts, hidden, intermediate, tokens, top_k, routes, converts_input))
         rows, row_bytes = tokens * top_k, -(-hidden // 8) * 16

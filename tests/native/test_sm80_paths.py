@@ -1,0 +1,80 @@
+"""The GPU cases of test_sm80_tiles.py reach their paths on an H100. If tuning moves them, change the cases."""
+
+import pytest
+from sm80_paths import every_path, paths_of
+
+import test_sm80_tiles as gpu_tests
+from cases import DECODERS
+from fp8moe.backends import sm80_decoders
+
+MULTIPROCESSORS = 132
+RIDGE = 160
+ALL_KB = 163  # the back end uses no more than an A100 has
+
+each_decoder = pytest.mark.parametrize("decoder", DECODERS)
+each_tile = pytest.mark.parametrize("tile", gpu_tests.MEANS)
+
+
+def decoder_id(format):
+    return next(i for i, decoder in enumerate(sm80_decoders.DECODERS) if format in decoder.formats)
+
+
+def paths_taken(sm80, tile, decoder, case, shared_kb):
+    """Follows the host's steps for the calls of `check_on_tile`."""
+    index, tile_id, gpu = decoder_id(decoder), getattr(sm80, tile.upper()), (MULTIPROCESSORS, shared_kb * 1024)
+    if tile_id == sm80.WIDE and not sm80.has_wide_tile(index):
+        pytest.skip("this decoder has no wide tile")
+    matrices = (2 * case.intermediate, case.hidden), (case.hidden, case.intermediate)
+    shapes = [(-(-rows // sm80.SLAB_ROWS), -(-columns // sm80.CHUNK)) for rows, columns in matrices]
+    ctas, paths = sm80.ring(tile_id, index, *gpu).ctas, set()
+    for counts in case.calls:
+        tokens = sum(counts) + gpu_tests.dropped_ids(tile, counts)
+        assert sm80.choose_tile(*gpu, RIDGE, index, tokens / len(counts), tokens, sm80.has_wide_tile(index)) == tile_id
+        works = sm80.schedule(counts, *shapes, tile_id, ctas, True)
+        paths |= paths_of(sm80, tile_id, shapes, works)
+        if len(works) > 2 * ctas:
+            paths.add("several items")
+    return paths
+
+
+@each_decoder
+@each_tile
+def test_the_cases_take_every_path(native, decoder, tile):
+    cases = [gpu_tests.BLOCK_COUNTS[tile], *(gpu_tests.SPLITS.values() if tile == "narrow" else [gpu_tests.SPARSE])]
+    cases += [gpu_tests.ROUNDS[name] for name, its_tile in gpu_tests.ROUNDS_ON_TILES if its_tile == tile]
+    shared_kb = 99 if tile == "wide" else ALL_KB
+    taken = set().union(*(paths_taken(native.sm80, tile, decoder, case, shared_kb) for case in cases))
+    assert not every_path(native.sm80, getattr(native.sm80, tile.upper())) - taken
+
+
+@each_decoder
+@each_tile
+def test_block_counts(native, decoder, tile):
+    case, counts = gpu_tests.BLOCK_COUNTS[tile], native.sm80.tile(getattr(native.sm80, tile.upper())).block_counts
+    assert not any(gpu_tests.dropped_ids(tile, call) for call in case.calls)  # `grouped_gemm` gets the same calls
+    wanted = {"evened", *(f"{count} blocks" for count in counts)}
+    for shared_kb in [99] if tile == "wide" and decoder.endswith("fp4") else [99, ALL_KB]:
+        assert not wanted - paths_taken(native.sm80, tile, decoder, case, shared_kb)
+
+
+@pytest.mark.parametrize("gemm", gpu_tests.SPLITS)
+def test_each_gemm_is_split_every_way(native, gemm):
+    assert paths_taken(native.sm80, "narrow", "fp8_block", gpu_tests.SPLITS[gemm], ALL_KB) >= {
+        f"{parts} parts" for parts in (1, 2, 4, 8)
+    }
+
+
+@each_decoder
+@pytest.mark.parametrize("name", gpu_tests.SHORT_CALLS)
+def test_short_calls(native, decoder, name):
+    tile, case = gpu_tests.SHORT_CALLS[name]
+    path = f"{name.removeprefix('split')} parts" if name.startswith("split") else "evened"
+    assert path in paths_taken(native.sm80, tile, decoder, case, 99)
+
+
+@each_tile
+def test_short_runs(native, tile):
+    wanted = {"ragged rounds", "several items"}
+    if tile == "wide":
+        wanted |= {"look-ahead in GEMM 0", "look-ahead in GEMM 1", "look-ahead after rounds"}
+    assert not wanted - paths_taken(native.sm80, tile, *gpu_tests.SHORT_RUNS[tile], 99)
