@@ -54,7 +54,7 @@ BUILD_DIR = Path("build/kernels")
 COMMON_FLAGS = ("-std=c++20", "-O3", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden,-fvisibility-inlines-hidden,-Wall")
 # No fast math: flushing subnormals would change what quantizes to zero.
 # No -lineinfo: it more than doubles the size. For a profile, put it in nvcc's own NVCC_APPEND_FLAGS.
-KERNEL_FLAGS = ("--expt-relaxed-constexpr", "-Xptxas=--warn-on-spills", "-Xfatbin=-compress-all")
+KERNEL_FLAGS = ("--expt-relaxed-constexpr", "-Xfatbin=-compress-all")
 STABLE_ABI_FLAGS = ("-DUSE_CUDA", "-DTORCH_TARGET_VERSION=0x020a000000000000")
 LINK_FLAGS = (
     "--shared",

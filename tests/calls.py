@@ -11,8 +11,8 @@ import oracle
 from cases import HALF_DTYPES, int32, random_batch, random_tokens
 from oracle import assert_close
 
-# For four experts. The mean rows of an expert choose sm80's kernel, so these take its narrow one with 32-row tiles,
-# the same with 64-row tiles, and its wide one.
+# For four experts. The mean rows of an expert choose sm80's tile: narrow, medium and wide. 4-bit weights get the wide
+# one only with 99 KB of shared memory.
 EACH_KERNEL = [[1, 0, 12, 5], [70, 17, 0, 33], [131, 300, 3, 130]]
 
 

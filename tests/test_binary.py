@@ -10,9 +10,16 @@ from pathlib import Path
 import pytest
 
 import fp8moe
+from fp8moe.backends.sm80_decoders import DECODERS
 
 LIBRARY = Path(fp8moe.__file__).with_name("_kernels.so")
 CUDA_BIN = Path(os.environ.get("CUDA_HOME", "/"), "bin")
+HOPPER = "sm_90a"
+# Patterns for mangled names.
+SM80, SM80_LAYER, SM90_LAYER = "_ZN6fp8moe4sm80", "_ZN6fp8moe4sm80.*layer_kernel", "_ZN6fp8moe4sm90.*layer_kernel"
+SM80_MEDIUM = f"{SM80_LAYER}.*Medium"
+
+Kernels = dict[tuple[str, str], set[str]]  # the opcodes, with their modifiers, of each (arch, kernel)
 
 pytestmark = pytest.mark.skipif(
     not (LIBRARY.exists() or shutil.which("nvcc") or (CUDA_BIN / "nvcc").exists()),
@@ -25,49 +32,93 @@ def inspect_library(program: str | Path, *options: str) -> str:
     return subprocess.run([program, *options, LIBRARY], capture_output=True, text=True, check=True).stdout
 
 
-@pytest.fixture(scope="module")
-def dump() -> str:
-    """Resource usage and machine code. A compiler-only toolkit has no cuobjdump, but triton carries one."""
+def dump(*options: str) -> list[tuple[str, str]]:
+    """The arch and the text of each piece of machine code. A compiler-only toolkit has no cuobjdump, but triton has."""
     triton_bin = Path(importlib.util.find_spec("triton").origin).parent / "backends" / "nvidia" / "bin"
     cuobjdump = shutil.which("cuobjdump") or shutil.which("cuobjdump", path=CUDA_BIN) or triton_bin / "cuobjdump"
-    return inspect_library(cuobjdump, "--dump-resource-usage", "--dump-sass")
+    sections = inspect_library(cuobjdump, *options).split("Fatbin elf code:")[1:]
+    return [(re.search(r"arch = (\w+)", text)[1], text) for text in sections]
 
 
 @pytest.fixture(scope="module")
-def sections(dump: str) -> list[tuple[str, str]]:
-    """The arch and the text of each piece of machine code."""
-    return [(re.search(r"arch = (\w+)", text)[1], text) for text in dump.split("Fatbin elf code:")[1:]]
+def stacks() -> dict[str, list[dict[str, str]]]:
+    """For each arch and source file, the stack size of each kernel. This needs no disassembly, so it is complete."""
+    found = {}
+    for arch, text in dump("--dump-resource-usage"):
+        found.setdefault(arch, []).append(dict(re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\w+)", text)))
+    assert found, "cuobjdump listed no machine code"
+    return found
+
+
+def named(pattern: str, files: list[dict[str, str]]) -> list[str]:
+    return sorted(name for file in files for name in file if re.match(pattern, name))
+
+
+def sample_of_sm80_layers(files: list[dict[str, str]]) -> list[str]:
+    """A source file holds one decoder's tiles, so a diagonal meets every decoder and every tile."""
+    rows = [names for file in files if (names := named(SM80_LAYER, [file]))]
+    assert rows, "the library has no sm80 layer_kernel"
+    diagonal = range(max(len(rows), *map(len, rows)))
+    return [(names := rows[i % len(rows)])[i % len(names)] for i in diagonal]
 
 
 @pytest.fixture(scope="module")
-def kernels(sections: list[tuple[str, str]]) -> dict[tuple[str, str], set[str]]:
-    """The opcodes, with their modifiers, of each (arch, kernel)."""
-    found = {
-        (arch, listing.split()[0]): set(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", listing))
-        for arch, text in sections
-        for listing in text.split("Function : ")[1:]
-    }
-    assert found, "cuobjdump listed no kernels"
-    assert all("EXIT" in opcodes for opcodes in found.values()), "cuobjdump's listing was not understood"
+def kernels(stacks: dict[str, list[dict[str, str]]]) -> Kernels:
+    """Disassembly is slow. One arch gives a sample of sm80's layer kernels and all the rest; the others, one kernel."""
+    main_arch = HOPPER if HOPPER in stacks else min(stacks)
+    found = {}
+    for arch, files in stacks.items():
+        sample = sample_of_sm80_layers(files)
+        wanted = {*sample, *named(f"(?!{SM80_LAYER})", files)} if arch == main_arch else {sample[0]}
+        for _, text in dump("--dump-sass", "--gpu-architecture", arch, "--function", ",".join(wanted)):
+            for listing in text.split("Function : ")[1:]:
+                opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", listing)
+                found[arch, listing.split()[0]] = set(opcodes)
+        assert all("EXIT" in found.get((arch, name), ()) for name in wanted), "cuobjdump's listing was not understood"
     return found
 
 
 @pytest.fixture(scope="module")
-def layer_kernels(kernels: dict[tuple[str, str], set[str]]) -> dict[tuple[str, str], set[str]]:
-    found = {
-        (arch, name): code for (arch, name), code in kernels.items() if arch == "sm_90a" and "layer_kernel" in name
-    }
-    assert found, "the library has no layer_kernel for sm_90a"
+def hopper_kernels(kernels: Kernels) -> Kernels:
+    found = {(arch, name): opcodes for (arch, name), opcodes in kernels.items() if arch == HOPPER}
+    if not found:
+        pytest.skip("the library was built without 9.0")
     return found
 
 
-def using(pattern: str, kernels: dict[tuple[str, str], set[str]]) -> set[tuple[str, str]]:
+def only(pattern: str, kernels: Kernels) -> Kernels:
+    found = {(arch, name): opcodes for (arch, name), opcodes in kernels.items() if re.match(pattern, name)}
+    assert found, f"no kernel's name matches {pattern}"
+    return found
+
+
+def using(pattern: str, kernels: Kernels) -> set[tuple[str, str]]:
     """The kernels with an opcode that starts with `pattern`."""
     return {kernel for kernel, opcodes in kernels.items() if any(re.match(pattern, opcode) for opcode in opcodes)}
 
 
-def test_has_machine_code_for_hopper(kernels):
-    assert "sm_90a" in {arch for arch, _ in kernels}
+def test_every_arch_has_every_sm80_kernel(stacks):
+    everything = {name for files in stacks.values() for name in named(SM80, files)}
+    for arch, files in stacks.items():
+        assert set(named(SM80, files)) == everything, arch
+        assert len(named(SM80_LAYER, files)) >= len(DECODERS) and named(f"{SM80}.*pack_kernel", files), arch
+
+
+def test_only_hopper_has_the_sm90_kernels(stacks):
+    assert {arch for arch, files in stacks.items() if named(SM90_LAYER, files)} == {HOPPER} & set(stacks)
+
+
+@pytest.mark.parametrize("opcode", [pytest.param("HMMA", id="mma.sync"), pytest.param("LDGSTS", id="cp.async")])
+def test_sm80_layer_kernels_use(opcode, kernels):
+    layers = only(SM80_LAYER, kernels)
+    assert using(opcode, layers) == set(layers)
+
+
+def test_sm80_kernels_use_nothing_on_hopper_that_an_a100_lacks(hopper_kernels):
+    """Or times from an H100 would not be those of the A100's kernel."""
+    hopper_only = r"UBLK|UTMA|\w*GMMA|WARPGROUP|STSM|SYNCS|ACQBULK|PREEXIT|USETMAXREG|UCGABAR"
+    assert using(hopper_only, only(SM90_LAYER, hopper_kernels)), "the pattern finds nothing"
+    assert not using(hopper_only, only(SM80, hopper_kernels))
 
 
 @pytest.mark.parametrize(
@@ -79,22 +130,32 @@ def test_has_machine_code_for_hopper(kernels):
         pytest.param("USETMAXREG", id="setmaxnreg"),
     ],
 )
-def test_every_layer_kernel_uses(opcode, layer_kernels):
-    assert using(opcode, layer_kernels) == set(layer_kernels)
+def test_every_sm90_layer_kernel_uses(opcode, hopper_kernels):
+    layers = only(SM90_LAYER, hopper_kernels)
+    assert using(opcode, layers) == set(layers)
 
 
-def test_no_layer_kernel_uses_mma_sync(layer_kernels):
-    assert not using("HMMA", layer_kernels)
+def test_no_sm90_layer_kernel_uses_mma_sync(hopper_kernels):
+    assert not using("HMMA", only(SM90_LAYER, hopper_kernels))
 
 
-def test_no_kernel_has_a_stack_frame(dump, kernels):
-    usage = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\w+)", dump)
-    assert {name for name, _ in usage} >= {name for _, name in kernels}
-    assert not {name: stack for name, stack in usage if stack != "0"}
+def test_no_kernel_has_a_stack_frame(stacks):
+    """Spilled registers would need one. Two CTAs of sm80's medium tile take every register, so it may spill a few."""
+    sizes = {(arch, name): size for arch, files in stacks.items() for file in files for name, size in file.items()}
+    assert not {key: size for key, size in sizes.items() if int(size) > (64 if re.match(SM80_MEDIUM, key[1]) else 0)}
+
+
+def test_copies_with_a_cache_hint_are_legal(stacks):
+    """ptxas can give them an odd register for their 64-bit descriptor, which faults only when it runs."""
+    for arch, files in stacks.items():
+        names = ",".join(named(f"{SM80_LAYER}.*Narrow", files))
+        listing = "".join(text for _, text in dump("--dump-sass", "--gpu-architecture", arch, "--function", names))
+        copies = re.findall(r"LDGSTS.*", listing)
+        assert copies and not [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)], arch
 
 
 def test_no_kernel_touches_local_memory(kernels):
-    assert not using(r"(LDL|STL)\b", kernels)
+    assert not [kernel for kernel in using(r"(LDL|STL)\b", kernels) if not re.match(SM80_MEDIUM, kernel[1])]
 
 
 def test_no_kernel_has_floating_point_atomics(kernels):

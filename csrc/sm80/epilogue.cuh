@@ -21,8 +21,8 @@ class Epilogue {
     const int tokens = share.tokens - first_token, rounds = work.rounds;
 
     float scales[kSlabs][kGroupRows];
-    const float gain = decode_scales(gemm.input.type, scales);
-    if (gemm.input_weight || gain != 1.0f) weigh_tokens(gemm.input_weight, first_row, tokens, gain, sums);
+    decode_scales(gemm.input.type, scales, sums);
+    if (gemm.input_weight) weigh_tokens(gemm.input_weight + first_row, tokens, sums);
     const bool is_gated = work.gemm == 0 && params.activation.kind != ActivationKind::kRelu2;
     const int column = (share.slab * kSlabRows + threadIdx.x % 32 / 4 * kGroupRows) >> is_gated;
     const HalfRows output = gemm.output;
@@ -114,19 +114,18 @@ class Epilogue {
     return reinterpret_cast<const float4*>(weights.bias) + slab * kRowGroups + threadIdx.x / 4 % kRowGroups;
   }
 
-  static FP8MOE_DEVICE void weigh_tokens(const float* weights, int first_row, int tokens, float gain,
-                                         Sums<Tile>& sums) {
+  static FP8MOE_DEVICE void weigh_tokens(const float* weights, int tokens, Sums<Tile>& sums) {
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kWarpBlocks; ++i) {
       const int token = i / 2 * kTokenBlock + i % 2;
-      const float weight = weights && token < tokens ? weights[first_row + token] * gain : gain;
+      const float weight = token < tokens ? weights[token] : 0.0f;
 #pragma unroll
       for (int j = 0; j < kSlabs * kGroupRows; ++j) sums[i / 2][j / kGroupRows][j / 2 % 2][j % 2 * 2 + i % 2] *= weight;
     }
   }
 
-  // The decoder's gain goes into the scales. Where that would overflow it is returned instead of 1, for the sums.
-  FP8MOE_DEVICE float decode_scales(Scalar input_type, float (&scales)[kSlabs][kGroupRows]) const {
+  // The decoder's gain goes into the scales. Where that would overflow, it goes into the sums.
+  FP8MOE_DEVICE void decode_scales(Scalar input_type, float (&scales)[kSlabs][kGroupRows], Sums<Tile>& sums) const {
     const int gain_exponent =
         input_type == Scalar::kBf16 ? Decoder::gain_exponent(Scalar::kBf16) : Decoder::gain_exponent(Scalar::kFp16);
     const float gain = __int_as_float((127 + gain_exponent) << 23);
@@ -140,10 +139,16 @@ class Epilogue {
       if constexpr (kHasExponents) scale = __int_as_float(max(own << 23, 1 << 22));  // e8m0's 0 is a subnormal float
       largest = fmaxf(largest, scale);
     }
-    if (isinf(largest * gain)) return gain;
+    const auto for_each_row = [&](auto apply) {
 #pragma unroll
-    for (int i = 0; i < kSlabs * kGroupRows; ++i) scales[i / kGroupRows][i % kGroupRows] *= gain;
-    return 1.0f;
+      for (int i = 0; i < kSlabs * kGroupRows; ++i) apply(i / kGroupRows, i % kGroupRows);
+    };
+    if (!isinf(largest * gain)) return for_each_row([&](int slab, int member) { scales[slab][member] *= gain; });
+    for_each_row([&](int slab, int member) {
+      const bool overflows = isinf(scales[slab][member] * gain);
+      scales[slab][member] *= overflows ? 1.0f : gain;
+      scale_row<Tile::kWarpBlocks>(sums, slab, member, overflows ? gain : 1.0f);
+    });
   }
 
   RowScales scales_[kSlabs];

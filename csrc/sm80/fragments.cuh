@@ -14,6 +14,12 @@ constexpr int kFragments = kSlabRows / 16;
 template <class Tile>
 using Sums = float[Tile::kWarpBlocks][Tile::kWarpSlabs][kFragments][4];
 
+template <int kBlocks, class Sums>
+FP8MOE_DEVICE void scale_row(Sums& sums, int slab, int member, float factor) {
+#pragma unroll
+  for (int i = 0; i < 2 * kBlocks; ++i) sums[i / 2][slab][member / 2][member % 2 * 2 + i % 2] *= factor;
+}
+
 // Where a thread reads within a stage.
 struct StageOffsets {
   uint32_t codes;

@@ -9,7 +9,7 @@ namespace fp8moe::sm80 {
 
 constexpr int kRowVectors = kTokenRowBytes / kVectorBytes;
 
-// Warps with different tiles meet here from different code, which __syncthreads() does not allow.
+// Warps with different numbers of tokens arrive from different loops, so this counts threads, as a named barrier does.
 using CtaBarrier = ptx::NamedBarrier<0, kThreads>;
 
 // The XOR spreads the eight rows that ldmatrix reads together over all banks.

@@ -38,10 +38,7 @@ class SumUnits {
 #pragma unroll
     for (int i = 0; i < Tile::kWarpSlabs * kGroupRows; ++i) {
       const int slab = i / kGroupRows, member = i % kGroupRows;
-#pragma unroll
-      for (int j = 0; j < 2 * kBlocks; ++j) {
-        sums[j / 2][slab][member / 2][member % 2 * 2 + j % 2] *= factors[slab * kMembers + member % kMembers];
-      }
+      scale_row<kBlocks>(sums, slab, member, factors[slab * kMembers + member % kMembers]);
     }
   }
 
@@ -64,8 +61,7 @@ FP8MOE_DEVICE void sum_over_k(Loader<Decoder, Tile>& loader, const StageOffsets&
     for (int step = 0; step < kSteps; ++step) {
       const auto operands = next;
       if constexpr (Decoder::kScaling == Scaling::kFloat && kBlocks > 0) {
-        if (step % 2 == 0 && ((2 * chunk + step / 2) & (scale_period - 1)) == 0)
-          units.change(operands.slabs, sums);
+        if (step % 2 == 0 && ((2 * chunk + step / 2) & (scale_period - 1)) == 0) units.change(operands.slabs, sums);
       }
       if (step == kSteps - 1) loader.advance();
       if (kBlocks > 0) next.load(loader.stage(), offsets, (step + 1) % kSteps);

@@ -41,7 +41,6 @@ class Schedule {
   Schedule() = default;
 
   FP8MOE_HOST_DEVICE Schedule(const ScheduleShape& shape, int token_tiles, int most_rows) {
-#pragma unroll
     for (int gemm = 0; gemm < kGemms; ++gemm) {
       const auto [slabs, chunks] = shape.gemms[gemm];
       const auto column_tiles = [&](int size) { return (slabs + (1 << size) - 1) >> size; };
