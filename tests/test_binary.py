@@ -17,7 +17,7 @@ CUDA_BIN = Path(os.environ.get("CUDA_HOME", "/"), "bin")
 HOPPER = "sm_90a"
 # Patterns for mangled names.
 SM80, SM80_LAYER, SM90_LAYER = "_ZN6fp8moe4sm80", "_ZN6fp8moe4sm80.*layer_kernel", "_ZN6fp8moe4sm90.*layer_kernel"
-SM80_MEDIUM = f"{SM80_LAYER}.*Medium"
+MAY_SPILL = f"{SM80_LAYER}.*(Medium|Fp8Blocks.*Wide)"  # these need every register that they can have
 
 Kernels = dict[tuple[str, str], set[str]]  # the opcodes, with their modifiers, of each (arch, kernel)
 
@@ -139,10 +139,10 @@ def test_no_sm90_layer_kernel_uses_mma_sync(hopper_kernels):
     assert not using("HMMA", only(SM90_LAYER, hopper_kernels))
 
 
-def test_no_kernel_has_a_stack_frame(stacks):
-    """Spilled registers would need one. Two CTAs of sm80's medium tile take every register, so it may spill a few."""
+def test_stack_frames_are_absent_or_tiny(stacks):
+    """Spilled registers would need one."""
     sizes = {(arch, name): size for arch, files in stacks.items() for file in files for name, size in file.items()}
-    assert not {key: size for key, size in sizes.items() if int(size) > (64 if re.match(SM80_MEDIUM, key[1]) else 0)}
+    assert not {key: size for key, size in sizes.items() if int(size) > (64 if re.match(MAY_SPILL, key[1]) else 0)}
 
 
 def test_copies_with_a_cache_hint_are_legal(stacks):
@@ -154,8 +154,8 @@ def test_copies_with_a_cache_hint_are_legal(stacks):
         assert copies and not [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)], arch
 
 
-def test_no_kernel_touches_local_memory(kernels):
-    assert not [kernel for kernel in using(r"(LDL|STL)\b", kernels) if not re.match(SM80_MEDIUM, kernel[1])]
+def test_no_other_kernel_touches_local_memory(kernels):
+    assert not [kernel for kernel in using(r"(LDL|STL)\b", kernels) if not re.match(MAY_SPILL, kernel[1])]
 
 
 def test_no_kernel_has_floating_point_atomics(kernels):

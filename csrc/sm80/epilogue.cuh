@@ -10,12 +10,23 @@ template <class Decoder, class Tile>
 class Epilogue {
  public:
   FP8MOE_DEVICE void before_sums(const LayerParams& params, const Work& work, const WarpShare<Tile>& share) {
-    load_tables<!kHoldsTables>(params, work, share);
+    for_each_slab(params, work, share, [&](int slab, const RowScales* scales, const float4* biases) {
+      if constexpr (kHoldsScales) {
+        scales_[slab] = __ldg(scales);
+      } else {
+        ptx::prefetch_to_l1(scales);
+      }
+      if (biases) ptx::prefetch_to_l1(biases);
+    });
   }
 
   FP8MOE_DEVICE void store(const LayerParams& params, const Work& work, const WarpShare<Tile>& share,
                            Sums<Tile>& sums) {
-    if constexpr (!kHoldsTables) load_tables<false>(params, work, share);
+    float4 biases[kSlabs];
+    for_each_slab(params, work, share, [&](int slab, const RowScales* scales, const float4* bias) {
+      if constexpr (!kHoldsScales) scales_[slab] = __ldg(scales);
+      biases[slab] = bias ? __ldg(bias) : float4{};
+    });
     const Gemm& gemm = params.gemms[work.gemm];
     const int first_token = threadIdx.x % 4 * 2, first_row = work.first_row + share.first_token + first_token;
     const int tokens = share.tokens - first_token, rounds = work.rounds;
@@ -38,7 +49,7 @@ class Epilogue {
         for (int i = 0; i < kValues; ++i) {
           const int token = i / (kSlabs * kFragments), slab = i / kFragments % kSlabs, fragment = i % kFragments;
           const float (&own)[4] = sums[block][slab][fragment];
-          const float4& bias = biases_[slab];
+          const float4& bias = biases[slab];
           even[i] = fmaf(own[token], scales[slab][2 * fragment], fragment ? bias.z : bias.x);
           odd[i] = fmaf(own[2 + token], scales[slab][2 * fragment + 1], fragment ? bias.w : bias.y);
         }
@@ -80,38 +91,21 @@ class Epilogue {
   static constexpr int kSlabs = Tile::kWarpSlabs;
   static constexpr int kValues = 2 * kSlabs * kFragments;
   static constexpr bool kHasExponents = Decoder::kScaling == Scaling::kExponent;
-  static constexpr bool kHoldsTables = !std::is_same_v<Tile, Medium>;  // which has no registers to spare
+  static constexpr bool kHoldsScales = !std::is_same_v<Tile, Medium>;  // which has no registers to spare
   using RowScales = std::conditional_t<kHasExponents, uchar4, float4>;
 
-  template <bool kOnlyPrefetch>
-  FP8MOE_DEVICE void load_tables(const LayerParams& params, const Work& work, const WarpShare<Tile>& share) {
+  // Where this thread's entries of the tables are. A slab past the matrix's last reads that one's, and is not stored.
+  static FP8MOE_DEVICE void for_each_slab(const LayerParams& params, const Work& work, const WarpShare<Tile>& share,
+                                          auto apply) {
     const Weights& weights = params.gemms[work.gemm].weights;
+    const int slabs = params.schedule.gemms[work.gemm].slabs, group = threadIdx.x / 4 % kRowGroups;
+    const int groups = weights.row_scale_groups;
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
-      const int64_t slab = table_slab(params, work, share.slab + i * work.rounds);
-      if constexpr (kOnlyPrefetch) {
-        ptx::prefetch_to_l1(row_scales(weights, slab));
-        if (weights.bias) ptx::prefetch_to_l1(biases(weights, slab));
-      } else {
-        scales_[i] = __ldg(row_scales(weights, slab));
-        biases_[i] = weights.bias ? __ldg(biases(weights, slab)) : float4{};
-      }
+      const int64_t slab = int64_t{work.expert} * slabs + min(share.slab + i * work.rounds, slabs - 1);
+      apply(i, static_cast<const RowScales*>(weights.row_scale) + slab * groups + (group & (groups - 1)),
+            weights.bias ? reinterpret_cast<const float4*>(weights.bias) + slab * kRowGroups + group : nullptr);
     }
-  }
-
-  // A slab past the matrix's last reads that one's tables. Its results are not stored.
-  static FP8MOE_DEVICE int64_t table_slab(const LayerParams& params, const Work& work, int slab) {
-    const int slabs = params.schedule.gemms[work.gemm].slabs;
-    return int64_t{work.expert} * slabs + min(slab, slabs - 1);
-  }
-
-  static FP8MOE_DEVICE const RowScales* row_scales(const Weights& weights, int64_t slab) {
-    const int groups = weights.row_scale_groups;
-    return static_cast<const RowScales*>(weights.row_scale) + slab * groups + (threadIdx.x / 4 & (groups - 1));
-  }
-
-  static FP8MOE_DEVICE const float4* biases(const Weights& weights, int64_t slab) {
-    return reinterpret_cast<const float4*>(weights.bias) + slab * kRowGroups + threadIdx.x / 4 % kRowGroups;
   }
 
   static FP8MOE_DEVICE void weigh_tokens(const float* weights, int tokens, Sums<Tile>& sums) {
@@ -152,7 +146,6 @@ class Epilogue {
   }
 
   RowScales scales_[kSlabs];
-  float4 biases_[kSlabs];
 };
 
 }  // namespace fp8moe::sm80

@@ -46,14 +46,14 @@ struct PackedSlab {
   uint32_t words[kGroupRows];
   uint32_t scales[Decoder::kScaling == Scaling::kFloat ? Decoder::kScaleMembers : std::max(Decoder::kScaleSteps, 1)];
 
-  // Keeps what this step shares with the one before.
-  FP8MOE_DEVICE void load(uint32_t block, const StageOffsets& offsets, int step) {
-    if (step % kVectorSteps == 0)
+  // Keeps what this step shares with the one before. Byte scales are read for a whole chunk, and floats for half of
+  // one.
+  FP8MOE_DEVICE void load(uint32_t block, const StageOffsets& offsets, int step, bool with_scales) {
+    if (step % kVectorSteps == 0) {
       ptx::load_shared(block + offsets.codes + step / kVectorSteps * kWarpVectorBytes, words);
-    if constexpr (Decoder::kScaling == Scaling::kFloat) {
-      if (step % 2 == 0) ptx::load_shared(block + offsets.scales + step / 2 * sizeof(scales), scales);
-    } else if constexpr (Decoder::kScaleBytes > 0) {
-      if (step == 0) ptx::load_shared(block + offsets.scales, scales);
+    }
+    if constexpr (Decoder::kScaleBytes > 0) {
+      if (with_scales) ptx::load_shared(block + offsets.scales + step / 2 * sizeof(scales), scales);
     }
   }
 
@@ -78,9 +78,11 @@ struct Operands {
   PackedSlab<Decoder> slabs[kSlabs];
   uint32_t tokens[kBlocks][2];
 
-  FP8MOE_DEVICE void load(uint32_t stage, const StageOffsets& offsets, int step) {
+  FP8MOE_DEVICE void load(uint32_t stage, const StageOffsets& offsets, int step, bool with_scales) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].load(stage + slab * Decoder::kBlockBytes, offsets, step);
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      slabs[slab].load(stage + slab * Decoder::kBlockBytes, offsets, step, with_scales);
+    }
     const uint32_t first_row = (stage + offsets.tokens) ^ step * 2 * kVectorBytes;
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {

@@ -17,6 +17,8 @@ struct alignas(kHeaderBytes) Header {
 template <class Decoder, class Tile>
 __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const __grid_constant__ LayerParams params) {
   static_assert(sizeof(Header<Tile>) == kHeaderBytes);
+  // Where no other CTA hides the next item's first loads, this item's epilogue must.
+  constexpr bool kOverlapsItems = Tile::kCtasPerSm == 1;
   extern __shared__ __align__(kHeaderBytes) float4 memory[];
   Header<Tile>* const header = reinterpret_cast<Header<Tile>*>(memory);
   const Plan& plan = params.plan;
@@ -34,12 +36,12 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
 
   Loader<Decoder, Tile> loader(ptx::shared_address(header + 1));
   bool is_fetched = false, is_started = false;
-  for (int turn = 0;; turn ^= 1) {
+  for (int turn = 0;; turn ^= kOverlapsItems) {
     Work &work = header->work[turn], &next = header->work[turn ^ 1];
     if (!is_fetched) fetch(work);
     if (work.gemm == kGemms) return;
     if (!is_started) loader.start(params, work);
-    const auto looks_ahead = [&] { return Tile::kCtasPerSm == 1 && work.looks_ahead; };
+    const auto looks_ahead = [&] { return kOverlapsItems && work.looks_ahead; };
     if (looks_ahead()) ticket = ptx::take_ticket_if(is_leader, tickets);
     loader.wait();
 
@@ -61,19 +63,20 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
       if constexpr (Tile::kSplitsK) {
         if (work.log2_parts > 0) join_parts(work, share, reinterpret_cast<float4*>(header + 1), sums);
       }
-      if constexpr (Tile::kCtasPerSm == 1) {
-        // No other CTA hides the next item's first loads, so this one's epilogue must, unless they might wait for it.
+      if constexpr (kOverlapsItems) {
         is_fetched = is_last && looks_ahead();
         if (is_fetched) fetch(next);
-        is_started = is_fetched && next.gemm == work.gemm;
+        is_started = is_fetched && next.gemm == work.gemm;  // or the loads might wait for this very item
         if (is_started) loader.start(params, next);
       }
       if (share.part == 0) epilogue.store(params, work, share, sums);
       if (is_last) break;
     }
-    if (work.gemm == 0) {
-      CtaBarrier::sync();
-      if (threadIdx.x == kThreads - 1) ptx::increment_release(plan.counters + kReadyCounters + work.token_tile);
+    // After this barrier the results are all written, and `work` may be replaced.
+    const int written_tile = work.gemm == 0 ? work.token_tile : -1;
+    if (written_tile >= 0 || !kOverlapsItems) CtaBarrier::sync();
+    if (written_tile >= 0 && threadIdx.x == kThreads - 1) {
+      ptx::increment_release(plan.counters + kReadyCounters + written_tile);
     }
   }
 }

@@ -47,12 +47,19 @@ class SumUnits {
 
 // Operands are read a step ahead, so a chunk's one barrier comes before its last step. The copies come a step after it:
 // ptxas would sink them below the last MMA, where the tensor core waits for them.
-template <class Decoder, class Tile, Scalar kType, int kBlocks>
+//
+// With kFineScales, float scales change in the middle of a chunk too.
+template <class Decoder, class Tile, Scalar kType, int kBlocks, bool kFineScales>
 FP8MOE_DEVICE void sum_over_k(Loader<Decoder, Tile>& loader, const StageOffsets& offsets, int scale_period,
                               Sums<Tile>& sums) {
+  constexpr bool kHasUnits = Decoder::kScaling == Scaling::kFloat && kBlocks > 0;
   SumUnits<Decoder, Tile, kBlocks> units;
   Operands<Decoder, Tile::kWarpSlabs, std::max(kBlocks, 1)> next;
-  if (kBlocks > 0) next.load(loader.stage(), offsets, 0);
+  const auto has_scales = [](int step) { return step == 0 || (kFineScales && step == kSteps / 2); };
+  const auto read_ahead = [&](int step) {
+    if (kBlocks > 0) next.load(loader.stage(), offsets, step, has_scales(step));
+  };
+  read_ahead(0);
 
   int chunk = 0;
 #pragma unroll 1
@@ -60,16 +67,16 @@ FP8MOE_DEVICE void sum_over_k(Loader<Decoder, Tile>& loader, const StageOffsets&
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const auto operands = next;
-      if constexpr (Decoder::kScaling == Scaling::kFloat && kBlocks > 0) {
-        if (step % 2 == 0 && ((2 * chunk + step / 2) & (scale_period - 1)) == 0) units.change(operands.slabs, sums);
+      if constexpr (kHasUnits) {
+        if (has_scales(step) && ((2 * chunk + step / 2) & (scale_period - 1)) == 0) units.change(operands.slabs, sums);
       }
       if (step == kSteps - 1) loader.advance();
-      if (kBlocks > 0) next.load(loader.stage(), offsets, (step + 1) % kSteps);
+      read_ahead((step + 1) % kSteps);
       if (step == 0) loader.refill();
       if constexpr (kBlocks > 0) operands.template multiply<kType>(step, sums);
     }
   } while (++chunk < loader.round_chunks());
-  if constexpr (Decoder::kScaling == Scaling::kFloat) units.remove(sums);
+  if constexpr (kHasUnits) units.remove(sums);
 }
 
 // Each warp takes the smallest tile that holds its tokens. One with none only loads.
@@ -80,16 +87,20 @@ FP8MOE_DEVICE void multiply_round(const LayerParams& params, const Work& work, c
   const Gemm& gemm = params.gemms[work.gemm];
   const StageOffsets offsets = StageOffsets::of<Decoder>(work, share);
   const int period = gemm.weights.scale_period;
-  const auto run = [&]<int kCount>(std::integral_constant<int, kCount>) {
+  const auto run = [&]<int kCount, bool kFineScales>() {
     if (share.tokens > kCount * kTokenBlock && kCount < Tile::kWarpBlocks) return false;
     if (gemm.input.type == Scalar::kBf16 || kCount == 0) {
-      sum_over_k<Decoder, Tile, Scalar::kBf16, kCount>(loader, offsets, period, sums);
+      sum_over_k<Decoder, Tile, Scalar::kBf16, kCount, kFineScales>(loader, offsets, period, sums);
     } else {
-      sum_over_k<Decoder, Tile, Scalar::kFp16, kCount>(loader, offsets, period, sums);
+      sum_over_k<Decoder, Tile, Scalar::kFp16, kCount, kFineScales>(loader, offsets, period, sums);
     }
     return true;
   };
-  (run(std::integral_constant<int, kBlocks>{}) || ...);
+  if constexpr (std::is_same_v<Decoder, Fp8Blocks>) {
+    // 32 x 32 blocks are rare, so only the largest tile is compiled for them.
+    if (period == 1 && run.template operator()<Tile::kWarpBlocks, true>()) return;
+  }
+  (run.template operator()<kBlocks, std::is_same_v<Decoder, Fp8RowBlocks>>() || ...);
 }
 
 // Adds the other parts of K to the first one's sums, in order. The stages are idle, and serve as the go-between.
