@@ -97,8 +97,12 @@ FP8MOE_DEVICE void multiply_round(const LayerParams& params, const Work& work, c
     return true;
   };
   if constexpr (std::is_same_v<Decoder, Fp8Blocks>) {
-    // 32 x 32 blocks are rare, so only the largest tile is compiled for them.
-    if (period == 1 && run.template operator()<Tile::kWarpBlocks, true>()) return;
+    // 32 x 32 blocks are rare, so they get only the largest count. A part of K has too few token rows for that.
+    if constexpr (Tile::kSplitsK) {
+      if (period == 1 && (run.template operator()<kBlocks, true>() || ...)) return;
+    } else {
+      if (period == 1 && run.template operator()<Tile::kWarpBlocks, true>()) return;
+    }
   }
   (run.template operator()<kBlocks, std::is_same_v<Decoder, Fp8RowBlocks>>() || ...);
 }
