@@ -56,6 +56,9 @@ struct Mbarrier {
   }
 };
 
+// __syncthreads() requires that all threads reach the same instruction. This does not.
+FP8MOE_DEVICE void sync_from_anywhere() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 template <int kThreads>
 FP8MOE_DEVICE void barrier_sync(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
   // Its barrier also frees the stages.
   const auto fetch = [&](Work& work) {
     if (is_leader) work = header->schedule.work(params.schedule, ticket, plan.bands);
-    CtaBarrier::sync();
+    __syncthreads();
   };
 
   Loader<Decoder, Tile> loader(ptx::shared_address(header + 1));
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
     if (!is_started) loader.start(params, work);
     const auto looks_ahead = [&] { return kOverlapsItems && work.looks_ahead; };
     if (looks_ahead()) ticket = ptx::take_ticket_if(is_leader, tickets);
-    loader.wait();
+    loader.wait_for_first_chunk();
 
     for (int round = 0;; ++round) {
       const auto own_share = [&] {
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
     }
     // After this barrier the results are all written, and `work` may be replaced.
     const int written_tile = work.gemm == 0 ? work.token_tile : -1;
-    if (written_tile >= 0 || !kOverlapsItems) CtaBarrier::sync();
+    if (written_tile >= 0 || !kOverlapsItems) __syncthreads();
     if (written_tile >= 0 && threadIdx.x == kThreads - 1) {
       ptx::increment_release(plan.counters + kReadyCounters + written_tile);
     }

@@ -9,9 +9,6 @@ namespace fp8moe::sm80 {
 
 constexpr int kRowVectors = kTokenRowBytes / kVectorBytes;
 
-// Warps with different numbers of tokens arrive from different loops, so this counts threads, as a named barrier does.
-using CtaBarrier = ptx::NamedBarrier<0, kThreads>;
-
 // The XOR spreads the eight rows that ldmatrix reads together over all banks.
 template <class Decoder>
 FP8MOE_DEVICE uint32_t token_offset(uint32_t row, uint32_t vector) {
@@ -39,7 +36,7 @@ class Loader {
     if (work.prerequisites > 0) {
       const int* ready = params.plan.counters + kReadyCounters + work.token_tile;
       if (threadIdx.x == 0) ptx::spin_until([&] { return ptx::load_acquire(ready) == work.prerequisites; });
-      CtaBarrier::sync();
+      __syncthreads();
     }
     find_tokens(params, work, sources);
 #pragma unroll
@@ -52,14 +49,16 @@ class Loader {
     next_chunk_ = kStages - 1;
   }
 
-  // Until the oldest chunk in flight has landed, and every warp has read the one before.
-  static FP8MOE_DEVICE void wait() {
+  static FP8MOE_DEVICE void wait_for_first_chunk() {
     ptx::wait_for_copies<kStages - 2>();
-    CtaBarrier::sync();
+    __syncthreads();
   }
 
+  // Waits until the next chunk has landed and every warp has read this one. Warps with different numbers of tokens
+  // arrive from different loops.
   FP8MOE_DEVICE void advance() {
-    wait();
+    ptx::wait_for_copies<kStages - 2>();
+    ptx::sync_from_anywhere();
     stage_ = stage_ == first_stage_ + kLastOffset ? first_stage_ : stage_ + kStageBytes;
   }
 

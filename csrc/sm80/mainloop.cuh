@@ -121,13 +121,13 @@ FP8MOE_DEVICE void join_parts(const Work& work, const WarpShare<Narrow>& share, 
       for (int fragment = 0; fragment < kFragments; ++fragment) apply(block, fragment, sums[block][0][fragment]);
     }
   };
-  CtaBarrier::sync();
+  __syncthreads();
   if (share.part > 0) {
     for_each([&](int block, int fragment, float (&own)[4]) {
       *slot(0, block, fragment) = {own[0], own[1], own[2], own[3]};
     });
   }
-  CtaBarrier::sync();
+  __syncthreads();
   if (share.part > 0) return;
 #pragma unroll 1
   for (int part = 1; part < 1 << work.log2_parts; ++part) {
