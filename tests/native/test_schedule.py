@@ -1,12 +1,12 @@
 """The layer kernel's tickets."""
 
-import collections
 import itertools
 import random
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+from tickets import check_prerequisites
 
 
 class Case(NamedTuple):
@@ -45,12 +45,7 @@ def test_each_product_is_computed_once_with_its_own_expert(case):
 
 
 def test_an_item_waits_for_exactly_the_earlier_tickets_that_write_its_rows(case):
-    writers, rows_of_tile = collections.Counter(), {}
-    for work in case.works:
-        assert rows_of_tile.setdefault(work.token_tile, (work.first_row, work.rows)) == (work.first_row, work.rows)
-        assert work.prerequisites == (writers[work.token_tile] if work.gemm == 1 else 0)
-        writers[work.token_tile] += work.gemm == 0
-    assert [work.gemm for work in case.works] == sorted(work.gemm for work in case.works)
+    check_prerequisites(case.works)
 
 
 def test_split_tiles_fit_their_scratch_in_the_order_of_k(case, native):

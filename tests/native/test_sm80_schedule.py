@@ -1,6 +1,5 @@
 """sm80's tickets, and each warp's share of one."""
 
-import collections
 import itertools
 import random
 from types import SimpleNamespace
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from sm80_paths import every_path, paths_of
+from tickets import check_prerequisites
 
 SEEDS = 150
 
@@ -101,12 +101,7 @@ def test_parts_belong_to_consecutive_warps(cases):
 
 def test_an_item_waits_for_exactly_the_earlier_tickets_that_write_its_rows(cases):
     for case in cases:
-        writers, rows_of_tile = collections.Counter(), {}
-        for work in case.works:
-            assert rows_of_tile.setdefault(work.token_tile, (work.first_row, work.rows)) == (work.first_row, work.rows)
-            assert work.prerequisites == (writers[work.token_tile] if work.gemm == 1 else 0)
-            writers[work.token_tile] += work.gemm == 0
-        assert [work.gemm for work in case.works] == sorted(work.gemm for work in case.works)
+        check_prerequisites(case.works)
 
 
 def test_shares_fit_the_stage_and_a_warps_registers(native, cases):
