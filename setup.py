@@ -30,7 +30,7 @@ PORTABLE_SOURCES = ("csrc/plan/*.cu", "csrc/quant/*.cu", "csrc/sm80/**/*.cu")
 # The code for X.0 runs on every X.Y, so there is one arch for each major version.
 ARCHS = {
     "8.0": Arch("80", PORTABLE_SOURCES),
-    "9.0": Arch("90a", (*PORTABLE_SOURCES, "csrc/sm90/*.cu")),
+    "9.0": Arch("90a", (*PORTABLE_SOURCES, "csrc/sm90/**/*.cu")),
     "10.0": Arch("100", PORTABLE_SOURCES),
     "12.0": Arch("120", PORTABLE_SOURCES),
 }

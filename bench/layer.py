@@ -22,19 +22,13 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the c
 
 from measure import ColdLayer, Point, measure_point
 from roofline import measure_roofline
-from workload import MODEL_SHAPES, Shape, parse_shape, random_checkpoint
+from workload import MODEL_SHAPES, Shape, parse_shape, positive_int, random_checkpoint
 
 DEVICE = torch.device("cuda")
 FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor", "mxfp8", "nvfp4", "mxfp4")
 FP8_BACKENDS = ("sm90",)  # the others multiply in 16 bits, maybe on a GPU with no FP8 arithmetic to measure
 TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
 HEADER = f"{'tokens':>8}{'us':>10}{'floor':>10}{'ratio':>7}{'rate':>14}{'error':>8}{'scratch/bound':>16}"
-
-
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a positive integer; got {text!r}")
-    return int(text)
 
 
 def parse_arguments() -> argparse.Namespace:

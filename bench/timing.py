@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
@@ -30,3 +30,17 @@ def time_graph(work: Callable[[], Result]) -> tuple[float, Result]:
     with torch.cuda.graph(graph):
         result = work()
     return statistics.median(replay_microseconds(graph) for _ in range(SAMPLES)), result
+
+
+def time_side_by_side(works: Mapping[str, Callable[[], None]], samples: int) -> dict[str, float]:
+    """The median microseconds of each, with their replays interleaved. They must allocate nothing."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in works}
+    next(iter(works.values()))()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        for name, graph in graphs.items():
+            graph.capture_begin()  # torch.cuda.graph would collect garbage first, which takes longer than the timing
+            works[name]()
+            graph.capture_end()
+    rounds = [{name: replay_microseconds(graph) for name, graph in graphs.items()} for _ in range(samples)]
+    return {name: statistics.median(times[name] for times in rounds) for name in graphs}

@@ -44,11 +44,27 @@ MODEL_SHAPES = (
     Shape("qwen3-30b", 128, 8, 2048, 768),
     Shape("mixtral", 8, 2, 4096, 14336),
 )
+# One GPU's share of other models, for checking that tuning carries over.
+OTHER_SHAPES = (
+    Shape("qwen3-235b-tp4", 128, 8, 4096, 384),
+    Shape("qwen3-next", 512, 10, 2048, 512),
+    Shape("dsv4-flash-tp4", 256, 6, 4096, 512),
+    Shape("kimi-k2-tp8", 384, 8, 7168, 256),
+    Shape("glm-air-ep4", 32, 2, 4096, 1408),
+    Shape("gpt-oss-20b", 32, 4, 2880, 2880),
+    Shape("llama4-scout-tp2", 16, 1, 5120, 4096),
+)
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer; got {text!r}")
+    return int(text)
 
 
 def parse_shape(text: str) -> Shape:
     """A model's name, or `E,k,H,I`."""
-    models = {shape.name: shape for shape in MODEL_SHAPES}
+    models = {shape.name: shape for shape in (*MODEL_SHAPES, *OTHER_SHAPES)}
     if text in models:
         return models[text]
     sizes = [int(size) if size.isdecimal() else 0 for size in text.split(",")]

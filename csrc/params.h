@@ -35,6 +35,23 @@ struct HalfRows {
   Scalar type;
 };
 
+// 16-bit rows, seen as strips of 256 columns. Tiled ones lie strip after strip, with each row's vectors swizzled as
+// shared memory wants them, so that a GEMM's tile is one contiguous copy.
+struct StripRows {
+  static constexpr int kStripValues = 256;
+
+  HalfRows rows;  // of the first strip
+  int64_t strip_stride = kStripValues;
+  bool is_tiled = false;
+
+  // `column` is that of a vector's first value.
+  constexpr uint16_t* at(uint32_t row, uint32_t column) const {
+    const uint32_t in_strip = column % kStripValues ^ (row & (is_tiled ? 7 : 0)) * kLaneValues;
+    uint16_t* const strip = static_cast<uint16_t*>(rows.data) + column / kStripValues * strip_stride;
+    return strip + uint64_t{row} * uint32_t(rows.stride) + in_strip;
+  }
+};
+
 // e4m3 rows with a scale for each group. `stride` is whole vectors, and `width` whole groups, padded with zeros.
 struct Fp8Rows {
   uint8_t* data;
@@ -71,12 +88,15 @@ struct Plan {
   int tile_rows;
 };
 
+constexpr int kMaxSharedScaleWidth = 16384;
+
 struct QuantizeRowsParams {
   HalfRows input;
   Fp8Rows output;
   int rows;           // 0 when the caller quantized the tokens
   const int* counts;  // if set, only the first counts[e] of each `capacity` rows are read
   int capacity;
+  bool shares_scale;  // among all of a row's groups
 };
 
 // The expert of each (token, slot) pair.
@@ -109,13 +129,17 @@ struct CountParams {
 };
 
 struct CombineParams {
-  HalfRows rows;  // bf16
+  StripRows rows;  // bf16
   HalfRows output;
   const int* row_of_pair;
   Array weights;  // data is null when the router weight went on the input
   float output_scale;
   int tokens;
   int top_k;
+  // If set, the GEMM counts here the token tiles that it has finished of each strip, and the combine runs beside it.
+  const int* strips_done;
+  const int* tile_count;
+  bool discards_rows;  // tiled ones only
 };
 
 template <Overlap kOverlap>

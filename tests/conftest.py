@@ -17,7 +17,7 @@ MARKERS = {
     "sm90": "runs the sm90 back end, so needs capability 9.0 exactly; implies gpu",
     "compile": "runs torch.compile or opcheck",
     "large": "too heavy for compute-sanitizer: real model sizes, many GB, or a fresh process",
-    "racecheck": "a few short calls on each path through sm80's kernels, for the slowest sanitizers",
+    "racecheck": "a few short calls on each path through the kernels, for the slowest sanitizers",
 }
 ON_SM80 = pytest.param(SM80, marks=pytest.mark.sm80, id="sm80")
 ON_SM90 = pytest.param(SM90, marks=pytest.mark.sm90, id="sm90")

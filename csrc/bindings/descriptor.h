@@ -19,6 +19,7 @@ struct Descriptor {
   Activation activation;
   bool batch_invariant;
   bool fine_scales;
+  bool row_scales_only;
   std::span<const int64_t> extra;  // the back end's own
 
   static Descriptor parse(const std::vector<int64_t>& fields) {
@@ -32,6 +33,7 @@ struct Descriptor {
             .activation = {ActivationKind(fields[5]), float_at(6), float_at(7)},
             .batch_invariant = bool(fields[8] & 1),
             .fine_scales = bool(fields[8] & 2),
+            .row_scales_only = bool(fields[8] & 8),
             .extra = std::span(fields).subspan(9)};
   }
 };

@@ -66,15 +66,13 @@ struct LayerOps {
                           .plan = call.params.plan};
     call.params.gemms[0].gather = sort.token_of_row;
     call.params.gemms[0].input_weight = sort.weight_of_row;
-    call.run(sort);
-    launch_combine<Call::kOverlap>({.rows = workspace.unsummed,
-                                    .output = call.out.half_rows(),
-                                    .row_of_pair = sort.row_of_pair,
-                                    .weights = routing.weight_on_input ? Array{} : sort.weights,
-                                    .output_scale = routing.output_scale,
-                                    .tokens = int(tokens),
-                                    .top_k = int(top_k)},
-                                   call.stream);
+    call.run(sort, {.rows = {workspace.unsummed},
+                    .output = call.out.half_rows(),
+                    .row_of_pair = sort.row_of_pair,
+                    .weights = routing.weight_on_input ? Array{} : sort.weights,
+                    .output_scale = routing.output_scale,
+                    .tokens = int(tokens),
+                    .top_k = int(top_k)});
     call.out.write_back();
   }
 

@@ -75,12 +75,15 @@ const void* packed_table(const Operands& operands, int index, ScalarType type, i
 
 Tensor scratch_for(const Operands& operands, int64_t bytes) {
   if (!operands.workspace) {
-    try {
-      return torch::stable::new_empty(operands.x, {bytes}, ScalarType::Byte);
-    } catch (const std::runtime_error&) {  // the stable ABI drops the cause
-      throw std::runtime_error("could not allocate " + std::to_string(bytes) +
-                               " bytes of scratch: CUDA out of memory, most likely");
+    const int64_t stride = 1;
+    AtenTensorHandle scratch;  // the shim is faster than new_empty, which goes through the dispatcher twice
+    if (aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(), aoti_torch_device_type_cuda(),
+                                 operands.x.get_device_index(), &scratch) == AOTI_TORCH_SUCCESS) {
+      return Tensor(scratch);
     }
+    // The stable ABI drops the cause.
+    throw std::runtime_error("could not allocate " + std::to_string(bytes) +
+                             " bytes of scratch: CUDA out of memory, most likely");
   }
   const Tensor& given = *operands.workspace;
   require(given.numel() >= bytes, "workspace: expected at least ", bytes, " bytes, got ", given.numel());

@@ -37,7 +37,6 @@ Tensor stable_input(const Operands& operands, const CallShape& shape) {
 
 struct Call : CallBase<Workspace> {
   static constexpr int kMatrixTensors = 3;
-  static constexpr Overlap kOverlap = Overlap::kNone;
 
   VectorRows x;
   std::optional<QuantizedRows> quantized;
@@ -110,10 +109,11 @@ struct Call : CallBase<Workspace> {
                           .output = output};
   }
 
-  void run(const SortParams& sort) {
+  void run(const SortParams& sort, const CombineParams& combine) {
     jobs.routing = sort.routing;
     launch_plan(sort, jobs, stream);
     launch_layer(params, tile, gpu, stream);
+    launch_combine<Overlap::kNone>(combine, stream);
   }
 
   void run(const CountParams& count) {

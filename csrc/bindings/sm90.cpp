@@ -16,14 +16,13 @@ Weights weights_of(const Operands& operands, int first, WeightLayout layout) {
   const Descriptor& layer = operands.descriptor;
   const int64_t columns = int64_t{layout.tiles()} * kTileColumns, row_scales = layout.matrix.k_blocks() * kBlockScales;
   const int scale_rows = layer.fine_scales ? operands.packed[first + 1].size(1) : layout.tiles();
-  return {
-      .data = static_cast<const uint8_t*>(table(0, ScalarType::Byte, layout.parts() * layout.matrix.bytes(), false)),
-      .block_scale = static_cast<const float*>(table(1, ScalarType::Float, scale_rows * row_scales, false)),
-      .scale_row = static_cast<const int*>(table(2, ScalarType::Int, columns, !layer.fine_scales)),
-      .row_scale = static_cast<const float*>(table(3, ScalarType::Float, columns, true)),
-      .bias = static_cast<const float*>(table(4, ScalarType::Float, columns, true)),
-      .layout = layout,
-      .scale_rows = scale_rows};
+  return {.data = static_cast<const uint8_t*>(table(0, ScalarType::Byte, layout.expert_bytes(), false)),
+          .block_scale = static_cast<const float*>(table(1, ScalarType::Float, scale_rows * row_scales, false)),
+          .scale_row = static_cast<const int*>(table(2, ScalarType::Int, columns, !layer.fine_scales)),
+          .row_scale = static_cast<const float*>(table(3, ScalarType::Float, columns, true)),
+          .bias = static_cast<const float*>(table(4, ScalarType::Float, columns, true)),
+          .layout = layout,
+          .scale_rows = scale_rows};
 }
 
 CallShape needs_of(const Operands& operands, const Batch& batch) {
@@ -34,57 +33,86 @@ CallShape needs_of(const Operands& operands, const Batch& batch) {
   return needs;
 }
 
+// A descriptor may end with a strategy to force.
+Strategy strategy_of(const Problem& problem, std::span<const int64_t> forced) {
+  if (forced.empty()) return choose_strategy(problem);
+  require(forced.size() == kForcedFields, "descriptor: it is not one of the sm90 back end");
+  return force_strategy(problem, forced.first<kForcedFields>());
+}
+
 struct Call : CallBase<Workspace> {
   static constexpr int kMatrixTensors = 5;
-  static constexpr Overlap kOverlap = Overlap::kEarly;
 
   VectorRows x;
   std::optional<QuantizedRows> quantized;
+  int multiprocessors;
+  Strategy strategy;
   QuantizeRowsParams quantize{};
   LayerParams params{};
 
   Call(const Operands& operands, const Batch& batch)
-      : CallBase(operands, needs_of(operands, batch)), x(operands.x, operands.x_scale ? kGroup : kVectorBytes) {
+      : CallBase(operands, needs_of(operands, batch)),
+        x(operands.x, operands.x_scale ? kGroup : kVectorBytes),
+        multiprocessors(count_multiprocessors(device)) {
+    const Descriptor& layer = operands.descriptor;
+    strategy = strategy_of({shape, batch.expert_rows, batch.id_limit, layer.batch_invariant, layer.fine_scales,
+                            layer.row_scales_only, multiprocessors},
+                           layer.extra);
     if (operands.x_scale) {
       quantized.emplace(x, *operands.x_scale, shape.tokens);
     } else {
-      quantize = {.input = x.half_rows(), .output = workspace.input, .rows = int(shape.tokens)};
+      quantize = {.input = x.half_rows(),
+                  .output = workspace.input,
+                  .rows = int(shape.tokens),
+                  .shares_scale = strategy.long_runs};
     }
-    const Fp8Rows& tokens = quantized ? quantized->rows : workspace.input;
-    const Descriptor& layer = operands.descriptor;
     params.activation = layer.activation;
-    params.output = shape.routes ? workspace.unsummed : out.half_rows();
+    params.input = quantized ? quantized->rows : workspace.input;
+    params.hidden = workspace.hidden;
+    params.output = shape.routes ? workspace.unsummed : StripRows{out.half_rows()};
+    params.strips_done = strategy.leaving_ctas > 0 ? workspace.strips_done : nullptr;
     params.plan = workspace.plan;
-    params.plan.tile_rows = choose_tile_rows(batch.expert_rows, shape.splits_k, layer.fine_scales);
-    params.schedule = {.tile_rows = params.plan.tile_rows, .splits_k = shape.splits_k};
+    params.plan.tile_rows = strategy.tile_rows;
+    params.schedule = {.tile_rows = strategy.tile_rows,
+                       .cluster = strategy.cluster,
+                       .ctas = multiprocessors / strategy.cluster * strategy.cluster,
+                       .splits_k = shape.splits_k,
+                       .leaving_ctas = strategy.leaving_ctas};
     params.partials = workspace.partials;
     params.fine_scales = layer.fine_scales;
+    params.long_runs = strategy.long_runs;
 
     int first_tensor = 0;
-    const auto add_gemm = [&](int gemm, int rows, int depth, bool is_gated, const Fp8Rows& input) {
+    const auto add_gemm = [&](int gemm, int rows, int depth, bool is_gated) {
       const WeightLayout layout{MatrixLayout::of(rows, depth), is_gated};
-      params.gemms[gemm] = {.weights = weights_of(operands, first_tensor, layout), .input = input};
-      params.schedule.gemms[gemm] = {layout.tiles(), layout.matrix.k_blocks()};
+      params.gemms[gemm] = {.weights = weights_of(operands, first_tensor, layout)};
+      params.schedule.gemms[gemm] = {layout.tiles(), layout.matrix.k_blocks(),
+                                     gemm == 0 ? is_gated : params.output.is_tiled};
       first_tensor += kMatrixTensors;
     };
     if (layer.hidden_width > 0) {
-      const bool is_gated = layer.activation.kind != ActivationKind::kRelu2;
-      add_gemm(0, layer.hidden_width, layer.input_width, is_gated, tokens);
-      add_gemm(1, layer.output_width, layer.hidden_width, false, workspace.hidden);
+      add_gemm(0, layer.hidden_width, layer.input_width, layer.activation.kind != ActivationKind::kRelu2);
+      add_gemm(1, layer.output_width, layer.hidden_width, false);
     } else {
-      add_gemm(1, layer.output_width, layer.input_width, false, tokens);
+      add_gemm(1, layer.output_width, layer.input_width, false);
     }
-    // With more rows than this, quantizing them keeps DRAM busy.
-    if (shape.rows() <= int64_t{layer.experts} * kNarrowRows) {
+    if (strategy.prefetches) {
       const Weights& first = params.gemms[layer.hidden_width > 0 ? 0 : 1].weights;
-      params.prefetch = {.weights = first.data, .expert_bytes = first.layout.parts() * first.layout.matrix.bytes()};
+      const int64_t bytes = first.layout.expert_bytes();
+      params.prefetch = {
+          .weights = first.data, .expert_bytes = bytes, .spacing = bytes / multiprocessors / kBlockK * kBlockK};
     }
   }
 
-  void run(const SortParams& sort) {
+  void run(const SortParams& sort, CombineParams combine) {
+    if (strategy.is_direct) return run_direct(sort, combine);
     params.prefetch.routing = sort.routing;
+    combine.strips_done = params.strips_done;
+    combine.tile_count = params.plan.tile_count;
+    combine.discards_rows = strategy.discards_rows;
     launch_plan(sort, quantize, stream);
     launch_layer(params, device, stream);
+    launch_combine<Overlap::kEarly>(combine, stream);
   }
 
   void run(const CountParams& count) {
@@ -93,6 +121,26 @@ struct Call : CallBase<Workspace> {
     params.prefetch.counts = count.counts;
     launch_plan(count, quantize, stream);
     launch_layer(params, device, stream);
+  }
+
+  void run_direct(const SortParams& sort, const CombineParams& combine) {
+    direct::Params gemm{.routing = sort.routing,
+                        .router_weights = sort.weight_of_row ? sort.weights : Array{},
+                        .tokens = combine.tokens,
+                        .top_k = Divisor(combine.top_k),
+                        .weights = params.gemms[0].weights,
+                        .input = quantize.input,
+                        .quantized_input = quantized ? quantized->rows : Fp8Rows{},
+                        .output = workspace.pair_hidden,
+                        .activation = params.activation,
+                        .output_scale = combine.output_scale};
+    direct::launch_gemm(0, gemm, multiprocessors, device, stream);
+    gemm.router_weights = combine.weights;
+    gemm.weights = params.gemms[1].weights;
+    gemm.input = workspace.pair_hidden;
+    gemm.quantized_input = {};
+    gemm.output = combine.output;
+    direct::launch_gemm(1, gemm, multiprocessors, device, stream);
   }
 };
 

@@ -16,7 +16,7 @@ constexpr int64_t max_token_tiles(int64_t rows, int experts, int tile_rows) {
   return std::min<int64_t>(rows, experts) + rows / tile_rows;
 }
 
-// `whole` spans all of an expert's rows. Its bands are of even length, as each one reads all the weights.
+// `whole` spans all of an expert's rows. Its bands are of about equal length, as each one reads all the weights.
 FP8MOE_HOST_DEVICE void write_bands(const Band& whole, int tile_rows, Band* bands) {
   const int tiles = ceil_div(whole.rows, tile_rows);
   const int band_tiles = tiles <= kMaxBandTiles ? tiles : ceil_div(tiles, ceil_div(tiles, kMaxBandTiles));

@@ -34,6 +34,12 @@ FP8MOE_DEVICE float2 unpack_pair(uint32_t pair) {
   }
 }
 
+FP8MOE_DEVICE uint32_t add_bf16_pairs(uint32_t a, uint32_t b) {
+  const __nv_bfloat162 sum =
+      __hadd2(reinterpret_cast<const __nv_bfloat162&>(a), reinterpret_cast<const __nv_bfloat162&>(b));
+  return reinterpret_cast<const uint32_t&>(sum);
+}
+
 // Both values of `pair` times one of `factors`. Choosing the half is part of the instruction.
 template <Scalar kType>
 FP8MOE_DEVICE uint32_t multiply_pair(uint32_t pair, uint32_t factors, int half) {
@@ -43,15 +49,26 @@ FP8MOE_DEVICE uint32_t multiply_pair(uint32_t pair, uint32_t factors, int half) 
   return reinterpret_cast<const uint32_t&>(product);
 }
 
+// Until it has waited for the kernel before it, a kernel that started early may find stale values in L1.
+enum class From { kAnyCache, kL2 };
+
+template <class T, From kFrom>
+FP8MOE_DEVICE T load_element(const Array& array, int64_t index) {
+  const T* element = static_cast<const T*>(array.data) + index;
+  return kFrom == From::kL2 ? __ldcg(element) : *element;
+}
+
+template <From kFrom = From::kAnyCache>
 FP8MOE_DEVICE float load_float(const Array& array, int64_t index) {
-  if (array.type == Scalar::kFp32) return static_cast<const float*>(array.data)[index];
-  const uint32_t bits = static_cast<const uint16_t*>(array.data)[index];
+  if (array.type == Scalar::kFp32) return load_element<float, kFrom>(array, index);
+  const uint32_t bits = load_element<uint16_t, kFrom>(array, index);
   return array.type == Scalar::kBf16 ? unpack_pair<Scalar::kBf16>(bits).x : unpack_pair<Scalar::kFp16>(bits).x;
 }
 
+template <From kFrom = From::kAnyCache>
 FP8MOE_DEVICE int64_t load_integer(const Array& array, int64_t index) {
-  return array.type == Scalar::kInt32 ? static_cast<const int*>(array.data)[index]
-                                      : static_cast<const int64_t*>(array.data)[index];
+  return array.type == Scalar::kInt32 ? load_element<int, kFrom>(array, index)
+                                      : load_element<int64_t, kFrom>(array, index);
 }
 
 }  // namespace fp8moe

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <atomic>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -21,14 +22,35 @@ inline int device_attribute(cudaDeviceAttr name, int device) {
   return value;
 }
 
+// Asks the driver only the first time on each device, since that costs a third of a launch.
+template <auto kKernel>
+void allow_shared_bytes(int bytes, int device) {
+  static std::atomic<uint64_t> devices_done;
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if (devices_done & bit) return;
+  check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  devices_done |= bit;
+}
+
+struct Grid {
+  int64_t blocks;
+  int cluster = 1;
+};
+
 // Under Overlap::kEarly the kernel must call ptx::wait_for_previous_kernel() before it touches what that one uses.
 template <Overlap kOverlap, class... Params>
-void launch(void (*kernel)(Params...), int64_t blocks, int threads, size_t shared_bytes, cudaStream_t stream,
+void launch(void (*kernel)(Params...), Grid grid, int threads, size_t shared_bytes, cudaStream_t stream,
             const Params&... params) {
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), shared_bytes,
-                                  stream,       &early,        kOverlap == Overlap::kEarly};
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{dim3(grid.blocks), dim3(threads), shared_bytes, stream, attributes, 0};
+  if (kOverlap == Overlap::kEarly) {
+    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                     .val = {.programmaticStreamSerializationAllowed = 1}};
+  }
+  if (grid.cluster > 1) {
+    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeClusterDimension,
+                                     .val = {.clusterDim = {unsigned(grid.cluster), 1, 1}}};
+  }
   check_cuda(cudaLaunchKernelEx(&config, kernel, params...));
 }
 

@@ -18,7 +18,7 @@ struct CallShape {
   bool converts_input;  // to the type that the GEMM reads
   bool splits_k;
 
-  int64_t rows() const { return tokens * top_k; }
+  constexpr int64_t rows() const { return tokens * top_k; }
 };
 
 class CommonWorkspace {
@@ -29,7 +29,6 @@ class CommonWorkspace {
   int* row_of_pair;
   int* token_of_row;
   float* weight_of_row;
-  HalfRows unsummed;
 
  protected:
   // With a null `base`, only bytes() means anything. There is a counter for each token tile after the fixed ones.
@@ -44,8 +43,6 @@ class CommonWorkspace {
     row_of_pair = take<int>(routed_rows);
     token_of_row = take<int>(routed_rows);
     weight_of_row = take<float>(routed_rows);
-    // bf16 whatever the tokens are: in fp16 one expert's row could overflow where the weighted sum does not.
-    unsummed = take_bf16(routed_rows, round_up(shape.output_width, kLaneValues));
   }
 
   template <class T>
@@ -55,6 +52,7 @@ class CommonWorkspace {
     return reinterpret_cast<T*>(start);
   }
 
+  // Unsummed rows are bf16 whatever the tokens are: in fp16 one could overflow where the weighted sum does not.
   HalfRows take_bf16(int64_t rows, int width) { return {take<uint16_t>(rows * width), width, width, Scalar::kBf16}; }
 
  private:

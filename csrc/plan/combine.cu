@@ -1,6 +1,7 @@
 // A call's last kernel: each token's weighted sum of its experts' rows, in fp32 and in slot order.
 #include "common/convert.cuh"
 #include "common/launch.cuh"
+#include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 
 namespace fp8moe {
@@ -25,68 +26,100 @@ FP8MOE_DEVICE uint4 pack_scaled(const float (&sum)[kLaneValues], float scale) {
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
-// A warp sums one span of one token. With few slots the span is longer, to keep as many loads in flight.
-template <Overlap kOverlap, int kSlots>
-__global__ void __launch_bounds__(32 * kWarps)
-    combine_kernel(const __grid_constant__ CombineParams params, const int spans) {
-  constexpr int kVectors = kLoadsInFlight / kSlots;
-  const int lane = threadIdx.x % 32;
-  const int64_t span = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32, token = span / spans;
-  const int first_column = (span - token * spans) * kVectors * kWarpValues + lane * kLaneValues;
+FP8MOE_DEVICE void wait_for_strips(const CombineParams& params, int first_strip, int strips) {
+  const int strip = first_strip + threadIdx.x;
+  if (threadIdx.x < strips && strip * StripRows::kStripValues < params.output.width) {
+    const int tiles = __ldcg(params.tile_count);
+    while (ptx::load_acquire(params.strips_done + strip) != tiles) __nanosleep(100);
+  }
+  __syncthreads();
+}
 
-  // The GEMM kernel lets this one start only after the plan is complete, so these loads need not wait for it.
+// Nothing will read these rows again, so those still in L2 need never be written to DRAM. A lane drops one line.
+template <int kStrips>
+FP8MOE_DEVICE void discard_strips(const CombineParams& params, int own_row, int first_strip) {
+  constexpr int kLineValues = 64, kLines = kStrips * StripRows::kStripValues / kLineValues;
+  const int lane = threadIdx.x % 32, column = first_strip * StripRows::kStripValues + lane % kLines * kLineValues;
+  __syncwarp();
+#pragma unroll 1
+  for (int first_slot = 0; first_slot < params.top_k; first_slot += 32 / kLines) {
+    const int row = __shfl_sync(~0u, own_row, first_slot + lane / kLines);
+    if (row >= 0 && column < params.output.width) ptx::discard_line(params.rows.at(row, column));
+  }
+}
+
+// A warp sums one span of one token. With few slots the span has more strips, to keep as many loads in flight. Without
+// a stated number of blocks for each SM, ptxas saves registers by waiting for each load before it starts the next.
+template <Overlap kOverlap, int kSlots>
+__global__ void __launch_bounds__(32 * kWarps, kSlots == 2 ? 6 : 8)
+    combine_kernel(const __grid_constant__ CombineParams params, const Divisor fast_count) {
+  constexpr int kStrips = kLoadsInFlight / kSlots;
+  static_assert(kWarpValues == StripRows::kStripValues);
+  // Blocks follow the order in which the rows lie.
+  const uint32_t slow = blockIdx.x / fast_count, fast = blockIdx.x % fast_count;
+  const int first_strip = (params.rows.is_tiled ? slow : fast) * kStrips;
+  const int64_t token = int64_t{params.rows.is_tiled ? fast : slow} * kWarps + threadIdx.x / 32;
+  const int lane = threadIdx.x % 32, first_column = first_strip * kWarpValues + lane * kLaneValues;
+
+  // The GEMM kernel lets this one start only after the plan is complete, so these loads need not wait for it, as long
+  // as they pass L1 by.
   int own_row = -1;
   float own_weight = 0.0f;
   if (token < params.tokens && lane < params.top_k) {
     const int64_t pair = token * params.top_k + lane;
-    own_row = __ldcg(params.row_of_pair + pair);  // not through L1, which may hold an earlier call's plan
-    const float weight = params.weights.data ? load_float(params.weights, pair) : 1.0f;
+    own_row = __ldcg(params.row_of_pair + pair);
+    const float weight = params.weights.data ? load_float<From::kL2>(params.weights, pair) : 1.0f;
     own_weight = own_row >= 0 ? weight : 0.0f;
   }
   if constexpr (kOverlap == Overlap::kEarly) {
     ptx::let_next_kernel_start();
-    ptx::wait_for_previous_kernel();
+    if (params.strips_done) wait_for_strips(params, first_strip, kStrips);
+    // What follows in the stream waits only for this kernel, which therefore must not end before the GEMM's.
+    if (!params.strips_done || blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
   }
   if (token >= params.tokens) return;
 
-  float sums[kVectors][kLaneValues] = {};
+  float sums[kStrips][kLaneValues] = {};
+#pragma unroll 1
   for (int first_slot = 0; first_slot < params.top_k; first_slot += kSlots) {
-    uint4 values[kSlots][kVectors];
+    uint4 values[kSlots][kStrips];
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       const int row = __shfl_sync(~0u, own_row, first_slot + slot);
-      const uint16_t* source = static_cast<const uint16_t*>(params.rows.data) + row * params.rows.stride;
+      const uint16_t* const source = params.rows.at(row, first_column);
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        const int column = first_column + i * kWarpValues;
-        const bool is_present = row >= 0 && column < params.output.width;
-        values[slot][i] = is_present ? __ldcs(reinterpret_cast<const uint4*>(source + column)) : uint4{};
+      for (int i = 0; i < kStrips; ++i) {
+        const bool is_present = row >= 0 && first_column + i * kWarpValues < params.output.width;
+        values[slot][i] =
+            is_present ? __ldcs(reinterpret_cast<const uint4*>(source + i * params.rows.strip_stride)) : uint4{};
       }
     }
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       const float weight = __shfl_sync(~0u, own_weight, first_slot + slot);
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) add_weighted(sums[i], values[slot][i], weight);
+      for (int i = 0; i < kStrips; ++i) add_weighted(sums[i], values[slot][i], weight);
     }
   }
 
   uint16_t* target = static_cast<uint16_t*>(params.output.data) + token * params.output.stride;
 #pragma unroll
-  for (int i = 0; i < kVectors; ++i) {
+  for (int i = 0; i < kStrips; ++i) {
     const int column = first_column + i * kWarpValues;
     if (column >= params.output.width) break;
     *reinterpret_cast<uint4*>(target + column) = params.output.type == Scalar::kBf16
                                                      ? pack_scaled<Scalar::kBf16>(sums[i], params.output_scale)
                                                      : pack_scaled<Scalar::kFp16>(sums[i], params.output_scale);
   }
+  if (kOverlap == Overlap::kEarly && params.discards_rows) discard_strips<kStrips>(params, own_row, first_strip);
 }
 
 template <Overlap kOverlap, int kSlots>
 void launch_for_slots(const CombineParams& params, Stream stream) {
   const int spans = ceil_div(params.output.width, kLoadsInFlight / kSlots * kWarpValues);
-  const int64_t blocks = ceil_div(int64_t{params.tokens} * spans, kWarps);
-  launch<kOverlap>(combine_kernel<kOverlap, kSlots>, blocks, 32 * kWarps, 0, stream, params, spans);
+  const int token_groups = ceil_div(params.tokens, kWarps);
+  launch<kOverlap>(combine_kernel<kOverlap, kSlots>, {int64_t{token_groups} * spans}, 32 * kWarps, 0, stream, params,
+                   Divisor(params.rows.is_tiled ? token_groups : spans));
 }
 
 }  // namespace

@@ -24,13 +24,15 @@ __global__ void __launch_bounds__(kPlanThreads, 2)
 
 template <Overlap kOverlap, class Planner, class SideJob>
 void launch_plan_kernel(const Planner& planner, const SideJob& side_job, Stream stream) {
-  launch<kOverlap>(plan_kernel<kOverlap, Planner, SideJob>, planner.blocks() + side_job.blocks(), kPlanThreads, 0,
+  launch<kOverlap>(plan_kernel<kOverlap, Planner, SideJob>, {planner.blocks() + side_job.blocks()}, kPlanThreads, 0,
                    stream, planner, side_job, planner.blocks());
 }
 
 template <Overlap kOverlap, class SideJob>
 void launch_planner(const SortParams& sort, const SideJob& side_job, Stream stream) {
-  if (sort.routing.ids.type == Scalar::kInt32) {
+  if (sort.routing.pairs <= WarpPlanner::kMaxPairs) {
+    launch_plan_kernel<kOverlap>(WarpPlanner{sort}, side_job, stream);
+  } else if (sort.routing.ids.type == Scalar::kInt32) {
     launch_plan_kernel<kOverlap>(SortPlanner<int>{sort}, side_job, stream);
   } else {
     launch_plan_kernel<kOverlap>(SortPlanner<int64_t>{sort}, side_job, stream);

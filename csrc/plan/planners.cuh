@@ -75,12 +75,20 @@ struct CountPlanner {
   }
 };
 
+// `row` is -1 for a pair without an expert.
+FP8MOE_DEVICE void write_pair(const SortParams& params, uint32_t pair, int row) {
+  if (pair < params.routing.pairs) params.row_of_pair[pair] = row;
+  if (row < 0) return;
+  params.token_of_row[row] = pair / params.top_k;
+  if (params.weight_of_row) params.weight_of_row[row] = load_float(params.weights, pair);
+}
+
 // A stable counting sort. Every block counts all the ids itself, so none waits for another. Block 0 then writes the
 // plan, and each of the others places its own chunk of the pairs.
 template <class Id>
 struct SortPlanner {
   static constexpr int kMaxChunks = 64;
-  static constexpr int kLoadsInFlight = 8;
+  static constexpr int kLoadsInFlight = 16;
 
   SortParams params;
 
@@ -101,6 +109,7 @@ struct SortPlanner {
       for (int i = 0; i < kLoadsInFlight; ++i) ids[i] = load_id(first + i * kPlanThreads);
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
+        if (i % 4 == 1 && first + i * kPlanThreads >= params.routing.pairs) break;
         const int expert = local_expert(params.routing, ids[i]);
         if (expert >= 0) atomicAdd((first + i * kPlanThreads < chunk_begin ? before_chunk : from_chunk_on) + expert, 1);
       }
@@ -123,10 +132,7 @@ struct SortPlanner {
       __syncthreads();
     }
     row = __shfl_sync(~0u, row, __ffs(alike) - 1) + rank;
-    if (pair < params.routing.pairs) params.row_of_pair[pair] = expert >= 0 ? row : -1;
-    if (expert < 0) return;
-    params.token_of_row[row] = pair / params.top_k;
-    if (params.weight_of_row) params.weight_of_row[row] = load_float(params.weights, pair);
+    write_pair(params, pair, expert >= 0 ? row : -1);
   }
 
   FP8MOE_DEVICE void run() const {
@@ -149,6 +155,41 @@ struct SortPlanner {
     __syncthreads();
     const uint32_t chunk_end = min(chunk_begin + chunk_pairs(), uint32_t(params.routing.pairs));
     for (uint32_t first = chunk_begin; first < chunk_end; first += kPlanThreads) place(first, cursor);
+  }
+};
+
+// The same plan from one warp, for a batch with a lane for each pair. It waits for memory once, and for no other warp.
+struct WarpPlanner {
+  static constexpr int kMaxPairs = 32;
+
+  SortParams params;
+
+  FP8MOE_HOST_DEVICE int blocks() const { return 1; }
+
+  FP8MOE_DEVICE void run() const {
+    const Plan& plan = params.plan;
+    const int pair = threadIdx.x, pairs = params.routing.pairs;
+    if (pair >= kMaxPairs) {
+      for (int i = pair - kMaxPairs; i < plan.counter_count; i += kPlanThreads - kMaxPairs) plan.counters[i] = 0;
+      return;
+    }
+    const int expert = pair < pairs ? expert_of_pair(params.routing, pair) : -1;
+    const uint32_t alike = __match_any_sync(~0u, expert);
+    const int rank = __popc(alike & ((1u << pair) - 1)), rows = expert >= 0 ? __popc(alike) : 0;
+    // Here the experts come in the order of their first pairs. Rows are in the low half of a count, and tiles above.
+    const int own = rank == 0 ? ceil_div(rows, plan.tile_rows) << 16 | rows : 0;
+    int through = own;
+#pragma unroll
+    for (int distance = 1; distance < kMaxPairs; distance *= 2) {
+      const int earlier = __shfl_up_sync(~0u, through, distance);
+      if (pair >= distance) through += earlier;
+    }
+    const int before = __shfl_sync(~0u, through - own, __ffs(alike) - 1), first_row = before & 0xffff;
+    const int most_rows = __reduce_max_sync(~0u, rows);
+    if (pair == kMaxPairs - 1) *plan.tile_count = through >> 16;
+    if (pair == 0 && plan.most_rows) *plan.most_rows = most_rows;
+    write_pair(params, pair, expert >= 0 ? first_row + rank : -1);
+    if (own) write_bands({expert, first_row, rows, before >> 16}, plan.tile_rows, plan.bands);
   }
 };
 

@@ -10,6 +10,14 @@ namespace fp8moe::ptx {
 
 FP8MOE_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// threadIdx.x, read afresh. What is derived from it then cannot be hoisted out of a loop, where it would hold
+// registers.
+FP8MOE_DEVICE uint32_t thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // True in one lane of a converged warp.
 FP8MOE_DEVICE bool elect_one() {
   uint32_t is_elected;
@@ -37,6 +45,8 @@ struct Mbarrier {
   FP8MOE_DEVICE void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state, arrivals); }
 
   FP8MOE_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state); }
+
+  FP8MOE_DEVICE void arrive(uint32_t count) { cuda::ptx::mbarrier_arrive(&state, count); }
 
   FP8MOE_DEVICE void expect(uint32_t bytes) {
     using namespace cuda::ptx;

@@ -1,4 +1,4 @@
-// Copies into shared memory.
+// Copies to and from shared memory, and hints to the caches.
 #pragma once
 
 #include "ptx/barrier.cuh"
@@ -20,6 +20,21 @@ FP8MOE_DEVICE void copy_bulk(void* target, const void* source, uint32_t bytes, M
       : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
       : "memory");
 }
+
+FP8MOE_DEVICE void store_bulk(void* target, const void* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;"
+               :
+               : "l"(target), "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+}
+
+// Until at most kPending of this thread's bulk stores have yet to read their source.
+template <int kPending>
+FP8MOE_DEVICE void wait_for_store_sources() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+FP8MOE_DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 FP8MOE_DEVICE void prefetch_bulk(const void* source, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
@@ -75,13 +90,25 @@ FP8MOE_DEVICE void wait_for_copies() {
 
 FP8MOE_DEVICE void prefetch_line(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
+// Drops the 128-byte line that holds `address` from L2 without writing it back. Its contents are then undefined.
+FP8MOE_DEVICE void discard_line(const void* address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(reinterpret_cast<uintptr_t>(address) / 128 * 128) : "memory");
+}
+
 FP8MOE_DEVICE void prefetch_to_l1(const void* source) { asm volatile("prefetch.global.L1 [%0];" ::"l"(source)); }
 
 // stmatrix: lane 8m + r names where row r of the m-th 8x8 matrix of 16-bit values goes.
-FP8MOE_DEVICE void store_matrices(void* row, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {
+FP8MOE_DEVICE void store_matrices(uint32_t row, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
-               : "r"(shared_address(row)), "r"(m0), "r"(m1), "r"(m2), "r"(m3)
+               : "r"(row), "r"(m0), "r"(m1), "r"(m2), "r"(m3)
+               : "memory");
+}
+
+FP8MOE_DEVICE void store_matrices_transposed(uint32_t row, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row), "r"(m0), "r"(m1), "r"(m2), "r"(m3)
                : "memory");
 }
 

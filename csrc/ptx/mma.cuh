@@ -35,6 +35,12 @@ FP8MOE_DEVICE void load_matrices(uint32_t row, uint32_t (&only)[2]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(only[0]), "=r"(only[1]) : "r"(row));
 }
 
+FP8MOE_DEVICE float load_shared_float(uint32_t address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address));
+  return value;
+}
+
 template <int kWords>
 FP8MOE_DEVICE void load_shared(uint32_t address, uint32_t (&words)[kWords]) {
   if constexpr (kWords == 2) {

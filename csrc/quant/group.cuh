@@ -17,25 +17,50 @@ struct QuantizedLane {
   float scale;
 };
 
-// Each half of the warp holds one group. A NaN or Inf in a group makes its scale NaN or Inf.
-template <Scalar kType>
-FP8MOE_DEVICE QuantizedLane quantize_group(uint4 values) {
-  // Magnitudes order as integers, with NaN on top.
-  constexpr uint32_t kMagnitudes = 0x7fff7fff;
-  const uint32_t pair = __vmaxu2(__vmaxu2(values.x & kMagnitudes, values.y & kMagnitudes),
-                                 __vmaxu2(values.z & kMagnitudes, values.w & kMagnitudes));
-  uint32_t largest = max(pair >> 16, pair & 0xffff);
+// As the bits of a 16-bit value. Magnitudes order as integers, with NaN on top.
+template <int kPairs>
+FP8MOE_DEVICE uint32_t largest_magnitude(const uint32_t (&pairs)[kPairs]) {
+  uint32_t both = 0;
 #pragma unroll
-  for (int distance = 1; distance < kGroupLanes; distance *= 2) {
+  for (uint32_t pair : pairs) both = __vmaxu2(both, pair & 0x7fff7fff);
+  return max(both >> 16, both & 0xffff);
+}
+
+template <Scalar kType>
+FP8MOE_DEVICE float scale_for(uint32_t largest) {
+  return ptx::max_or_nan(unpack_pair<kType>(largest).x * (1.0f / 448.0f), FLT_MIN);
+}
+
+// The scale of a group that kLanes neighbouring lanes hold. A NaN or Inf in the group makes it NaN or Inf.
+template <Scalar kType, int kLanes, int kPairs>
+FP8MOE_DEVICE float group_scale(const uint32_t (&pairs)[kPairs]) {
+  uint32_t largest = largest_magnitude(pairs);
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
     largest = max(largest, __shfl_xor_sync(~0u, largest, distance));
   }
-  const float scale = ptx::max_or_nan(unpack_pair<kType>(largest).x * (1.0f / 448.0f), FLT_MIN);
+  return scale_for<kType>(largest);
+}
+
+template <Scalar kType>
+FP8MOE_DEVICE uint16_t encode_pair(uint32_t pair, float inverse_scale) {
+  const float2 values = unpack_pair<kType>(pair);
+  return __nv_fp8x2_e4m3(make_float2(values.x * inverse_scale, values.y * inverse_scale)).__x;
+}
+
+template <Scalar kType>
+FP8MOE_DEVICE QuantizedLane quantize_lane(uint4 values, float scale) {
   const float inverse = ptx::reciprocal(scale);
   const auto encode = [&](uint32_t first, uint32_t second) {
-    const float2 low = unpack_pair<kType>(first), high = unpack_pair<kType>(second);
-    return __nv_fp8x4_e4m3(make_float4(low.x * inverse, low.y * inverse, high.x * inverse, high.y * inverse)).__x;
+    return uint32_t{encode_pair<kType>(second, inverse)} << 16 | encode_pair<kType>(first, inverse);
   };
   return {{encode(values.x, values.y), encode(values.z, values.w)}, scale};
+}
+
+// Each half of the warp holds one group.
+template <Scalar kType>
+FP8MOE_DEVICE QuantizedLane quantize_group(uint4 values) {
+  return quantize_lane<kType>(values, group_scale<kType, kGroupLanes>({values.x, values.y, values.z, values.w}));
 }
 
 // `column` is that of the lane's first value.

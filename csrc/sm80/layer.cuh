@@ -89,7 +89,7 @@ void launch_layer_kernel(LayerParams params, TileId tile, const Gpu& gpu, Stream
       constexpr int kSharedBytes = Ring<Decoder, Tile>::kSharedBytes;
       params.schedule.ctas = resident_ctas<Decoder, Tile>(gpu);
       check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-      launch<Overlap::kNone>(kernel, params.schedule.ctas, kThreads, kSharedBytes, stream, params);
+      launch<Overlap::kNone>(kernel, {params.schedule.ctas}, kThreads, kSharedBytes, stream, params);
     }
   });
 }

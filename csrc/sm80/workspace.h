@@ -14,10 +14,12 @@ class Workspace : public CommonWorkspace {
     // bf16 whatever the tokens are, since a product of gate and up can leave fp16's range. A gated slab fills 16
     // columns.
     hidden = take_bf16(shape.rows(), round_up(shape.hidden_width, kSlabRows / 2));
+    unsummed = take_bf16(shape.routes ? shape.rows() : 0, round_up(shape.output_width, kLaneValues));
   }
 
   HalfRows input;
   HalfRows hidden;
+  HalfRows unsummed;
 };
 
 }  // namespace fp8moe::sm80

@@ -22,9 +22,20 @@ struct Weights {
   int scale_rows;
 };
 
+constexpr int kVectorFloats = kVectorBytes / sizeof(float);
+
+// What the first GEMM leaves for the second: for each group of columns, every token tile as wgmma reads it.
+struct HiddenRows {
+  uint8_t* data;  // [groups, rows, 128]
+  float* scale;   // [groups, rows]
+  int64_t rows;   // whole vectors of scales
+
+  FP8MOE_HOST_DEVICE uint8_t* codes(int group, int row) const { return data + (group * rows + row) * kGroup; }
+  FP8MOE_HOST_DEVICE float* scales(int group, int row) const { return scale + group * rows + row; }
+};
+
 struct Gemm {
   Weights weights;
-  Fp8Rows input;
   const int* gather;          // optional: the input row that each sorted row reads
   const float* input_weight;  // optional: a factor for each sorted row
 };
@@ -40,7 +51,8 @@ struct Prefetch {
 
 // Indices into Plan::counters.
 constexpr int kTicketCounter = 0;
-constexpr int kSplitCounters = 32;                                        // one for each split tile of each GEMM
+constexpr int kFinishedCounter = 32;                                      // of the first GEMM's tiles
+constexpr int kSplitCounters = 64;                                        // one for each split tile of each GEMM
 constexpr int kReadyCounters = kSplitCounters + kGemms * kMaxSplitItems;  // one for each token tile
 
 constexpr int kPartialFloats = kSplitRows * kTileColumns;
@@ -49,11 +61,15 @@ constexpr int kPartialFloats = kSplitRows * kTileColumns;
 struct LayerParams {
   Gemm gemms[kGemms];
   Activation activation;
-  HalfRows output;
+  Fp8Rows input;
+  HiddenRows hidden;
+  StripRows output;
+  int* strips_done;  // optional: the finished token tiles of each of the output's strips
   Plan plan;
   ScheduleShape schedule;
   float* partials;  // [kGemms, kPartialFloats], if K may be split
   bool fine_scales;
+  bool long_runs;  // no scale of the first GEMM changes along K, so its wide tiles need not stop after each block
   Prefetch prefetch;
 };
 
@@ -67,8 +83,8 @@ struct PackParams {
 
 void launch_plan(const SortParams& sort, const QuantizeRowsParams& quantize, Stream stream);
 void launch_plan(const CountParams& count, const QuantizeRowsParams& quantize, Stream stream);
-// Fills in what depends on the GPU: the CTAs of the schedule, and the spacing of the prefetch.
-void launch_layer(LayerParams params, int device, Stream stream);
+int count_multiprocessors(int device);
+void launch_layer(const LayerParams& params, int device, Stream stream);
 void launch_pack(const PackParams& params, Stream stream);
 
 }  // namespace fp8moe::sm90

@@ -14,7 +14,7 @@ constexpr int kThreads = kMathThreads + kWarpgroupThreads;
 
 constexpr int kStages = 4;
 constexpr int kSlots = 4;
-constexpr int kStagingRows = 8;  // tokens that a warp writes out at a time
+constexpr int kDrainRows = 8;  // tokens that a warp writes out at a time
 constexpr int kRowVectors = kPanelRows * 2 / kVectorBytes;
 
 using MathBarrier = ptx::NamedBarrier<1, kMathThreads>;
@@ -22,25 +22,28 @@ constexpr int kFirstTurnBarrier = 2;  // one for each math warpgroup
 
 // One block of K.
 struct alignas(1024) Stage {
-  uint8_t weights[kPanels][kPanelRows * kBlockK];
+  uint8_t weights[kTileColumns * kBlockK];
   uint8_t tokens[kWideRows * kBlockK];
 };
 
 struct alignas(16) StageScales {
   float panels[kBlockScales];
-  float tokens[kWideRows];
+  float tokens[kWideRows + kVectorFloats];  // from Slot::first_scale on
 };
 
 // One item of work, with what its epilogue needs. The tables arrive with the item's first stage.
 struct Slot {
   Work work;
-  float row_scale[kTileColumns];
+  int has_results;     // a spare item has none, and of a split tile's items only the last to finish
+  int first_scale;     // a bulk copy of the tokens' scales starts at a whole vector
+  int borrowed_stage;  // if it borrows one
+  alignas(16) float row_scale[kTileColumns];
   float bias[kTileColumns];
 };
 
 // A panel's 16-bit results for a few tokens, on their way from accumulator order to rows.
 struct Staging {
-  uint4 vectors[kStagingRows][kRowVectors];
+  uint4 vectors[kDrainRows][kRowVectors];
 
   // The XOR spreads a column's vectors over the banks.
   FP8MOE_DEVICE uint4& at(int row, int vector) { return vectors[row][vector ^ row]; }
@@ -49,10 +52,13 @@ struct Staging {
 struct Shared {
   Stage stages[kStages];
   Staging staging[kMathWarps];
+  float staged_scales[kWideRows];
   StageScales scales[kStages];
   Slot slots[kSlots];
   ptx::Mbarrier stage_full[kStages], stage_empty[kStages];
   ptx::Mbarrier slot_full[kSlots], slot_done[kSlots], slot_empty[kSlots];
+  ptx::Mbarrier mail_landed[2];  // from the pair's other CTA
+  int mail[2];
 
   // Every math thread arrives, not one for each warp: it costs next to nothing, and racecheck can follow it.
   FP8MOE_DEVICE void init_barriers() {
@@ -65,10 +71,16 @@ struct Shared {
       slot_done[i].init(kMathThreads);
       slot_empty[i].init(1);
     }
+    for (ptx::Mbarrier& landed : mail_landed) landed.init(1);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   }
 };
 
+constexpr int kOutputRowBytes = 2 * kTileColumns;
+
+static_assert(sizeof(Shared::staging) == kStagedRows * kOutputRowBytes);
+static_assert(sizeof(Stage) == (kWideRows - kStagedRows) * kOutputRowBytes);
+static_assert(sizeof(Shared::staging) == sizeof(Stage::tokens));
 static_assert(sizeof(Shared) <= 227 * 1024, "Hopper gives a CTA 227 KB");
 
 // A warp's place in a ring.

@@ -11,6 +11,7 @@ namespace fp8moe::sm90 {
 constexpr int kWideRows = 128;   // tokens of the largest tile
 constexpr int kNarrowRows = 64;  // up to here, tokens are the N side of the MMA
 constexpr int kMinTileRows = 16;
+constexpr int kStagedRows = 32;  // of the second GEMM's results, that the staging area holds
 
 constexpr int kSplitRows = 144 * kNarrowRows;  // the rows of partial sums that a GEMM has room for
 constexpr int kMaxSplitItems = kSplitRows / kMinTileRows;
@@ -18,13 +19,16 @@ constexpr int kMaxSplitItems = kSplitRows / kMinTileRows;
 struct GemmShape {
   int column_tiles;  // 0 for a GEMM that the call lacks
   int k_blocks;
+  bool hands_over;  // a wide tile leaves its results in shared memory, for another warp to store
 };
 
 struct ScheduleShape {
   GemmShape gemms[kGemms];
   int tile_rows;
+  int cluster;  // 2 where CTAs work in pairs, and draw one ticket for both
   int ctas;
   bool splits_k;
+  int leaving_ctas;  // give their SMs to the combine when the second GEMM begins
 };
 
 // When the CTA that has an item draws its next ticket.
@@ -50,14 +54,13 @@ struct alignas(16) Work {
   int item;            // its rank among this GEMM's tickets
   int prerequisites;   // items of the first GEMM that write this token tile's input
   int shares_weights;  // with other token tiles
-  Draw draw;
-};
+  int multicasts;      // the pair's other CTA takes the same weights, so each loads a panel for both
+  int hands_over;
+  int is_spare;  // only keeps the pair in step, and writes nothing
 
-// Only narrow tiles can split K or take fine scales. The shorter a tile, the more partial sums there is room for.
-constexpr int choose_tile_rows(int64_t expert_rows, bool splits_k, bool fine_scales) {
-  if (splits_k) return expert_rows <= kMinTileRows ? kMinTileRows : kNarrowRows;
-  return fine_scales ? kNarrowRows : kWideRows;
-}
+  // The second GEMM's results need one more stage of the ring to lie in.
+  FP8MOE_HOST_DEVICE bool borrows_stage() const { return hands_over && gemm == 1 && rows > kStagedRows; }
+};
 
 // Joining a split tile takes about as long as 4 blocks of K.
 FP8MOE_HOST_DEVICE int choose_splits(const ScheduleShape& shape, int gemm, int tiles) {
@@ -74,55 +77,92 @@ FP8MOE_HOST_DEVICE int choose_splits(const ScheduleShape& shape, int gemm, int t
 class Schedule {
  public:
   FP8MOE_HOST_DEVICE Schedule(const ScheduleShape& shape, int token_tiles)
-      : first_(shape, 0, token_tiles), second_(shape, 1, token_tiles), tile_rows_(shape.tile_rows), ctas_(shape.ctas) {}
+      : shape_(shape), first_(shape, 0, token_tiles), second_(shape, 1, token_tiles), token_tiles_(token_tiles) {}
 
-  FP8MOE_HOST_DEVICE Work work(int ticket, const Band* bands) const {
+  // A negative ticket ends the CTA's work.
+  FP8MOE_HOST_DEVICE Work work(uint32_t ticket, int rank, const Band* bands) const {
     const bool is_second = ticket >= first_.items;
     const Phase phase = is_second ? second_ : first_;
+    const GemmShape& gemm = shape_.gemms[is_second];
     const uint32_t item = is_second ? ticket - first_.items : ticket;
-    if (item >= uint32_t(phase.items)) return {.gemm = kGemms};
+    if (item >= phase.items) return {.gemm = kGemms};
 
-    const uint32_t tile = item / phase.splits;
-    const int split = item - tile * phase.splits;
-    const TilePair tiles = locate(bands, tile, phase.shape.column_tiles, tile_rows_, tile_rows_);
+    uint32_t index = item, split = 0, k_begin = 0, k_end = gemm.k_blocks;
+    if (phase.splits > 1) {
+      index = item / phase.splits, split = item % phase.splits;
+      k_begin = gemm.k_blocks * split / phase.splits, k_end = gemm.k_blocks * (split + 1) / phase.splits;
+    }
+    // Beside the combine, each strip of the output is finished before the next. Otherwise each band is.
+    const bool by_strip = is_second && shape_.leaving_ctas > 0;
+    const uint32_t divisor = by_strip ? token_tiles_ : phase.columns, quotient = index / divisor;
+    const uint32_t in_list = by_strip ? index - quotient * divisor : quotient;
+    const Band band = bands[in_list];
+    const uint32_t in_band = index - band.first_tile * phase.columns;
+    int tile = by_strip ? in_list - band.first_tile : 0, column = by_strip ? quotient : in_band;
+    if (!by_strip && band.rows > shape_.tile_rows) {
+      const uint32_t band_tiles = ceil_div(uint32_t(band.rows), shape_.tile_rows);
+      tile = in_band % band_tiles, column = in_band / band_tiles;
+    }
+    bool multicasts = false, is_spare = false, is_void = false;
+    if (shape_.cluster == 2) {
+      // Of two token tiles times two weight tiles, a ticket takes one weight tile if both token tiles are wide, and
+      // otherwise one token tile. Past an odd last weight tile, a CTA with a busy partner repeats that one's work, to
+      // keep their rings in step. Two with nothing to do take as little as can be.
+      const bool shares_column = band.rows > (tile | 1) * kWideRows + kNarrowRows;
+      column = 2 * column + (shares_column ? tile % 2 : rank);
+      if (shares_column) tile = tile / 2 * 2 + rank;
+      is_spare = column == gemm.column_tiles;
+      column -= is_spare;
+      is_void = shares_column && is_spare;
+      multicasts = shares_column && !is_spare;
+    }
+    const int rows = is_void ? 1 : std::min(band.rows - tile * shape_.tile_rows, shape_.tile_rows);
     return {.gemm = is_second,
-            .expert = tiles.expert,
-            .first_row = tiles.first_row,
-            .rows = tiles.rows,
-            .token_tile = tiles.token_tile,
-            .column_tile = tiles.column_tile,
-            .k_begin = phase.shape.k_blocks * split / phase.splits,
-            .k_end = phase.shape.k_blocks * (split + 1) / phase.splits,
-            .splits = phase.splits,
-            .split = split,
+            .expert = band.expert,
+            .first_row = band.first_row + tile * shape_.tile_rows,
+            .rows = rows,
+            .token_tile = band.first_tile + tile,
+            .column_tile = column,
+            .k_begin = int(k_begin),
+            .k_end = is_void ? 1 : int(k_end),
+            .splits = int(phase.splits),
+            .split = int(split),
             .item = int(item),
-            .prerequisites = is_second ? first_.shape.column_tiles * first_.splits : 0,
-            .shares_weights = tiles.shares_weights,
-            .draw = draw(ticket, is_second)};
+            .prerequisites = is_second ? shape_.gemms[0].column_tiles : 0,
+            .shares_weights = band.rows > shape_.tile_rows * (multicasts ? 2 : 1),
+            .multicasts = multicasts,
+            .hands_over = gemm.hands_over && (is_second || rows > kNarrowRows),
+            .is_spare = is_spare};
+  }
+
+  FP8MOE_HOST_DEVICE bool is_last_of(int cta, uint32_t ticket) const {
+    return cta < shape_.leaving_ctas && ticket >= first_.items;
+  }
+
+  FP8MOE_HOST_DEVICE Draw draw(uint32_t ticket) const {
+    const bool is_second = ticket >= first_.items;
+    const uint32_t drawers = shape_.cluster == 2 ? shape_.ctas / 2 : shape_.ctas;
+    if (is_second && second_.items <= drawers) return Draw::kWhenStarted;
+    if (!is_second && first_.items <= drawers) return Draw::kWhenFinished;
+    return int64_t{ticket} + 3 * drawers >= first_.items + second_.items ? Draw::kWhenStageFree : Draw::kEarly;
   }
 
  private:
   struct Phase {
-    GemmShape shape;
-    int splits;
-    int items;
+    uint32_t columns;  // tickets for each token tile, before K is split
+    uint32_t splits;
+    uint32_t items;
 
     FP8MOE_HOST_DEVICE Phase(const ScheduleShape& call, int gemm, int token_tiles)
-        : shape(call.gemms[gemm]),
-          splits(choose_splits(call, gemm, token_tiles * shape.column_tiles)),
-          items(token_tiles * shape.column_tiles * splits) {}
+        : columns(call.cluster == 2 ? ceil_div(call.gemms[gemm].column_tiles, 2) : call.gemms[gemm].column_tiles),
+          splits(choose_splits(call, gemm, token_tiles * columns)),
+          items(token_tiles * columns * splits) {}
   };
 
-  FP8MOE_HOST_DEVICE Draw draw(int ticket, bool is_second) const {
-    if (is_second && second_.items <= ctas_) return Draw::kWhenStarted;
-    if (!is_second && first_.items <= ctas_) return Draw::kWhenFinished;
-    return first_.items + second_.items - ticket <= 3 * ctas_ ? Draw::kWhenStageFree : Draw::kEarly;
-  }
-
+  const ScheduleShape& shape_;
   Phase first_;
   Phase second_;
-  int tile_rows_;
-  int ctas_;
+  uint32_t token_tiles_;
 };
 
 }  // namespace fp8moe::sm90

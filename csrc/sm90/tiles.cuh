@@ -16,9 +16,14 @@ struct Operands {
   uint32_t stage_start;  // in units of 16 bytes
   int weight_row_bytes;
 
+  // `depth_left` counts from this block to the end of K.
+  FP8MOE_DEVICE Operands(const Shared& shared, uint32_t stage, int depth_left)
+      : stage_start(ptx::shared_address(shared.stages) / 16 + stage * uint32_t{sizeof(Stage) / 16}),
+        weight_row_bytes(depth_left >= kBlockK ? kBlockK : kBlockK / 2) {}
+
   FP8MOE_DEVICE uint64_t weights(int panel, int row, int step) const {
     const uint32_t row_vectors = uint32_t(weight_row_bytes) / 16;
-    const uint32_t start = stage_start + panel * sizeof(Stage::weights[0]) / 16 + row * row_vectors;
+    const uint32_t start = stage_start + (panel * kPanelRows + row) * row_vectors;
     return ptx::matrix_descriptor(start + (step * kMmaK / 16 & (row_vectors - 1)), weight_row_bytes);
   }
 
@@ -31,23 +36,22 @@ struct Operands {
 // Where a math thread sits in wgmma's result. Each warpgroup has its own 64 rows of the M side.
 struct Fragment {
   int warpgroup;
+  uint32_t thread;
 
-  static FP8MOE_DEVICE int lane() { return threadIdx.x % 32; }
-  static FP8MOE_DEVICE int warp() { return threadIdx.x / 32; }
-  static FP8MOE_DEVICE int m_index(int value) { return 16 * warp() + lane() / 4 + value / 2 % 2 * 8; }
-  static FP8MOE_DEVICE int n_index(int value) { return value / 4 * 8 + lane() % 4 * 2 + value % 2; }
+  FP8MOE_DEVICE int lane() const { return thread % 32; }
+  FP8MOE_DEVICE int warp() const { return thread / 32 % kMathWarps; }
+  FP8MOE_DEVICE int m_index(int value) const { return 16 * warp() + lane() / 4 + value / 2 % 2 * 8; }
+  FP8MOE_DEVICE int n_index(int value) const { return value / 4 * 8 + lane() % 4 * 2 + value % 2; }
 };
 
 // Up to 128 tokens as M. A thread then needs only two token scales, which leaves registers for 128 sums.
 struct WideTile : Fragment {
   static constexpr int kValues = kPanelRows / 2;
-  static constexpr int kPanelsAtOnce = 1;
   static constexpr bool kCanSplit = false;
-  static constexpr bool kWaitsAhead = true;     // hides the wait for the next stage, but frees this one later
   static constexpr bool kStreamsOutput = true;  // so many rows will not stay in L2 until they are read
 
-  static FP8MOE_DEVICE int token(int value) { return m_index(value); }
-  static FP8MOE_DEVICE int column(int value) { return n_index(value); }
+  FP8MOE_DEVICE int token(int value) const { return m_index(value); }
+  FP8MOE_DEVICE int column(int value) const { return n_index(value); }
 
   // The warpgroups take turns at the tensor cores, so that one scales its product while the other multiplies. Left
   // alone they fall into step, and both do each at the same time.
@@ -62,18 +66,18 @@ struct WideTile : Fragment {
 
   // Passes a panel through the staging area, and calls drain(first token) when the warp's own part is ready.
   template <class Drain>
-  static FP8MOE_DEVICE void stage(const uint32_t (&pairs)[kValues / 2], Shared& shared, Drain drain) {
+  FP8MOE_DEVICE void stage(const uint32_t (&pairs)[kValues / 2], Shared& shared, Drain drain) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       __syncwarp();
 #pragma unroll
       for (int vector = 0; vector < kRowVectors; vector += 4) {
         const uint32_t* first = pairs + 2 * vector + half;
-        ptx::store_matrices(&shared.staging[warp()].at(lane() % 8, vector + lane() / 8), first[0], first[2], first[4],
-                            first[6]);
+        ptx::store_matrices(ptx::shared_address(&shared.staging[warp()].at(lane() % 8, vector + lane() / 8)), first[0],
+                            first[2], first[4], first[6]);
       }
       __syncwarp();
-      drain(16 * warp() + half * kStagingRows);
+      drain(16 * warp() + half * kDrainRows);
     }
   }
 };
@@ -81,18 +85,13 @@ struct WideTile : Fragment {
 // Up to kTokens tokens as N, so that an expert with few rows pays only for those.
 template <int kTokens>
 struct NarrowTile : Fragment {
-  static_assert(kTokens <= kNarrowRows && kNarrowRows <= kMathWarps * kStagingRows);
+  static_assert(kTokens <= kNarrowRows && kNarrowRows <= kMathWarps * kDrainRows);
   static constexpr int kValues = kTokens / 2;
-  static constexpr int kPanelsAtOnce = kPanels;
   static constexpr bool kCanSplit = true;
-  static constexpr bool kWaitsAhead = false;
   static constexpr bool kStreamsOutput = false;
 
-  static FP8MOE_DEVICE int token(int value) { return n_index(value); }
-  static FP8MOE_DEVICE int column(int value) { return m_index(value); }
-
-  FP8MOE_DEVICE void wait_for_turn() const {}
-  FP8MOE_DEVICE void end_turn() const {}
+  FP8MOE_DEVICE int token(int value) const { return n_index(value); }
+  FP8MOE_DEVICE int column(int value) const { return m_index(value); }
 
   template <bool kAccumulate>
   FP8MOE_DEVICE void multiply(float (&product)[kValues], const Operands& operands, int panel, int step) const {
@@ -102,16 +101,19 @@ struct NarrowTile : Fragment {
 
   // Every warp has some columns of every token, so here the warps write each other's staging areas.
   template <class Drain>
-  static FP8MOE_DEVICE void stage(const uint32_t (&pairs)[kValues / 2], Shared& shared, Drain drain) {
+  FP8MOE_DEVICE void stage(const uint32_t (&pairs)[kValues / 2], Shared& shared, Drain drain) const {
     MathBarrier::sync();
 #pragma unroll
-    for (int owner = 0; owner < kTokens / kStagingRows; ++owner) {
+    for (int owner = 0; owner < kTokens / kDrainRows; ++owner) {
       ptx::store_matrices_transposed(&shared.staging[owner].at(lane() % 8, 2 * warp() + lane() / 8 % 2),
                                      pairs[2 * owner], pairs[2 * owner + 1]);
     }
     MathBarrier::sync();
-    drain(warp() * kStagingRows);
+    drain(warp() * kDrainRows);
   }
 };
+
+template <class Tile>
+using Sums = float[kPanels][Tile::kValues];
 
 }  // namespace fp8moe::sm90

@@ -1,4 +1,4 @@
-// The two warps that gather token rows and their scales. Hopper's TMA cannot gather, so this is cp.async.
+// The two warps that load token rows and their scales. Hopper's TMA cannot gather, so a call's input takes cp.async.
 #pragma once
 
 #include "ptx/copy.cuh"
@@ -16,8 +16,8 @@ class TokenStream {
  public:
   static constexpr int kRunBlocks = 8;  // blocks that share addresses, and differ in the copies' immediate offsets
 
-  FP8MOE_DEVICE TokenStream(const Gemm& gemm, const Work& work, uint32_t thread)
-      : input_(gemm.input), rows_(warp_uniform(work.rows)), thread_(thread) {
+  FP8MOE_DEVICE TokenStream(const Fp8Rows& input, const Gemm& gemm, const Work& work, uint32_t thread)
+      : input_(input), rows_(warp_uniform(work.rows)), thread_(thread) {
 #pragma unroll
     for (int i = 0; i < kLookups; ++i) {
       const int row = work.first_row + min(looked_up_row(i), rows_ - 1);
@@ -25,7 +25,8 @@ class TokenStream {
     }
   }
 
-  FP8MOE_DEVICE void load_run(int first_block, int blocks, Cursor<kStages>& stage, Shared& shared) const {
+  FP8MOE_DEVICE void load_run(int first_block, int blocks, int scaled_blocks, Cursor<kStages>& stage,
+                              Shared& shared) const {
     const uint32_t vector = thread_ % kBlockVectors, row_in_pass = thread_ / kBlockVectors;
     const uint8_t* const first_row = ptx::opaque(input_.data + first_block * kBlockK + vector * kVectorBytes);
     const uint8_t* data[kPasses];
@@ -41,7 +42,7 @@ class TokenStream {
       const uint32_t group = (first_block + ahead) * input_.scale_group_stride;
       stage.wait_last_lap(shared.stage_empty);
 #pragma unroll
-      for (int i = 0; i < kLookups; ++i) {
+      for (int i = 0; i < kLookups && ahead < scaled_blocks; ++i) {
         ptx::copy_float(&shared.scales[stage.index()].tokens[looked_up_row(i)],
                         input_.scale + (sources_[i] * input_.scale_row_stride + group));
       }
@@ -72,22 +73,65 @@ class TokenStream {
   uint32_t sources_[kLookups];
 };
 
+// The first GEMM has left its results as a stage holds them, so TMA can load them.
+FP8MOE_DEVICE void load_hidden(const LayerParams& params, const Slot& slot, uint32_t thread, bool& is_all_ready,
+                               Cursor<kStages>& stage, Shared& shared) {
+  const Work& work = slot.work;
+  const bool copies = warp_uniform(thread / 32) == 0;
+  if (copies && !is_all_ready) {
+    // Once the first GEMM is over, no item has to ask again.
+    const bool asks_all = thread == 0;
+    const int* counter = params.plan.counters + (asks_all ? kFinishedCounter : kReadyCounters + work.token_tile);
+    const int wanted = work.prerequisites * (asks_all ? *params.plan.tile_count : 1);
+    uint32_t ready;
+    ptx::spin_until(
+        [&] { return (ready = __ballot_sync(~0u, ptx::load_acquire(counter) == wanted)) >> 1 == ~0u >> 1; });
+    is_all_ready = ready & 1;
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+  }
+  const int first_row = warp_uniform(work.first_row), rows = warp_uniform(work.rows),
+            first_scale = warp_uniform(slot.first_scale);
+  const uint32_t bytes = rows * kBlockK, scale_bytes = round_up(first_scale + rows, kVectorFloats) * sizeof(float);
+  const int k_end = warp_uniform(work.k_end);
+#pragma unroll 1
+  for (int block = warp_uniform(work.k_begin); block < k_end; ++block, stage.advance()) {
+    ptx::Mbarrier& full = shared.stage_full[stage.index()];
+    stage.wait_last_lap(shared.stage_empty);
+    if (copies && ptx::elect_one()) {
+      full.expect(bytes + scale_bytes);
+      ptx::copy_bulk(shared.stages[stage.index()].tokens, params.hidden.codes(block, first_row), bytes, full,
+                     ptx::l2_policy(false));
+      ptx::copy_bulk(shared.scales[stage.index()].tokens, params.hidden.scales(block, first_row - first_scale),
+                     scale_bytes, full, ptx::l2_policy(false));
+    }
+    full.arrive();
+  }
+}
+
 FP8MOE_DEVICE void load_tokens(const LayerParams& params, uint32_t thread, Shared& shared) {
   Cursor<kStages> stage;
+  bool is_all_ready = false;
   for (Cursor<kSlots> slot;; slot.advance()) {
     slot.wait_this_lap(shared.slot_full);
     const Work& work = shared.slots[slot.index()].work;
     const int gemm = warp_uniform(work.gemm);
     if (gemm == kGemms) return;
-    const TokenStream stream(params.gemms[gemm], work, thread);
-    const int k_begin = warp_uniform(work.k_begin), k_end = warp_uniform(work.k_end);
-    if (const int prerequisites = warp_uniform(work.prerequisites)) {
-      const int* ready = params.plan.counters + kReadyCounters + work.token_tile;
-      ptx::spin_until([&] { return __all_sync(~0u, ptx::load_acquire(ready) == prerequisites); });
-    }
+    const bool borrows_stage = warp_uniform(work.borrows_stage());
+    if (warp_uniform(work.prerequisites)) {
+      load_hidden(params, shared.slots[slot.index()], thread, is_all_ready, stage, shared);
+    } else {
+      const TokenStream stream(params.input, params.gemms[gemm], work, thread);
+      const int k_end = warp_uniform(work.k_end);
+      const int scaled_end = params.long_runs && warp_uniform(work.rows) > kNarrowRows ? 1 : k_end;
 #pragma unroll 1
-    for (int block = k_begin; block < k_end; block += TokenStream::kRunBlocks) {
-      stream.load_run(block, k_end - block, stage, shared);
+      for (int block = warp_uniform(work.k_begin); block < k_end; block += TokenStream::kRunBlocks) {
+        stream.load_run(block, k_end - block, scaled_end - block, stage, shared);
+      }
+    }
+    if (borrows_stage) {
+      stage.wait_last_lap(shared.stage_empty);
+      shared.stage_full[stage.index()].arrive();
+      stage.advance();
     }
   }
 }

@@ -2,33 +2,48 @@
 #pragma once
 
 #include "common/workspace.h"
-#include "sm90/arguments.h"
+#include "sm90/strategy.h"
 
 namespace fp8moe::sm90 {
 
 class Workspace : public CommonWorkspace {
  public:
-  Workspace(const CallShape& shape, void* base) : CommonWorkspace(shape, base, kMinTileRows, kReadyCounters) {
+  Workspace(const CallShape& shape, void* base)
+      : CommonWorkspace(shape, base, kMinTileRows, kReadyCounters + strips_of(shape)) {
+    strips_done = plan.counters + plan.counter_count - strips_of(shape);
     partials = shape.splits_k ? take<float>(kGemms * kPartialFloats) : nullptr;
-    // A gathered token's scales lie together. Hidden rows are read in order, so there a group's scales do.
-    input =
-        take_fp8(shape.converts_input ? shape.tokens : 0, shape.input_width, ceil_div(shape.input_width, kGroup), 1);
-    hidden = take_fp8(shape.rows(), shape.hidden_width, 1, shape.rows());
+    const int input_width = round_up(shape.input_width, kGroup), hidden_groups = ceil_div(shape.hidden_width, kGroup);
+    const int64_t tokens = shape.converts_input ? shape.tokens : 0;
+    input = {.data = take<uint8_t>(tokens * input_width),
+             .scale = take<float>(tokens * (input_width / kGroup)),
+             .scale_row_stride = uint32_t(input_width / kGroup),
+             .scale_group_stride = 1,
+             .stride = uint32_t(input_width),
+             .width = input_width};
+    hidden.rows = round_up(shape.rows(), kVectorFloats);
+    hidden.data = take<uint8_t>(hidden.rows * hidden_groups * kGroup);
+    hidden.scale = take<float>(hidden.rows * hidden_groups);
+    pair_hidden =
+        take_bf16(std::min<int64_t>(shape.rows(), direct::kMaxPairs), round_up(shape.hidden_width, kLaneValues));
+    unsummed = take_unsummed(shape);
   }
 
+  int* strips_done;
   float* partials;
   Fp8Rows input;
-  Fp8Rows hidden;
+  HiddenRows hidden;
+  HalfRows pair_hidden;  // the direct kernel's
+  StripRows unsummed;
 
  private:
-  Fp8Rows take_fp8(int64_t rows, int columns, uint32_t scale_row_stride, uint32_t scale_group_stride) {
-    const int width = round_up(columns, kGroup);
-    return {take<uint8_t>(rows * width),
-            take<float>(rows * (width / kGroup)),
-            scale_row_stride,
-            scale_group_stride,
-            uint32_t(width),
-            width};
+  static int strips_of(const CallShape& shape) { return ceil_div(shape.output_width, kTileColumns); }
+
+  StripRows take_unsummed(const CallShape& shape) {
+    const int64_t rows = shape.routes ? shape.rows() : 0;
+    const int width = round_up(shape.output_width, kLaneValues);
+    if (!tiles_unsummed_rows(shape)) return {take_bf16(rows, width)};
+    uint16_t* const data = take<uint16_t>(rows * strips_of(shape) * kTileColumns);
+    return {{data, kTileColumns, width, Scalar::kBf16}, rows * kTileColumns, true};
   }
 };
 

@@ -16,6 +16,7 @@ class Flags(enum.IntFlag):
     BATCH_INVARIANT = 1
     FINE_SCALES = 2  # sm90
     ROUND_ACTIVATIONS = 4  # reference
+    ROW_SCALES_ONLY = 8  # sm90: no scale of w13 changes along K
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <map>
 #include <string>
 #include <vector>
@@ -27,15 +28,57 @@ py::array_t<int64_t> offsets(const MatrixLayout& layout) {
   return result;
 }
 
-// The work of every ticket, until the schedule says that none is left.
+// What each CTA of a cluster makes of every ticket, until the schedule says that none is left.
 std::vector<Work> schedule(const std::vector<int>& counts, std::pair<int, int> first, std::pair<int, int> second,
-                           int tile_rows, int ctas, bool splits_k) {
+                           int tile_rows, int ctas, bool splits_k, int cluster, int leaving_ctas) {
   const std::vector<Band> bands = plan_bands(counts, tile_rows);
-  const Schedule tickets({{{first.first, first.second}, {second.first, second.second}}, tile_rows, ctas, splits_k},
-                         bands.size());
+  const ScheduleShape shape{{{first.first, first.second, true}, {second.first, second.second, true}},
+                            tile_rows,
+                            cluster,
+                            ctas,
+                            splits_k,
+                            leaving_ctas};
+  const Schedule tickets(shape, bands.size());
   std::vector<Work> all;
-  for (Work work; (work = tickets.work(all.size(), bands.data())).gemm != kGemms;) all.push_back(work);
+  for (Work work; (work = tickets.work(all.size() / cluster, all.size() % cluster, bands.data())).gemm != kGemms;)
+    all.push_back(work);
   return all;
+}
+
+// The CTAs of a cluster, and [CTA, tile, team, block] for each block that the direct kernel multiplies.
+std::pair<int, std::vector<std::array<int, 4>>> direct_blocks(int gemm, const WeightLayout& layout, int pairs,
+                                                              int teams, int multiprocessors) {
+  const direct::ScheduleShape shape = direct::choose_schedule(gemm, layout, pairs, multiprocessors);
+  std::vector<std::array<int, 4>> all;
+  for (int cta = 0; cta < int(shape.clusters.value() << shape.log2_cluster); ++cta) {
+    const direct::Schedule own(shape, teams, cta);
+    for (int i = 0; i < own.tiles * own.steps * direct::kStepBlocks; ++i) {
+      const int step = i / direct::kStepBlocks;
+      const direct::Tile tile = own.tile(step / own.steps);
+      const direct::Block block = own.block(tile, step % own.steps, i % direct::kStepBlocks);
+      if (!block.is_padding) all.push_back({cta, tile.index, block.team, block.index});
+    }
+  }
+  return {1 << shape.log2_cluster, all};
+}
+
+Strategy strategy(int experts, int top_k, int width, int hidden_width, int64_t tokens, bool batch_invariant,
+                  bool fine_scales) {
+  const CallShape call{
+      experts, width, hidden_width, width, tokens, top_k, true, true, !batch_invariant && tokens <= kNarrowRows};
+  return choose_strategy({call, tokens, experts, batch_invariant, fine_scales, true, 132});
+}
+
+// In 16-bit values from the start of the workspace's region, for the first of each vector.
+py::array_t<int64_t> unsummed_offsets(int rows, int width, int hidden_width) {
+  const Workspace space({1, width, hidden_width, width, rows, 1, true, true, false}, nullptr);
+  py::array_t<int64_t> result({rows, ceil_div(width, kLaneValues)});
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < width; column += kLaneValues) {
+      result.mutable_at(row, column / kLaneValues) = space.unsummed.at(row, column) - space.unsummed.at(0, 0);
+    }
+  }
+  return result;
 }
 
 std::map<std::string, int64_t> workspace(int experts, int width, int hidden_width, int64_t tokens, int top_k,
@@ -53,7 +96,8 @@ std::map<std::string, int64_t> workspace(int experts, int width, int hidden_widt
           {"input_scale", at(space.input.scale)},
           {"hidden", at(space.hidden.data)},
           {"hidden_scale", at(space.hidden.scale)},
-          {"unsummed", at(space.unsummed.data)},
+          {"pair_hidden", at(space.pair_hidden.data)},
+          {"unsummed", at(space.unsummed.rows.data)},
           {"end", space.bytes()}};
 }
 
@@ -89,9 +133,23 @@ PYBIND11_MODULE(native, module) {
       .def_readonly("split", &Work::split)
       .def_readonly("item", &Work::item)
       .def_readonly("prerequisites", &Work::prerequisites)
-      .def_readonly("shares_weights", &Work::shares_weights);
+      .def_readonly("shares_weights", &Work::shares_weights)
+      .def_readonly("multicasts", &Work::multicasts)
+      .def_readonly("is_spare", &Work::is_spare)
+      .def("borrows_stage", &Work::borrows_stage);
+  py::class_<Strategy>(module, "Strategy")
+      .def_readonly("is_direct", &Strategy::is_direct)
+      .def_readonly("tile_rows", &Strategy::tile_rows)
+      .def_readonly("cluster", &Strategy::cluster)
+      .def_readonly("leaving_ctas", &Strategy::leaving_ctas)
+      .def_readonly("long_runs", &Strategy::long_runs);
   module.def("schedule", &schedule);
-  module.def("choose_tile_rows", &choose_tile_rows);
+  module.def("direct_blocks", &direct_blocks);
+  module.def("strategy", &strategy);
+  module.def("unsummed_offsets", &unsummed_offsets);
+  module.def("divide", [](uint32_t dividend, uint32_t divisor) {
+    return std::pair{dividend / Divisor(divisor), dividend % Divisor(divisor)};
+  });
   module.def("max_token_tiles", &max_token_tiles);
   module.def("workspace", &workspace);
   module.attr("SPLIT_ROWS") = kSplitRows;

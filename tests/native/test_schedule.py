@@ -14,10 +14,15 @@ class Case(NamedTuple):
     shapes: tuple[tuple[int, int], tuple[int, int]]  # each GEMM's weight tiles and blocks of K
     tile_rows: int
     splits_k: bool
-    works: list
+    cluster: int
+    with_spares: list  # each ticket's work for every CTA of a cluster
+
+    @property
+    def works(self):
+        return [work for work in self.with_spares if not work.is_spare]
 
 
-@pytest.fixture(params=range(60))
+@pytest.fixture(params=range(90))
 def case(request, native):
     rng = random.Random(request.param)
     largest = rng.choice([1, 16, 64, 300, 7000])
@@ -27,9 +32,12 @@ def case(request, native):
     if rng.random() < 0.2:
         first = (0, 0)
     splits_k = largest <= 300 and rng.random() < 0.8  # repeated ids can give an expert more rows than was planned for
-    tile_rows = native.choose_tile_rows(min(largest, 64) if splits_k else largest, splits_k, rng.random() < 0.2)
-    works = native.schedule(counts, first, second, tile_rows, rng.choice([1, 16, 114, 132, 500]), splits_k)
-    return Case(counts, (first, second), tile_rows, splits_k, works)
+    tile_rows = rng.choice([16, 64] if splits_k else [64, 128, 128, 128])
+    cluster = 2 if tile_rows == 128 and rng.random() < 0.6 else 1
+    leaving = rng.choice([0, 5]) if cluster == 1 else 0
+    ctas = rng.choice([16, 114, 132, 500])
+    works = native.schedule(counts, first, second, tile_rows, ctas, splits_k, cluster, leaving)
+    return Case(counts, (first, second), tile_rows, splits_k, cluster, works)
 
 
 def test_each_product_is_computed_once_with_its_own_expert(case):
@@ -45,14 +53,31 @@ def test_each_product_is_computed_once_with_its_own_expert(case):
 
 
 def test_an_item_waits_for_exactly_the_earlier_tickets_that_write_its_rows(case):
-    check_prerequisites(case.works)
+    """Of a split tile's items only one writes."""
+    check_prerequisites([work for work in case.works if work.split == work.splits - 1])
+
+
+def test_a_pair_fills_its_rings_in_step_and_shares_only_the_same_weights(case):
+    if case.cluster == 1:
+        assert not any(work.multicasts or work.is_spare for work in case.with_spares)
+        return
+    for pair in zip(case.with_spares[0::2], case.with_spares[1::2], strict=True):
+        assert len({(work.gemm, work.k_begin, work.k_end, work.borrows_stage(), work.multicasts) for work in pair}) == 1
+        assert not pair[0].multicasts or len({(work.expert, work.column_tile) for work in pair}) == 1
+        assert all(0 <= work.column_tile < case.shapes[work.gemm][0] for work in pair)
+
+
+def test_beside_the_combine_each_strip_is_finished_before_the_next(native):
+    works = native.schedule([3, 0, 200, 9], (2, 8), (5, 2), 128, 132, False, 1, 20)
+    assert [work.column_tile for work in works if work.gemm == 1] == sorted(list(range(5)) * 4)
 
 
 def test_split_tiles_fit_their_scratch_in_the_order_of_k(case, native):
-    for (_, first_item), group in itertools.groupby(case.works, lambda work: (work.gemm, work.item - work.split)):
+    for (_, first_item, _, _), group in itertools.groupby(
+        case.works, lambda work: (work.gemm, work.item - work.split, work.token_tile, work.column_tile)
+    ):
         parts = list(group)
         assert [work.split for work in parts] == list(range(parts[0].splits))
-        assert len({(work.token_tile, work.column_tile) for work in parts}) == 1
         assert all(before.k_end == after.k_begin for before, after in itertools.pairwise(parts))
         if len(parts) > 1:
             assert case.splits_k
@@ -66,17 +91,17 @@ def test_the_plan_has_room_for_every_token_tile(case, native):
 
 
 def test_no_rows_give_no_work(native):
-    assert native.schedule([0, 0], (2, 8), (2, 8), 16, 132, True) == []
+    assert native.schedule([0, 0], (2, 8), (2, 8), 16, 132, True, 1, 0) == []
 
 
 def test_one_token_spreads_over_the_gpu(native):
-    works = native.schedule([1] * 8, (2, 56), (28, 2), 16, 132, True)
+    works = native.schedule([1] * 8, (2, 56), (28, 2), 16, 132, True, 1, 0)
     assert 100 < sum(work.gemm == 0 for work in works) <= 132
 
 
 @pytest.mark.parametrize("tiles", [1, 2, 24, 25, 49, 100])
 def test_an_experts_tiles_share_weights_in_even_bands(native, tiles):
-    works = native.schedule([128 * tiles], (0, 0), (2, 4), 128, 132, False)
+    works = native.schedule([128 * tiles], (0, 0), (2, 4), 128, 132, False, 1, 0)
     bands = [len(list(run)) for _, run in itertools.groupby(works, lambda work: work.column_tile)][::2]
     assert len(bands) == -(-tiles // native.MAX_BAND_TILES)
     assert max(bands) - min(bands) < len(bands)

@@ -16,7 +16,7 @@ def test_regions_are_aligned_and_hold_what_kernels_write(native, experts, top_k,
     rows, groups, hidden_groups = tokens * top_k, -(-hidden // 128), -(-intermediate // 128)
     tiles = native.max_token_tiles(rows, experts, 16)
     needs = {
-        "counters": 4 * (native.READY_COUNTERS + tiles),
+        "counters": 4 * (native.READY_COUNTERS + tiles + -(-hidden // 256)),
         "tile_count": 4,
         "bands": 16 * tiles,
         "row_of_pair": 4 * rows,
@@ -27,6 +27,7 @@ def test_regions_are_aligned_and_hold_what_kernels_write(native, experts, top_k,
         "input_scale": tokens * groups * 4,
         "hidden": rows * hidden_groups * 128,
         "hidden_scale": rows * hidden_groups * 4,
+        "pair_hidden": min(rows, 32) * -(-intermediate // 8) * 16,
         "unsummed": rows * -(-hidden // 8) * 16,
     }
     for name, following in itertools.pairwise(sorted(starts, key=starts.get)):
@@ -45,3 +46,12 @@ def test_a_workspace_serves_every_smaller_batch(native, experts, top_k, hidden, 
 def test_the_documented_bound(native, experts, top_k, hidden, intermediate, tokens):
     bound = tokens * top_k * (2 * hidden + 2 * intermediate) + 2 * tokens * hidden + 32 * 2**20
     assert native.workspace(experts, hidden, intermediate, tokens, top_k, True)["end"] <= bound
+
+
+@pytest.mark.parametrize(("hidden", "intermediate"), [(256, 128), (2880, 2880), (1000, 200), (320, 72), (77, 88)])
+def test_unsummed_vectors_have_places_of_their_own(native, hidden, intermediate):
+    offsets = native.unsummed_offsets(37, hidden, intermediate).flatten()
+    starts = native.workspace(1, hidden, intermediate, 37, 1, False)
+    assert len(set(offsets)) == len(offsets)
+    assert not (offsets % 8).any()
+    assert 0 <= offsets.min() <= 2 * (offsets.max() + 8) <= starts["end"] - starts["unsummed"]

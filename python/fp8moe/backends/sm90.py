@@ -4,6 +4,7 @@ Each matrix packs as five tensors: its bytes, in the order that the binary choos
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,18 @@ _ARCH = 90
 _FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor")
 _ROW_MULTIPLE = 8
 _COLUMN_MULTIPLE = 64
+
+
+class Forced(NamedTuple):
+    """For tests and tuning. Appended to a descriptor, it overrides csrc/sm90/strategy.h in the fields not left -1."""
+
+    is_direct: int = -1
+    tile_rows: int = -1
+    cluster: int = -1
+    leaving_ctas: int = -1
+    discards_rows: int = -1
+    long_runs: int = -1
+    prefetches: int = -1
 
 
 class Sm90:
@@ -42,7 +55,10 @@ class Sm90:
     def layout(self, problem: Problem) -> Layout:
         fine = _uses_fine_scales(problem)
         specs = [spec for m in problem.matrices for spec in (_data_spec(m), *sm90_tables.table_specs(m, fine))]
-        return Layout(problem.descriptor(self.name, Flags.FINE_SCALES if fine else Flags.NONE), tuple(specs))
+        flags = Flags.FINE_SCALES if fine else Flags.NONE
+        if len(problem.matrices) == 2 and all(piece.format != "fp8_block" for piece in problem.matrices[0].pieces):
+            flags |= Flags.ROW_SCALES_ONLY
+        return Layout(problem.descriptor(self.name, flags), tuple(specs))
 
     def pack(self, problem: Problem, packed: Sequence[Tensor]) -> None:
         fine = _uses_fine_scales(problem)

@@ -1,0 +1,46 @@
+"""Time the CPU's part of an eager `fused_moe` call. `torch.add` is timed beside it, since hosts differ twofold."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
+
+import fp8moe
+from workload import Shape, random_batch, random_checkpoint
+
+DEVICE = torch.device("cuda")
+SHAPE = Shape("small", 16, 4, 512, 256)
+CALLS = 100  # few enough that the launch queue never fills
+SAMPLES = 21
+
+
+def host_microseconds(function: Callable[..., object], *arguments: object) -> float:
+    samples = []
+    for _ in range(SAMPLES):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            function(*arguments)
+        samples.append((time.perf_counter() - start) / CALLS * 1e6)
+    return statistics.median(samples)
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit(f"bench/host.py launches CUDA kernels, and torch {torch.__version__} sees no CUDA GPU.")
+    gate, up, down = random_checkpoint(SHAPE, "fp8_block", DEVICE)
+    experts = fp8moe.prepare_experts((gate, up), down)
+    for tokens in (1, 16, 256):
+        x, weights, ids = random_batch(SHAPE, tokens, torch.zeros(SHAPE.experts, device=DEVICE))
+        layer_us = host_microseconds(fp8moe.fused_moe, x, experts, weights, ids)
+        add_us = host_microseconds(torch.add, x, x)
+        print(f"{experts.backend}, {tokens:>3} tokens: {layer_us:.1f} us a call; torch.add {add_us:.1f} us")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Time sm90's own choice of tile and strategy against the others that it has compiled.
+
+Each alternative changes one choice of csrc/sm90/strategy.h. A cell is the chosen time over the best one, and names the
+best alternative where that is over 2% faster. A small kernel stands between calls, and its time is taken off.
+"""
+
+import argparse
+import functools
+import statistics
+import sys
+from pathlib import Path
+
+import torch
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
+
+from fp8moe.backends.sm90 import Forced
+from measure import ColdLayer, experts_used
+from timing import time_side_by_side
+from workload import OTHER_SHAPES, Shape, parse_shape, positive_int, random_batch, random_checkpoint
+
+DEVICE = torch.device("cuda")
+TOKENS = (2, 3, 8, 24, 48, 100, 180, 400, 700, 1500, 2500, 6000)
+SAMPLES = 3
+NOTEWORTHY = 1.02
+
+
+def alternatives(shape: Shape, tokens: int) -> dict[str, Forced]:
+    """Leaves out what cannot apply, and tiles so small that most experts would need more than two."""
+    if tokens <= 4:
+        return {"chosen": Forced(), "direct": Forced(is_direct=1), "planned": Forced(is_direct=0)}
+    mean_rows = tokens * shape.top_k / shape.experts
+    multiprocessors = torch.cuda.get_device_properties(DEVICE).multi_processor_count
+    found = {"chosen": Forced(), "discard": Forced(discards_rows=1), "keep": Forced(discards_rows=0)}
+    found |= {"prefetch": Forced(prefetches=1), "no-prefetch": Forced(prefetches=0)}
+    found |= {f"tile{rows}": Forced(tile_rows=rows) for rows in (16, 32, 64) if 2 * rows >= mean_rows}
+    if tokens > 64:
+        found |= {"pairs": Forced(cluster=2), "single": Forced(cluster=1), "after": Forced(leaving_ctas=0)}
+        for share in (3, 6):
+            found[f"beside1/{share}"] = Forced(cluster=1, leaving_ctas=multiprocessors // share, discards_rows=1)
+    return found
+
+
+def time_alternatives(layer: ColdLayer, tokens: int, skew: float) -> dict[str, float]:
+    shape = layer.shape
+    popularity = skew * torch.randn(shape.experts, device=DEVICE)
+    first = random_batch(shape, tokens, popularity)
+    copies = layer.copies[: layer.copies_needed(experts_used(first))] * (4 if tokens <= 8 else 1)
+    batches = [random_batch(shape, tokens, popularity) for _ in copies]
+    out, ids = torch.empty_like(first.x), torch.empty_like(first.topk_ids)
+    workspace = torch.empty(copies[0].workspace_bytes(tokens, shape.top_k), dtype=torch.uint8, device=DEVICE)
+
+    def run(forced: Forced | None) -> None:
+        for experts, batch in zip(copies, batches, strict=True):
+            torch.abs(batch.topk_ids, out=ids)
+            if forced is not None:
+                operands = batch.x, None, experts.tensors(), [*experts.descriptor(), *forced]
+                torch.ops.fp8moe.fused_moe(*operands, batch.topk_weights, ids, None, 1.0, False, out, workspace)
+
+    works = {**alternatives(shape, tokens), "router": None}
+    times = time_side_by_side({name: functools.partial(run, forced) for name, forced in works.items()}, SAMPLES)
+    router_us = times.pop("router")
+    return {name: (us - router_us) / len(batches) for name, us in times.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=OTHER_SHAPES, help="names, or E,k,H,I")
+    parser.add_argument("--format", choices=["fp8_block", "fp8_channel", "fp8_tensor"], default="fp8_channel")
+    parser.add_argument("--tokens", nargs="+", type=positive_int, default=TOKENS, help="default: %(default)s")
+    parser.add_argument("--skew", type=float, default=0.0, help="spread of the experts' popularity; 0 routes evenly")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit(f"bench/strategies.py times CUDA kernels, and torch {torch.__version__} sees no CUDA GPU.")
+    torch.manual_seed(0)
+    losses = []
+    for shape in args.shapes:
+        layer = ColdLayer(shape, random_checkpoint(shape, args.format, DEVICE), backend="sm90", weight_only=None)
+        print(f"{shape.name} (E={shape.experts} k={shape.top_k} H={shape.hidden} I={shape.intermediate})")
+        for tokens in args.tokens:
+            times = time_alternatives(layer, tokens, args.skew)
+            best = min(times, key=times.__getitem__)
+            losses.append(times["chosen"] / times[best])
+            note = best if losses[-1] > NOTEWORTHY else ""
+            print(f"{tokens:>8}{times['chosen']:>10.1f} us{losses[-1]:>8.3f}  {note}", flush=True)
+    print(f"chosen over best: geometric mean {statistics.geometric_mean(losses):.3f}, worst {max(losses):.3f}")
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()

@@ -1,0 +1,52 @@
+// Between the CTAs of a cluster. Pointers name a place in this CTA's shared memory, and mean the same place in
+// another's.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+namespace fp8moe::ptx {
+
+FP8MOE_DEVICE int cluster_rank() { return cuda::ptx::get_sreg_cluster_ctarank(); }
+
+FP8MOE_DEVICE uint32_t address_in(int rank, const void* pointer) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// Other CTAs may use this one's mbarriers after this, cluster_arrive, and their own cluster_wait.
+FP8MOE_DEVICE void publish_barriers_to_cluster() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+FP8MOE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+FP8MOE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// `landed` must expect the bytes.
+FP8MOE_DEVICE void send(int rank, float4* target, float4 values, Mbarrier& landed) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+               :
+               : "r"(address_in(rank, target)), "r"(address_in(rank, &landed)), "f"(values.x), "f"(values.y),
+                 "f"(values.z), "f"(values.w)
+               : "memory");
+}
+
+FP8MOE_DEVICE void send(int rank, int* target, int value, Mbarrier& landed) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.s32 [%0], %2, [%1];"
+               :
+               : "r"(address_in(rank, target)), "r"(address_in(rank, &landed)), "r"(value)
+               : "memory");
+}
+
+// copy_bulk into both CTAs of a pair.
+FP8MOE_DEVICE void copy_bulk_to_pair(void* target, const void* source, uint32_t bytes, Mbarrier& landed,
+                                     uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4, %5;"
+      :
+      : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&landed)), "h"(uint16_t{3}),
+        "l"(policy)
+      : "memory");
+}
+
+}  // namespace fp8moe::ptx

@@ -1,0 +1,28 @@
+// A layer on a few tokens is two launches, one for each GEMM, with no plan before them and no combine after.
+#pragma once
+
+#include "sm90/arguments.h"
+#include "sm90/direct/schedule.h"
+
+namespace fp8moe::sm90::direct {
+
+constexpr int kMaxTokens = 4;
+constexpr int kMaxPairs = 32;
+
+// The first GEMM writes a row for each (token, slot) pair. The second reads them, and sums over the experts as it goes.
+struct Params {
+  Routing routing;
+  Array router_weights;  // data is null for the GEMM that does not apply them
+  int tokens;
+  Divisor top_k;
+  Weights weights;
+  HalfRows input;
+  Fp8Rows quantized_input;  // if its data is set, stands in for `input`
+  HalfRows output;
+  Activation activation;
+  float output_scale;
+};
+
+void launch_gemm(int gemm, const Params& params, int multiprocessors, int device, Stream stream);
+
+}  // namespace fp8moe::sm90::direct

@@ -1,0 +1,46 @@
+// The direct kernel's shared memory.
+#pragma once
+
+#include "ptx/barrier.cuh"
+#include "sm90/direct/teams.cuh"
+
+namespace fp8moe::sm90::direct {
+
+constexpr int kMathThreads = 128;
+constexpr int kStages = 5;
+constexpr int kThreads = kMathThreads + 32 * kStages;
+constexpr int kTileRows = kHalves * kHalfRows;
+
+// One step.
+struct alignas(1024) Stage {
+  uint8_t weights[kStepBlocks][kTileRows * kBlockK];
+  uint8_t tokens[kStepBlocks][kColumns * kBlockK];
+};
+
+// A block's product is multiplied by its row's factor and its token's.
+struct alignas(16) BlockFactors {
+  float rows[kTileRows];
+  float tokens[kColumns];
+  int row_bytes;
+};
+
+struct Shared {
+  Stage stages[kStages];
+  BlockFactors factors[kStages][kStepBlocks];
+  float4 handed_over[kMaxCluster - 1][kMathThreads];  // sums from other threads or CTAs
+  Teams teams;
+  ptx::Mbarrier full[kStages], empty[kStages], all_handed_over;
+
+  FP8MOE_DEVICE void init_barriers() {
+    for (int i = 0; i < kStages; ++i) {
+      full[i].init(32);
+      empty[i].init(kMathThreads);
+    }
+    all_handed_over.init(1);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  }
+};
+
+static_assert(2 * (sizeof(Shared) + 1024) <= 228 * 1024, "an SM must hold a CTA of each GEMM");
+
+}  // namespace fp8moe::sm90::direct

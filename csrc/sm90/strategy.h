@@ -1,0 +1,101 @@
+// How a call uses the kernels, from what the host knows of it. The thresholds come from bench/strategies.py.
+#pragma once
+
+#include <bit>
+#include <span>
+
+#include "common/workspace.h"
+#include "sm90/direct/arguments.h"
+
+namespace fp8moe::sm90 {
+
+struct Strategy {
+  bool is_direct;      // two launches of the direct kernel, in place of plan, layer and combine
+  int tile_rows;       // of the largest token tile
+  int cluster;         // 2 where CTAs work in pairs
+  int leaving_ctas;    // give their SMs to the combine when the second GEMM begins; none in pairs
+  bool discards_rows;  // the combine drops what it has read from L2
+  bool long_runs;      // a token has one scale, and the first GEMM's wide tiles do not stop after each block
+  bool prefetches;     // weights, while the plan is being made
+};
+
+struct Problem {
+  CallShape call;
+  int64_t expert_rows;  // the most that an expert has if no token repeats an id
+  int64_t id_limit;     // experts that the rows are spread over, on all GPUs
+  bool batch_invariant;
+  bool fine_scales;
+  bool row_scales_only;
+  int multiprocessors;
+};
+
+// Rows are tiled if padding their last strip costs less than FP8 saves on the hidden rows.
+constexpr bool tiles_unsummed_rows(const CallShape& call) {
+  return call.routes && 4 * (round_up(call.output_width, kTileColumns) - call.output_width) <= call.hidden_width;
+}
+
+// What the kernels can do for a problem, whether or not it pays.
+constexpr Strategy what_is_possible(const Problem& problem) {
+  const CallShape& call = problem.call;
+  // Only narrow tiles take fine scales or split K, so `splits_k` is for few rows. The shorter a tile, the more partial
+  // sums there is room for.
+  const int tile_rows = call.splits_k ? (problem.expert_rows <= kMinTileRows ? kMinTileRows : kNarrowRows)
+                                      : (problem.fine_scales ? kNarrowRows : kWideRows);
+  const bool is_wide = tile_rows == kWideRows, is_tiled = tiles_unsummed_rows(call);
+  return {.is_direct = call.routes && !problem.batch_invariant && !problem.fine_scales &&
+                       call.tokens <= direct::kMaxTokens && call.rows() <= direct::kMaxPairs,
+          .tile_rows = tile_rows,
+          .cluster = is_wide && problem.multiprocessors > 1 ? 2 : 1,
+          .leaving_ctas = is_tiled ? problem.multiprocessors / 3 : 0,
+          .discards_rows = is_tiled,
+          .long_runs = is_wide && problem.row_scales_only && !problem.batch_invariant && call.converts_input &&
+                       call.hidden_width > 0 && call.input_width <= kMaxSharedScaleWidth,
+          .prefetches = true};
+}
+
+constexpr Strategy choose_strategy(const Problem& problem) {
+  constexpr int64_t kMb = 1 << 20;
+  constexpr int64_t kFewRows = 96;  // for an expert: its weights then take longer to load than to multiply
+  const CallShape& call = problem.call;
+  const int64_t mean_rows = call.rows() / std::max<int64_t>(problem.id_limit, 1);
+  const int64_t unsummed_bytes =
+      2 * call.output_width * (call.rows() * call.experts / std::max<int64_t>(problem.id_limit, 1));
+  Strategy strategy = what_is_possible(problem);
+
+  // With more to read the layer kernel wins, since it balances its CTAs as it goes.
+  strategy.is_direct &= 3.0 * call.rows() * call.input_width * call.hidden_width <= 512 * kMb;
+  // Pairs pay once most experts have two wide tiles.
+  if (mean_rows < kWideRows + kNarrowRows / 2) strategy.cluster = 1;
+  // While the weights' bandwidth is the limit, SMs can be spared. They are needed once the rows outgrow L2.
+  const bool combines_beside = strategy.cluster == 1 && mean_rows <= kFewRows && unsummed_bytes >= 20 * kMb;
+  strategy.leaving_ctas =
+      combines_beside ? std::min<int>(strategy.leaving_ctas, problem.multiprocessors * (32 + mean_rows) / 264) : 0;
+  strategy.discards_rows &= combines_beside || (unsummed_bytes >= 6 * kMb && unsummed_bytes < 64 * kMb);
+  // With more rows than this, quantizing them keeps DRAM busy.
+  strategy.prefetches = call.rows() <= call.experts * kFewRows;
+  return strategy;
+}
+
+// Overrides each field for which `forced` is not -1, as far as the call allows. Tests and bench/strategies.py use this.
+constexpr int kForcedFields = 7;
+
+constexpr Strategy force_strategy(const Problem& problem, std::span<const int64_t, kForcedFields> forced) {
+  Strategy strategy = choose_strategy(problem);
+  const Strategy most = what_is_possible(problem);
+  const auto force = [&]<class T>(int index, T Strategy::* field, int64_t least) {
+    if (forced[index] >= 0) strategy.*field = T(std::clamp<int64_t>(forced[index], least, most.*field));
+  };
+  force(0, &Strategy::is_direct, 0);
+  force(1, &Strategy::tile_rows, kMinTileRows);
+  force(2, &Strategy::cluster, 1);
+  force(3, &Strategy::leaving_ctas, 0);
+  force(4, &Strategy::discards_rows, 0);
+  force(5, &Strategy::long_runs, 0);
+  force(6, &Strategy::prefetches, 0);
+  strategy.tile_rows = std::bit_floor(unsigned(strategy.tile_rows));
+  if (strategy.tile_rows < kWideRows) strategy.cluster = 1;
+  if (strategy.cluster == 2) strategy.leaving_ctas = 0;
+  return strategy;
+}
+
+}  // namespace fp8moe::sm90

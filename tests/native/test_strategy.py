@@ -1,0 +1,28 @@
+"""What sm90 chooses to do with a call."""
+
+import itertools
+
+import pytest
+
+# Experts, top-k, H and I.
+LAYERS = [(64, 6, 2048, 1408), (256, 8, 7168, 256), (8, 2, 4096, 14336), (512, 22, 1024, 2688), (4, 2, 20000, 8)]
+TOKENS = [1, 2, 4, 5, 16, 17, 64, 65, 300, 1000, 3000, 8192, 2**24]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_only_what_the_kernels_can_do(native, layer):
+    for tokens, invariant, fine in itertools.product(TOKENS, (False, True), (False, True)):
+        chosen = native.strategy(*layer, tokens, invariant, fine)
+        assert not chosen.is_direct or (tokens <= 4 and tokens * layer[1] <= 32 and not fine)
+        assert not fine or chosen.tile_rows <= 64
+        assert chosen.cluster == 1 or (chosen.tile_rows == 128 and chosen.leaving_ctas == 0)
+        assert 0 <= chosen.leaving_ctas <= 132 // 3
+        assert not chosen.long_runs or layer[2] <= 16384
+        assert not invariant or not (chosen.is_direct or chosen.long_runs)
+
+
+def test_each_regime_gets_its_own_strategy(native):
+    decode, middle, prefill = (native.strategy(256, 8, 7168, 256, tokens, False, False) for tokens in (1, 1024, 8192))
+    assert decode.is_direct
+    assert middle.leaving_ctas > 0
+    assert (prefill.cluster, prefill.long_runs) == (2, True)

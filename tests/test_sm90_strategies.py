@@ -1,0 +1,220 @@
+"""Forces each way in which sm90 can run a call (csrc/sm90/strategy.h), on layers small enough for the sanitizers."""
+
+import pytest
+import torch
+
+import fp8moe
+import oracle
+from calls import shuffled_ids
+from cases import (
+    E4M3,
+    HALF_DTYPES,
+    SM90,
+    Layer,
+    dirty,
+    int32,
+    random_batch,
+    random_layer,
+    random_tokens,
+    random_weight,
+    run_fused,
+)
+from fp8moe import QTensor
+from fp8moe.backends.sm90 import Forced
+from oracle import assert_close, assert_same_bits
+
+pytestmark = pytest.mark.sm90
+
+PLAIN = Forced(is_direct=0, cluster=1, leaving_ctas=0, discards_rows=0, long_runs=0)
+# None of these changes a token's arithmetic.
+SCHEDULES = {
+    "pairs": PLAIN._replace(cluster=2),
+    "beside": PLAIN._replace(leaving_ctas=40, discards_rows=1),
+    "discard": PLAIN._replace(discards_rows=1),
+}
+# Each side of the rows at which a tile borrows a stage, turns wide, and shares weights with the next one.
+COUNTS = [0, 1, 32, 33, 64, 65, 128, 129, 192, 193, 256, 257, 330, 449]
+# (H, I). Odd and even numbers of weight tiles in each GEMM, half blocks of K, and rows that are tiled or not.
+SIZES = [(256, 128), (512, 384), (768, 256), (1000, 200), (320, 72), (2240, 320)]
+# Against the same roundings in another order, the few values that fall the other way are all the error.
+REORDERED = oracle.Bound(row=0.03, overall=0.012)
+
+
+def forced(experts, strategy, workspace=None):
+    """A function like fused_moe. Scratch and the result start as NaN."""
+
+    def run(x, weights, ids, weight_on_input=False):
+        x, weights, ids = SM90.put((x, weights, ids))
+        data, scale = (x.data, x.scale) if isinstance(x, QTensor) else (x, None)
+        out = dirty(data.shape, torch.bfloat16 if scale is not None else data.dtype, "cuda")
+        scratch = dirty(experts.workspace_bytes(*ids.shape), torch.uint8, "cuda") if workspace is None else workspace
+        operands = data, scale, experts.tensors(), [*experts.descriptor(), *strategy]
+        torch.ops.fp8moe.fused_moe(*operands, weights, ids, None, 1.0, weight_on_input, out, scratch)
+        return out
+
+    return run
+
+
+def batch_with(counts, layer):
+    x, weights, _ = random_batch(layer, sum(counts), 1, device="cuda")
+    return x, weights, shuffled_ids(counts).cuda()
+
+
+def gpu_layer(experts, hidden, intermediate, kind, **options):
+    pair = options.get("activation") != "relu2"
+    return random_layer(experts, hidden, intermediate, kind, pair=pair, device="cuda", **options)
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu2"])
+@pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel"])
+@pytest.mark.parametrize(("hidden", "intermediate"), SIZES)
+def test_schedules_give_the_same_bits(hidden, intermediate, kind, activation):
+    layer = gpu_layer(len(COUNTS), hidden, intermediate, kind, activation=activation, biases=("w13", "w2"))
+    experts, batch = SM90.prepare(layer), batch_with(COUNTS, layer)
+    plain = forced(experts, PLAIN)(*batch)
+    assert_close(plain, oracle.fused_moe(batch[0], layer, *batch[1:]), SM90.layer_bound)
+    for name, strategy in {**SCHEDULES, "small tiles": PLAIN._replace(tile_rows=32)}.items():
+        assert_same_bits(forced(experts, strategy)(*batch), plain, name)
+
+
+@pytest.mark.parametrize("kind", ["fp8_block", "block64"])
+@pytest.mark.parametrize(("tokens", "top_k"), [(5, 1), (40, 2), (64, 3), (300, 4), (901, 9), (130, 32)])
+def test_the_combine_beside_the_layer(tokens, top_k, kind):
+    """With split tiles, dropped ids and, in the second call, no work at all."""
+    layer = gpu_layer(6, 1280, 1152, kind)
+    experts = SM90.prepare(layer)
+    x, weights, ids = random_batch(layer, tokens, top_k, device="cuda")
+    ids[::3, 0] = -1
+    plain, beside = forced(experts, PLAIN), forced(experts, SCHEDULES["beside"])
+    assert_close(plain(x, weights, ids), oracle.fused_moe(x, layer, weights, ids), SM90.layer_bound)
+    assert_same_bits(beside(x, weights, ids), plain(x, weights, ids))
+    assert not beside(x, weights, torch.full_like(ids, -1)).any()
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_many_waves_back_to_back_in_one_workspace(schedule):
+    layer = gpu_layer(40, 1792, 384, "fp8_block")
+    experts = SM90.prepare(layer)
+    batches = [random_batch(layer, 1500, 4, device="cuda") for _ in range(3)]
+    run = forced(experts, SCHEDULES[schedule], dirty(experts.workspace_bytes(1500, 4), torch.uint8, "cuda"))
+    for batch, y in zip(batches, [run(*batch) for batch in batches], strict=True):
+        assert_same_bits(y, forced(experts, PLAIN)(*batch))
+
+
+@pytest.mark.parametrize("kind", ["fp8_block", "block64"])
+@pytest.mark.parametrize("rows", [12, 24, 40])
+def test_results_on_their_way_out_leave_the_next_items_stages_alone(rows, kind):
+    layer = gpu_layer(70, 1024, 256, kind)
+    x, weights, ids = batch_with([rows] * layer.experts, layer)
+    y = run_fused(SM90, SM90.prepare(layer), x, weights, ids)
+    assert_close(y, oracle.fused_moe(x, layer, weights, ids), SM90.layer_bound)
+
+
+@pytest.mark.parametrize(("n", "k"), [(256, 128), (600, 320), (1024, 1000)])
+def test_pairs_in_a_grouped_gemm(n, k):
+    weight, counts = random_weight(len(COUNTS), n, k, device="cuda"), int32(COUNTS).cuda()
+    packed = SM90.prepare_weight(weight)
+    x = fp8moe.quantize(random_tokens(sum(COUNTS), k, device="cuda"), "fp8_group")
+    out = dirty((sum(COUNTS), n), torch.bfloat16, "cuda")
+    descriptor = [*packed.descriptor(), *SCHEDULES["pairs"]]
+    torch.ops.fp8moe.grouped_gemm(x.data, x.scale, packed.tensors(), descriptor, counts, out, None)
+    assert_close(out, oracle.grouped_gemm(x, weight, counts), oracle.TIGHT)
+
+
+@pytest.mark.parametrize("cluster", [1, 2])
+@pytest.mark.parametrize("kind", ["fp8_channel", "fp8_tensor"])
+@pytest.mark.parametrize("hidden", [72, 512, 576, 2112, 4096, 7168, 9000, 16384, 16392])
+def test_long_runs(hidden, kind, cluster):
+    """One run and many, with rows that take one warp to quantize, several, a whole block, and too many."""
+    counts = [65, 3, 200, 129]
+    layer = gpu_layer(len(counts), hidden, 136, kind, biases=("w13",))
+    run = forced(SM90.prepare(layer), Forced(cluster=cluster, long_runs=1))
+    x, weights, ids = batch_with(counts, layer)
+    x *= 2.0 ** torch.randint(-4, 4, (len(x), 1), device="cuda")
+    for dtype, on_input in zip(HALF_DTYPES, (False, True), strict=True):
+        expected = oracle.fused_moe(x.to(dtype), layer, weights, ids, weight_on_input=on_input)
+        assert_close(run(x.to(dtype), weights, ids, on_input), expected, SM90.layer_bound)
+
+
+@pytest.mark.parametrize("hidden", [2048, 7168, 16384])
+def test_long_runs_lose_little_where_every_term_has_one_sign(hidden):
+    """The tensor cores round towards zero, so this is their worst case. The tokens are exact in e4m3."""
+
+    def positive(*shape):
+        return (448 * torch.rand(*shape, device="cuda")).to(E4M3)
+
+    w13 = QTensor(positive(1, 256, hidden), torch.full((1,), 1e-4 / hidden, device="cuda"), "fp8_tensor")
+    layer = Layer(w13, QTensor(positive(1, hidden, 128), torch.full((1,), 1e-3, device="cuda"), "fp8_tensor"))
+    x = positive(128, hidden).bfloat16()
+    x[:, ::128] = 448
+    weights, ids = torch.ones(128, 1), torch.zeros(128, 1, dtype=torch.int32)
+    experts = SM90.prepare(layer)
+    in_runs, by_blocks = (forced(experts, Forced(long_runs=on))(x, weights, ids) for on in (1, 0))
+    assert_close(in_runs, oracle.fused_moe(x, layer, weights, ids), SM90.layer_bound)
+    assert 0.97 < (in_runs.double() / by_blocks).mean() <= 1
+
+
+@pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel"])
+@pytest.mark.parametrize(
+    ("hidden", "intermediate", "activation"),
+    [
+        (72, 40, "silu"),  # fewer steps than a cluster has CTAs
+        (1000, 200, "relu2"),
+        (2240, 88, "swiglu_oai"),  # the first GEMM in clusters, and a half block
+        (384, 2440, "gelu"),  # several tiles for each CTA
+        (4100, 384, "silu"),  # the second GEMM in clusters of two
+        (8200, 128, "relu2"),  # and alone
+    ],
+)
+def test_the_direct_kernel_agrees_with_the_layer_kernel(hidden, intermediate, activation, kind):
+    activation = fp8moe.Activation(activation, limit=7.0, alpha=1.702) if activation == "swiglu_oai" else activation
+    layer = gpu_layer(9, hidden, intermediate, kind, activation=activation, biases=("w13", "w2"))
+    experts = SM90.prepare(layer)
+    direct, planned = forced(experts, Forced(is_direct=1)), forced(experts, PLAIN)
+    for case, (tokens, top_k) in enumerate([(1, 1), (1, 8), (1, 32), (2, 3), (3, 10), (4, 1), (4, 8)]):
+        x, weights, ids = random_batch(layer, tokens, top_k, dtype=HALF_DTYPES[case % 2], device="cuda")
+        ids[-1, 1::4], weights[-1, 1::4] = layer.experts, torch.nan
+        x = fp8moe.quantize(x, "fp8_group") if case % 3 == 2 else x
+        on_input = case >= 5
+        y, label = direct(x, weights, ids, on_input), f"{tokens} tokens, top {top_k}"
+        assert_close(y, oracle.fused_moe(x, layer, weights, ids, weight_on_input=on_input), SM90.layer_bound, label)
+        assert_close(y, planned(x, weights, ids, on_input).double(), REORDERED, label)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_bad_token_changes_no_other_in_its_team(poison):
+    layer = gpu_layer(4, 320, 192, "fp8_channel")
+    experts = SM90.prepare(layer)
+    x, weights, _ = random_batch(layer, 4, 2, device="cuda")
+    ids = int32([[0, 1], [1, 2], [-1, -1], [1, 1]])
+    clean = run_fused(SM90, experts, x, weights, ids)
+    x[1, 5] = x[2, 7] = poison
+    y = run_fused(SM90, experts, x, weights, ids)
+    assert_same_bits(y[[0, 2, 3]], clean[[0, 2, 3]])
+    assert not y[2].any()
+    assert not y[1].isfinite().any()
+
+
+@pytest.mark.racecheck
+@pytest.mark.parametrize(
+    ("strategy", "counts"),
+    [
+        (Forced(is_direct=1), [2, 1, 0]),
+        (Forced(is_direct=0), [2, 1, 0]),
+        (PLAIN, [140, 40, 20]),
+        (SCHEDULES["beside"], [140, 40, 20]),
+        (Forced(cluster=2, long_runs=1), [200, 40, 70]),
+    ],
+    ids=["direct", "split", "plain", "beside", "pairs"],
+)
+def test_a_short_call_on_each_path(strategy, counts):
+    layer = gpu_layer(len(counts), 1792, 384, "fp8_channel")
+    x, weights, ids = batch_with(counts, layer)
+    y = forced(SM90.prepare(layer), strategy)(x, weights, ids)
+    assert_close(y, oracle.fused_moe(x, layer, weights, ids), SM90.layer_bound)
+
+
+def test_a_strategy_of_the_wrong_length_is_refused():
+    layer = gpu_layer(2, 128, 128, "fp8_block")
+    with pytest.raises((ValueError, RuntimeError), match="descriptor"):
+        forced(SM90.prepare(layer), [1, 2])(*batch_with([1, 1], layer))
