@@ -88,7 +88,7 @@ struct Plan {
   int tile_rows;
 };
 
-constexpr int kMaxSharedScaleWidth = 16384;
+constexpr int kMaxSharedScaleWidth = 16384;  // of rows whose groups share one scale
 
 struct QuantizeRowsParams {
   HalfRows input;

@@ -203,7 +203,7 @@ def test_a_bad_token_changes_no_other_in_its_team(poison):
         (Forced(is_direct=0), [2, 1, 0]),
         (PLAIN, [140, 40, 20]),
         (SCHEDULES["beside"], [140, 40, 20]),
-        (Forced(cluster=2, long_runs=1), [200, 40, 70]),
+        (Forced(cluster=2, long_runs=1), [200, 40, 140]),
     ],
     ids=["direct", "split", "plain", "beside", "pairs"],
 )

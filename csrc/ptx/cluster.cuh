@@ -22,11 +22,10 @@ FP8MOE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relax
 FP8MOE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // `landed` must expect the bytes.
-FP8MOE_DEVICE void send(int rank, float4* target, float4 values, Mbarrier& landed) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+FP8MOE_DEVICE void send(int rank, float2* target, float2 values, Mbarrier& landed) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2, %3}, [%1];"
                :
-               : "r"(address_in(rank, target)), "r"(address_in(rank, &landed)), "f"(values.x), "f"(values.y),
-                 "f"(values.z), "f"(values.w)
+               : "r"(address_in(rank, target)), "r"(address_in(rank, &landed)), "f"(values.x), "f"(values.y)
                : "memory");
 }
 

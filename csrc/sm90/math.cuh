@@ -16,7 +16,7 @@ FP8MOE_DEVICE void compute_item(const Tile& tile, const LayerParams& params, int
   Sums<Tile> sums = {};
   sum_over_k(tile, params.gemms[gemm].weights, slot, shared, stage, sums);
 
-  const bool borrows_stage = 2 * Tile::kValues > kStagedRows && gemm == 1 && warp_uniform(slot.work.borrows_stage());
+  const bool borrows_stage = gemm == 1 && warp_uniform(slot.work.borrows_stage());
   const auto wait_for_staging = [&] {
     Cursor<kSlots>{cursor.count - 1}.wait_this_lap(shared.slot_empty);
     if (borrows_stage) stage.wait_this_lap(shared.stage_full);

@@ -23,7 +23,7 @@ FP8MOE_DEVICE void store_hidden(const HiddenRows& hidden, const Work& work, Shar
 FP8MOE_DEVICE void store_output(const StripRows& output, const Work& work, const Stage& borrowed, Shared& shared) {
   uint16_t* const target = static_cast<uint16_t*>(output.rows.data) + work.column_tile * output.strip_stride +
                            int64_t{work.first_row} * kTileColumns;
-  if (work.borrows_stage())
+  if (work.rows > kStagedRows)
     ptx::store_bulk(target + kStagedRows * kTileColumns, &borrowed, (work.rows - kStagedRows) * kOutputRowBytes);
   ptx::store_bulk(target, shared.staging, min(work.rows, kStagedRows) * kOutputRowBytes);
   ptx::wait_for_store_sources<1>();

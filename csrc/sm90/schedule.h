@@ -19,7 +19,7 @@ constexpr int kMaxSplitItems = kSplitRows / kMinTileRows;
 struct GemmShape {
   int column_tiles;  // 0 for a GEMM that the call lacks
   int k_blocks;
-  bool hands_over;  // a wide tile leaves its results in shared memory, for another warp to store
+  bool hands_over;  // results can go through the publisher: a wide tile's in the first GEMM, and any in the second
 };
 
 struct ScheduleShape {
@@ -58,8 +58,11 @@ struct alignas(16) Work {
   int hands_over;
   int is_spare;  // only keeps the pair in step, and writes nothing
 
-  // The second GEMM's results need one more stage of the ring to lie in.
-  FP8MOE_HOST_DEVICE bool borrows_stage() const { return hands_over && gemm == 1 && rows > kStagedRows; }
+  // The second GEMM's results need one more stage of the ring to lie in. Both CTAs of a multicast take one, so that
+  // their rings stay in step.
+  FP8MOE_HOST_DEVICE bool borrows_stage() const {
+    return hands_over && gemm == 1 && (rows > kStagedRows || multicasts);
+  }
 };
 
 // Joining a split tile takes about as long as 4 blocks of K.
@@ -105,12 +108,13 @@ class Schedule {
     }
     bool multicasts = false, is_spare = false, is_void = false;
     if (shape_.cluster == 2) {
-      // Of two token tiles times two weight tiles, a ticket takes one weight tile if both token tiles are wide, and
-      // otherwise one token tile. Past an odd last weight tile, a CTA with a busy partner repeats that one's work, to
-      // keep their rings in step. Two with nothing to do take as little as can be.
-      const bool shares_column = band.rows > (tile | 1) * kWideRows + kNarrowRows;
+      // Of two token tiles times two weight tiles, a ticket takes one weight tile or one token tile. A narrow tile
+      // beside a wide one leaves its SM partly idle, which is free only in a band so short that DRAM sets the pace.
+      const bool shares_column = band.rows > (tile | 1) * kWideRows + (band.rows <= 2 * kWideRows ? 0 : kNarrowRows);
       column = 2 * column + (shares_column ? tile % 2 : rank);
       if (shares_column) tile = tile / 2 * 2 + rank;
+      // Past an odd last weight tile, a CTA repeats its partner's work, to keep their rings in step. Two with nothing
+      // to do take as little as can be.
       is_spare = column == gemm.column_tiles;
       column -= is_spare;
       is_void = shares_column && is_spare;

@@ -1,4 +1,4 @@
-// How a call uses the kernels, from what the host knows of it. The thresholds come from bench/strategies.py.
+// How a call uses the kernels, from what the host knows of it. bench/strategies.py checks the thresholds.
 #pragma once
 
 #include <bit>
@@ -64,21 +64,22 @@ constexpr Strategy choose_strategy(const Problem& problem) {
 
   // With more to read the layer kernel wins, since it balances its CTAs as it goes.
   strategy.is_direct &= 3.0 * call.rows() * call.input_width * call.hidden_width <= 512 * kMb;
-  // Pairs pay once most experts have two wide tiles.
-  if (mean_rows < kWideRows + kNarrowRows / 2) strategy.cluster = 1;
   // While the weights' bandwidth is the limit, SMs can be spared. They are needed once the rows outgrow L2.
-  const bool combines_beside = strategy.cluster == 1 && mean_rows <= kFewRows && unsummed_bytes >= 20 * kMb;
+  const bool combines_beside = strategy.leaving_ctas > 0 && mean_rows <= kFewRows && unsummed_bytes >= 20 * kMb;
+  // Pairs pay for experts with more than one tile, which uneven routing gives well below that mean.
+  if (combines_beside || mean_rows < kMinTileRows || problem.expert_rows <= kWideRows) strategy.cluster = 1;
+  // An eighth of them, and more with more rows to combine for each weight loaded.
   strategy.leaving_ctas =
-      combines_beside ? std::min<int>(strategy.leaving_ctas, problem.multiprocessors * (32 + mean_rows) / 264) : 0;
+      combines_beside ? std::min<int>(strategy.leaving_ctas, problem.multiprocessors * (32 + mean_rows) / 256) : 0;
   strategy.discards_rows &= combines_beside || (unsummed_bytes >= 6 * kMb && unsummed_bytes < 64 * kMb);
   // With more rows than this, quantizing them keeps DRAM busy.
   strategy.prefetches = call.rows() <= call.experts * kFewRows;
   return strategy;
 }
 
-// Overrides each field for which `forced` is not -1, as far as the call allows. Tests and bench/strategies.py use this.
 constexpr int kForcedFields = 7;
 
+// Overrides each field for which `forced` is not -1, as far as the call allows. Tests and bench/strategies.py use this.
 constexpr Strategy force_strategy(const Problem& problem, std::span<const int64_t, kForcedFields> forced) {
   Strategy strategy = choose_strategy(problem);
   const Strategy most = what_is_possible(problem);

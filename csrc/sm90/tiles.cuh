@@ -53,8 +53,8 @@ struct WideTile : Fragment {
   FP8MOE_DEVICE int token(int value) const { return m_index(value); }
   FP8MOE_DEVICE int column(int value) const { return n_index(value); }
 
-  // The warpgroups take turns at the tensor cores, so that one scales its product while the other multiplies. Left
-  // alone they fall into step, and both do each at the same time.
+  // Where each block is scaled, the warpgroups take turns at the tensor cores, so that one scales its product while the
+  // other multiplies. Left alone they fall into step, and both do each at the same time.
   FP8MOE_DEVICE void wait_for_turn() const { ptx::barrier_sync<kMathThreads>(kFirstTurnBarrier + warpgroup); }
   FP8MOE_DEVICE void end_turn() const { ptx::barrier_arrive<kMathThreads>(kFirstTurnBarrier + 1 - warpgroup); }
 

@@ -25,6 +25,7 @@ class TokenStream {
     }
   }
 
+  // Only the first `scaled_blocks` get their scales.
   FP8MOE_DEVICE void load_run(int first_block, int blocks, int scaled_blocks, Cursor<kStages>& stage,
                               Shared& shared) const {
     const uint32_t vector = thread_ % kBlockVectors, row_in_pass = thread_ / kBlockVectors;
@@ -79,7 +80,7 @@ FP8MOE_DEVICE void load_hidden(const LayerParams& params, const Slot& slot, uint
   const Work& work = slot.work;
   const bool copies = warp_uniform(thread / 32) == 0;
   if (copies && !is_all_ready) {
-    // Once the first GEMM is over, no item has to ask again.
+    // One lane asks whether all of the first GEMM is over, since then no later item has to ask.
     const bool asks_all = thread == 0;
     const int* counter = params.plan.counters + (asks_all ? kFinishedCounter : kReadyCounters + work.token_tile);
     const int wanted = work.prerequisites * (asks_all ? *params.plan.tile_count : 1);
@@ -89,8 +90,8 @@ FP8MOE_DEVICE void load_hidden(const LayerParams& params, const Slot& slot, uint
     is_all_ready = ready & 1;
     cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
   }
-  const int first_row = warp_uniform(work.first_row), rows = warp_uniform(work.rows),
-            first_scale = warp_uniform(slot.first_scale);
+  const int first_row = warp_uniform(work.first_row), rows = warp_uniform(work.rows);
+  const int first_scale = warp_uniform(slot.first_scale);
   const uint32_t bytes = rows * kBlockK, scale_bytes = round_up(first_scale + rows, kVectorFloats) * sizeof(float);
   const int k_end = warp_uniform(work.k_end);
 #pragma unroll 1

@@ -78,7 +78,6 @@ FP8MOE_DEVICE void sum_in_runs(const WideTile& tile, const Weights& weights, con
     do {
       const Operands operands(shared, stage.index(), depth_left);
       wait_for_stage(stage, shared);
-      tile.wait_for_turn();
       ptx::wgmma_begin();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
@@ -86,7 +85,6 @@ FP8MOE_DEVICE void sum_in_runs(const WideTile& tile, const Weights& weights, con
                         step > 0 || depth_left != depth_before);
       }
       ptx::wgmma_commit();
-      tile.end_turn();
       finish_products(sums);
       shared.stage_empty[stage.index()].arrive();
       stage.advance();

@@ -47,12 +47,12 @@ class BlockLoader {
     }
   }
 
-  FP8MOE_DEVICE void write(uint8_t* tokens, BlockFactors& factors) const {
+  FP8MOE_DEVICE void write(uint8_t* tokens, int first_row, BlockFactors& factors) const {
 #pragma unroll
     for (int token = 0; token < kMaxTokens && token < params_.tokens; ++token) {
       const Member member = members_[token];
       const QuantizedLane quantized = __any_sync(~0u, member.pair >= 0) ? quantize(tokens_[token]) : QuantizedLane{};
-      *reinterpret_cast<uint2*>(tokens + swizzled_offset(token, lane() / 2, kBlockK) + lane() % 2 * 8) =
+      *reinterpret_cast<uint2*>(tokens + swizzled_offset(first_row + token, lane() / 2, kBlockK) + lane() % 2 * 8) =
           quantized.codes;
       if (lane() == 0) factors.tokens[token] = member.pair >= 0 ? quantized.scale * member.weight : 0.0f;
     }
@@ -127,27 +127,24 @@ FP8MOE_DEVICE void prefetch_first_blocks(const Params& params, const ScheduleSha
 FP8MOE_DEVICE void fill_stage(const Params& params, const ScheduleShape& shape, const Schedule& schedule, int stage,
                               Shared& shared) {
   const int in_step = threadIdx.x % 32 / kGroupLanes;
-  const auto loader_of = [&](int turn, int step) {
-    const Tile tile = schedule.tile(turn);
-    return BlockLoader(params, shared.teams, tile, schedule.block(tile, step, in_step));
-  };
   int steps_left = schedule.tiles * schedule.steps - stage;
 #pragma unroll 1
   for (int turn = 0, step = stage, lap = 0; steps_left > 0; steps_left -= kStages, step += kStages, ++lap) {
     if (steps_left <= kStages) ptx::let_next_kernel_start();  // any sooner, and its loads would delay these
 #pragma unroll 1
     for (; step >= schedule.steps; step -= schedule.steps) ++turn;
-    BlockLoader loader = loader_of(turn, step);
+    const Tile tile = schedule.tile(turn);
+    BlockLoader loader(params, shared.teams, tile, schedule.block(tile, step, in_step));
     const auto start_weights = [&] { loader.start_weights(shared.stages[stage].weights[in_step], shared.full[stage]); };
-    if (lap == 0) start_weights();
     loader.load_scales();
+    if (lap == 0) start_weights();
     if (lap == 0) ptx::wait_for_previous_kernel();  // so the second GEMM's first weights load while the first finishes
     loader.load_tokens(shape.gemm == 1);
     if (lap > 0) {
       shared.empty[stage].wait(~lap & 1);
       start_weights();
     }
-    loader.write(shared.stages[stage].tokens[in_step], shared.factors[stage][in_step]);
+    loader.write(shared.stages[stage].tokens, in_step * kMaxTokens, shared.factors[stage][in_step]);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     shared.full[stage].arrive();
   }

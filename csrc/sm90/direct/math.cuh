@@ -9,115 +9,122 @@
 
 namespace fp8moe::sm90::direct {
 
-// A thread has two rows of the tile, 8 apart, times two neighbouring tokens.
-constexpr int kValues = 4;
-using Sums = float[kValues];
 using MathBarrier = ptx::NamedBarrier<1, kMathThreads>;
 
-FP8MOE_DEVICE int own_row(int value) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + value / 2 * 8; }
-FP8MOE_DEVICE int own_token(int value) { return threadIdx.x % 4 * 2 + value % 2; }
+// wgmma gives a thread two rows, 8 apart, times two tokens of one of a step's blocks. When a tile ends, the lanes that
+// have the same tokens add their blocks, and each keeps one row.
+using BlockSums = float[2][2];
+using Sums = float[2];
 
-FP8MOE_DEVICE int own_column(const WeightLayout& layout, const Tile& tile, int value) {
-  return first_row(layout, tile.index, own_row(0) / kHalfRows) + own_row(value) % kHalfRows;
+FP8MOE_DEVICE int own_block() { return threadIdx.x / 2 % 2; }
+FP8MOE_DEVICE int own_token(int i) { return threadIdx.x % 2 * 2 + i; }
+FP8MOE_DEVICE int own_row(int i) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * i; }
+FP8MOE_DEVICE int kept_row() { return own_row(own_block()); }
+
+FP8MOE_DEVICE uint32_t kept_column(const WeightLayout& layout, const Tile& tile) {
+  return first_row(layout, tile.index, kept_row() / kHalfRows) + kept_row() % kHalfRows;
 }
 
 FP8MOE_DEVICE void add_bias(const Weights& weights, int gemm, const Teams& teams, const Tile& tile, Sums& sums) {
-  const uint32_t column = own_column(weights.layout, tile, 0);
-  const uint32_t in_table =
-      weights.layout.gated ? (column / kPanelRows * kPanels + own_row(0) / kHalfRows) * kPanelRows + column % kPanelRows
-                           : column;
+  const WeightLayout& layout = weights.layout;
+  const uint32_t column = kept_column(layout, tile), panel = column / kPanelRows;
+  const float* bias = weights.bias + (layout.gated ? kPanels * panel + kept_row() / kHalfRows : panel) * kPanelRows +
+                      column % kPanelRows;
 #pragma unroll 4
   for (int team = tile.first_team; team < tile.first_team + tile.teams; ++team) {
-    const float* bias = weights.bias + int64_t{teams.experts[team]} * weights.layout.tiles() * kTileColumns + in_table;
+    const float value = bias[int64_t{teams.experts[team]} * layout.tiles() * kTileColumns];
 #pragma unroll
-    for (int v = 0; v < kValues; ++v) {
-      const Member member = teams.members[team][own_token(v)];
-      const float value = bias[own_row(v) - own_row(0)];
-      if (member.pair >= 0) sums[v] = fmaf(value, gemm == 0 ? 1.0f : member.weight, sums[v]);
+    for (int i = 0; i < 2; ++i) {
+      const Member member = teams.members[team][own_token(i)];
+      if (member.pair >= 0) sums[i] = fmaf(value, gemm == 0 ? 1.0f : member.weight, sums[i]);
     }
   }
 }
 
 FP8MOE_DEVICE void add_step(const Stage& stage, const BlockFactors (&factors)[kStepBlocks], ptx::Mbarrier& empty,
-                            Sums& sums) {
+                            BlockSums& sums) {
   constexpr int kMmaVectors = 2;
-  float products[kStepBlocks][kValues], scales[kStepBlocks][kValues];
+  float products[kStepBlocks][4], scales[4];
   int row_bytes[kStepBlocks];
 #pragma unroll
   for (int block = 0; block < kStepBlocks; ++block) row_bytes[block] = __shfl_sync(~0u, factors[block].row_bytes, 0);
   ptx::wgmma_begin();
 #pragma unroll
   for (int vector = 0; vector < kBlockK / kVectorBytes; vector += kMmaVectors) {
+    const uint64_t tokens = ptx::matrix_descriptor(ptx::shared_address(stage.tokens) / 16 + vector, kBlockK);
 #pragma unroll
     for (int block = 0; block < kStepBlocks; ++block) {
       // A half block of weights is read twice over: the tokens' other half is zero.
-      const uint64_t weights = ptx::matrix_descriptor(
-          ptx::shared_address(stage.weights[block]) / 16 + (vector & (row_bytes[block] / 16 - 1)), row_bytes[block]);
-      const uint64_t tokens = ptx::matrix_descriptor(ptx::shared_address(stage.tokens[block]) / 16 + vector, kBlockK);
+      const uint32_t start = ptx::shared_address(stage.weights[block]) / 16 + (vector & (row_bytes[block] / 16 - 1));
+      const uint64_t weights = ptx::matrix_descriptor(start, row_bytes[block]);
       vector == 0 ? ptx::wgmma_e4m3<false>(products[block], weights, tokens)
                   : ptx::wgmma_e4m3<true>(products[block], weights, tokens);
     }
   }
   ptx::wgmma_commit();
+  const BlockFactors& own = factors[own_block()];
 #pragma unroll
-  for (int i = 0; i < kStepBlocks * kValues; ++i) {
-    const BlockFactors& own = factors[i / kValues];
-    scales[i / kValues][i % kValues] = own.rows[own_row(i % kValues)] * own.tokens[own_token(i % kValues)];
-  }
+  for (int i = 0; i < 4; ++i) scales[i] = own.rows[own_row(i / 2)] * own.tokens[own_token(i % 2)];
   ptx::wgmma_wait();
   empty.arrive();
 #pragma unroll
-  for (int block = 0; block < kStepBlocks; ++block) {
-    ptx::pin(products[block]);
+  for (auto& product : products) ptx::pin(product);
 #pragma unroll
-    for (int v = 0; v < kValues; ++v) sums[v] = fmaf(products[block][v], scales[block][v], sums[v]);
+  for (int i = 0; i < 4; ++i)
+    sums[i / 2][i % 2] = fmaf(own_block() ? products[1][i] : products[0][i], scales[i], sums[i / 2][i % 2]);
+}
+
+FP8MOE_DEVICE void add_blocks(const BlockSums& blocks, Sums& sums) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float kept = own_block() ? blocks[1][i] : blocks[0][i], given = own_block() ? blocks[0][i] : blocks[1][i];
+    sums[i] += kept + __shfl_xor_sync(~0u, given, 2);
   }
 }
 
-// With a gate, the upper two warps hold the up rows, and the lower two write the results.
-FP8MOE_DEVICE void write_hidden(const Params& params, const Tile& tile, int turn, Sums& sums, Shared& shared) {
-  constexpr int kHalfThreads = kMathThreads / kHalves;
-  float4* const handed_over = shared.handed_over[turn % 2];
-  handed_over[threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};
-  MathBarrier::sync();
-  const float4 other = handed_over[threadIdx.x ^ kHalfThreads];
-  Sums up = {other.x, other.y, other.z, other.w};
-  activate(params.activation, sums, up);
-#pragma unroll
-  for (int v = 0; v < kValues; ++v) {
-    const int pair = shared.teams.members[tile.first_team][own_token(v)].pair,
-              column = own_column(params.weights.layout, tile, v);
-    if (pair >= 0 && column < params.output.width && (threadIdx.x < kHalfThreads || !params.weights.layout.gated)) {
-      static_cast<__nv_bfloat16*>(params.output.data)[pair * params.output.stride + column] = sums[v];
-    }
-  }
-}
-
-// The cluster's first CTA adds the others' sums, in a fixed order.
+// The cluster's first CTA adds the others' sums, in a fixed order, and gets true.
 FP8MOE_DEVICE bool join_cluster(int cluster, Sums& sums, Shared& shared) {
   if (const int rank = ptx::cluster_rank(); rank > 0) {
-    ptx::send(0, &shared.handed_over[rank - 1][threadIdx.x], {sums[0], sums[1], sums[2], sums[3]},
-              shared.all_handed_over);
+    ptx::send(0, &shared.handed_over[rank - 1][threadIdx.x], {sums[0], sums[1]}, shared.all_handed_over);
     return false;
   }
   shared.all_handed_over.wait(0);
 #pragma unroll
   for (int other = 0; other < kMaxCluster - 1; ++other) {
-    const float4 part = other < cluster - 1 ? shared.handed_over[other][threadIdx.x] : float4{};
-    sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+    const float2 part = other < cluster - 1 ? shared.handed_over[other][threadIdx.x] : float2{};
+    sums[0] += part.x, sums[1] += part.y;
   }
   return true;
 }
 
-FP8MOE_DEVICE void write_output(const Params& params, const Tile& tile, const Sums& sums) {
+// With a gate, the upper two warps hold the up rows, and the lower two write the results.
+FP8MOE_DEVICE void write_hidden(const Params& params, const Tile& tile, int turn, Sums& sums, Shared& shared) {
+  constexpr int kHalfThreads = kMathThreads / kHalves;
+  float2* const handed_over = shared.handed_over[turn % 2];
+  handed_over[threadIdx.x] = {sums[0], sums[1]};
+  MathBarrier::sync();
+  const float2 other = handed_over[threadIdx.x ^ kHalfThreads];
+  Sums up = {other.x, other.y};
+  activate(params.activation, sums, up);
+  const int column = kept_column(params.weights.layout, tile);
+  const bool writes = column < params.output.width && (threadIdx.x < kHalfThreads || !params.weights.layout.gated);
 #pragma unroll
-  for (int v = 0; v < kValues; ++v) {
-    const int column = tile.index * kTileRows + own_row(v);
-    const float value = sums[v] * params.output_scale;
-    const uint32_t bits = params.output.type == Scalar::kBf16 ? pack_pair<Scalar::kBf16>(value, 0.0f)
-                                                              : pack_pair<Scalar::kFp16>(value, 0.0f);
-    if (own_token(v) < params.tokens && column < params.output.width) {
-      static_cast<uint16_t*>(params.output.data)[own_token(v) * params.output.stride + column] = bits;
+  for (int i = 0; i < 2; ++i) {
+    const int pair = shared.teams.members[tile.first_team][own_token(i)].pair;
+    if (writes && pair >= 0)
+      static_cast<__nv_bfloat16*>(params.output.data)[pair * params.output.stride + column] = sums[i];
+  }
+}
+
+FP8MOE_DEVICE void write_output(const Params& params, const Tile& tile, const Sums& sums) {
+  const int column = tile.index * kTileRows + kept_row();
+  const float first = sums[0] * params.output_scale, second = sums[1] * params.output_scale;
+  const uint32_t pair = params.output.type == Scalar::kBf16 ? pack_pair<Scalar::kBf16>(first, second)
+                                                            : pack_pair<Scalar::kFp16>(first, second);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if (own_token(i) < params.tokens && column < params.output.width) {
+      static_cast<uint16_t*>(params.output.data)[own_token(i) * params.output.stride + column] = pair >> 16 * i;
     }
   }
 }
@@ -128,15 +135,17 @@ FP8MOE_DEVICE void compute(const Params& params, const ScheduleShape& shape, con
   for (int turn = 0; turn < schedule.tiles; ++turn) {
     const Tile tile = schedule.tile(turn);
     Sums sums = {};
+    BlockSums blocks = {};
     if (params.weights.bias && ptx::cluster_rank() == 0) add_bias(params.weights, shape.gemm, shared.teams, tile, sums);
     if (shape.gemm == 1) ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = 0; step < schedule.steps; ++step) {
       if (steps_left-- <= 2 * kStages) ptx::let_next_kernel_start();  // about when the loaders do
       shared.full[stage].wait(lap & 1);
-      add_step(shared.stages[stage], shared.factors[stage], shared.empty[stage], sums);
+      add_step(shared.stages[stage], shared.factors[stage], shared.empty[stage], blocks);
       if (++stage == kStages) stage = 0, ++lap;
     }
+    add_blocks(blocks, sums);
     if (shape.log2_cluster > 0 && !join_cluster(1 << shape.log2_cluster, sums, shared)) break;
     shape.gemm == 0 ? write_hidden(params, tile, turn, sums, shared) : write_output(params, tile, sums);
   }

@@ -11,23 +11,25 @@ constexpr int kStages = 5;
 constexpr int kThreads = kMathThreads + 32 * kStages;
 constexpr int kTileRows = kHalves * kHalfRows;
 
+static_assert(kStepBlocks * kMaxTokens == kSwizzleRows);
+
 // One step.
 struct alignas(1024) Stage {
   uint8_t weights[kStepBlocks][kTileRows * kBlockK];
-  uint8_t tokens[kStepBlocks][kColumns * kBlockK];
+  uint8_t tokens[kStepBlocks * kMaxTokens * kBlockK];  // both blocks' rows, as the 8 columns of one wgmma
 };
 
 // A block's product is multiplied by its row's factor and its token's.
 struct alignas(16) BlockFactors {
   float rows[kTileRows];
-  float tokens[kColumns];
+  float tokens[kMaxTokens];
   int row_bytes;
 };
 
 struct Shared {
   Stage stages[kStages];
   BlockFactors factors[kStages][kStepBlocks];
-  float4 handed_over[kMaxCluster - 1][kMathThreads];  // sums from other threads or CTAs
+  float2 handed_over[kMaxCluster - 1][kMathThreads];  // sums from other threads or CTAs
   Teams teams;
   ptx::Mbarrier full[kStages], empty[kStages], all_handed_over;
 

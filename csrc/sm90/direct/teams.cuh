@@ -6,8 +6,6 @@
 
 namespace fp8moe::sm90::direct {
 
-constexpr int kColumns = 8;  // the N side of the smallest wgmma
-
 struct Member {
   int pair;  // -1 for a token that is not in the team
   float weight;
@@ -16,7 +14,7 @@ struct Member {
 // A team is the tokens that chose one expert, so a token keeps its own column of every product. A pair that repeats an
 // id of its token is a team by itself. Teams are in the order of their first pairs.
 struct Teams {
-  alignas(16) Member members[kMaxPairs][kColumns];
+  alignas(16) Member members[kMaxPairs][kMaxTokens];
   int experts[kMaxPairs];
   int count;
 
@@ -30,8 +28,8 @@ struct Teams {
       if (params.router_weights.data) weight = load_float<From::kL2>(params.router_weights, pair);
     }
 #pragma unroll
-    for (int team = 0; team < kMaxPairs; team += 32 / kColumns)
-      members[team + pair / kColumns][pair % kColumns].pair = -1;
+    for (int team = 0; team < kMaxPairs; team += 32 / kMaxTokens)
+      members[team + pair / kMaxTokens][pair % kMaxTokens].pair = -1;
     __syncwarp();
 
     const uint32_t alike = __match_any_sync(~0u, expert);
