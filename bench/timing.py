@@ -37,7 +37,7 @@ def time_side_by_side(works: Mapping[str, Callable[[], None]], samples: int) -> 
     graphs = {name: torch.cuda.CUDAGraph() for name in works}
     next(iter(works.values()))()
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(torch.cuda.Stream()):
         for name, graph in graphs.items():
             graph.capture_begin()  # torch.cuda.graph would collect garbage first, which takes longer than the timing
             works[name]()
