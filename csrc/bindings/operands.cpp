@@ -76,7 +76,7 @@ const void* packed_table(const Operands& operands, int index, ScalarType type, i
 Tensor scratch_for(const Operands& operands, int64_t bytes) {
   if (!operands.workspace) {
     const int64_t stride = 1;
-    AtenTensorHandle scratch;  // the shim is faster than new_empty, which goes through the dispatcher twice
+    AtenTensorHandle scratch;  // this shim takes less host time than stable::new_empty
     if (aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(), aoti_torch_device_type_cuda(),
                                  operands.x.get_device_index(), &scratch) == AOTI_TORCH_SUCCESS) {
       return Tensor(scratch);

@@ -17,7 +17,7 @@ Gpu query_gpu(int device) {
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   const float operations = float(attribute(cudaDevAttrClockRate)) * multiprocessors * tensor_operations(shared_bytes);
   const float bytes = 2.0f * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
-  return {multiprocessors, std::min(shared_bytes, kA100SharedBytes), operations / std::max(bytes, 1.0f)};
+  return {multiprocessors, std::min(shared_bytes, kA100SharedBytes), operations / std::max(bytes, 1.0f), device};
 }
 
 void launch_decoder(const LayerParams& params, DecoderId decoder, TileId tile, const Gpu& gpu, Stream stream) {

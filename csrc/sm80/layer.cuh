@@ -88,7 +88,7 @@ void launch_layer_kernel(LayerParams params, TileId tile, const Gpu& gpu, Stream
       const auto kernel = layer_kernel<Decoder, Tile>;
       constexpr int kSharedBytes = Ring<Decoder, Tile>::kSharedBytes;
       params.schedule.ctas = resident_ctas<Decoder, Tile>(gpu);
-      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+      allow_shared_bytes<layer_kernel<Decoder, Tile>>(kSharedBytes, gpu.device);
       launch<Overlap::kNone>(kernel, {params.schedule.ctas}, kThreads, kSharedBytes, stream, params);
     }
   });

@@ -71,6 +71,7 @@ struct Gpu {
   int multiprocessors;
   int shared_bytes;  // that a CTA may have
   float ridge;       // tensor-core operations in the time of one byte from DRAM
+  int device;
 };
 
 template <class Decoder, class Tile>

@@ -6,6 +6,8 @@
 
 namespace fp8moe::sm90 {
 
+static_assert(StripRows::kStripValues == kTileColumns, "a tile of the second GEMM is one strip wide");
+
 class Workspace : public CommonWorkspace {
  public:
   Workspace(const CallShape& shape, void* base)
