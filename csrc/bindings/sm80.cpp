@@ -131,13 +131,15 @@ Strided strided(const Tensor& tensor) {
 
 // Packs one piece of a matrix, whose rows begin at `first_row`. One scale covers scale_height x scale_width values.
 void pack(const Tensor& source, const std::optional<Tensor>& scale, int64_t scale_height, int64_t scale_width,
-          int64_t decoder_id, int64_t first_row, int64_t gate_rows, const Tensor& data, const Tensor& row_scale) {
+          int64_t decoder_id, int64_t first_row, int64_t gate_rows, int64_t panel_slabs, const Tensor& data,
+          const Tensor& row_scale) {
   const int device = data.get_device_index();
   require_type("source", source, device, {ScalarType::Byte});
   require_type("data", data, device, {ScalarType::Byte});
   require(source.dim() == 3 && data.dim() == 4 && data.is_contiguous() && is_aligned(data.data_ptr(), kVectorBytes),
           "expected source [experts, rows, bytes] and contiguous data [experts, slabs, chunks, bytes], got ",
           shape_of(source), " and ", shape_of(data));
+  require(panel_slabs >= 1 && panel_slabs <= kWarps, "panel_slabs: expected 1 to ", kWarps, ", got ", panel_slabs);
   const DecoderId decoder = decoder_of(decoder_id);
   PackParams params{.codes = strided(source),
                     .scale_height = 1,
@@ -146,6 +148,7 @@ void pack(const Tensor& source, const std::optional<Tensor>& scale, int64_t scal
                     .rows = int(source.size(1)),
                     .first_row = int(first_row),
                     .gate_rows = int(gate_rows),
+                    .panel_slabs = int(panel_slabs),
                     .blocks = static_cast<uint8_t*>(data.data_ptr())};
   with_decoder(decoder, [&]<class Decoder>(Decoder) {
     params.columns = source.size(2) * 8 / Decoder::Codes::kBits;

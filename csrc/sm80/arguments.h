@@ -62,6 +62,7 @@ struct PackParams {
   int scale_height, scale_width;
   int experts, rows, columns;
   int first_row, gate_rows;
+  int panel_slabs;
   GemmShape shape;
   uint8_t* blocks;        // zeroed
   uint8_t* row_exponent;  // MX only, by row

@@ -6,6 +6,8 @@
 // vector spans.
 #pragma once
 
+#include <algorithm>
+
 #include "common/codes.h"
 #include "params.h"
 
@@ -31,6 +33,21 @@ FP8MOE_HOST_DEVICE constexpr PackedRow packed_row(int row, int gate_rows) {
   const int index = gate_rows == 0 ? row : row < gate_rows ? 2 * row : 2 * (row - gate_rows) + 1;
   return {index / kSlabRows, index % kSlabRows / kGroupRows, index % kGroupRows};
 }
+
+// Slabs may be grouped into panels, which lie chunk by chunk so that one copy takes a chunk of each slab. The last
+// panel may be short.
+struct BlockOrder {
+  int slabs;
+  int chunks;
+  int panel_slabs;
+
+  FP8MOE_HOST_DEVICE int slabs_from(int first_slab) const { return std::clamp(slabs - first_slab, 0, panel_slabs); }
+
+  FP8MOE_HOST_DEVICE int64_t index(int expert, int slab, int chunk) const {
+    const int in_panel = slab % panel_slabs, first_slab = slab - in_panel;
+    return (int64_t{expert} * slabs + first_slab) * chunks + chunk * slabs_from(first_slab) + in_panel;
+  }
+};
 
 template <class Codes>
 struct BlockCodes {

@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   const PackedRow place = packed_row(params.first_row + row, params.gate_rows);
   const int64_t slab = int64_t{expert} * params.shape.slabs + place.slab;
   const auto block = [&](int chunk) {
-    return params.blocks + (slab * params.shape.chunks + chunk) * Decoder::kBlockBytes;
+    const BlockOrder order{params.shape.slabs, params.shape.chunks, params.panel_slabs};
+    return params.blocks + order.index(expert, place.slab, chunk) * Decoder::kBlockBytes;
   };
 
   for (int index = lane; index < params.shape.chunks * Layout::kRowWords; index += 32) {

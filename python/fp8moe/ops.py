@@ -39,7 +39,7 @@ _SCHEMAS = {
     "pack_weight": f"({_WEIGHTS}, {_CHOICE}) -> {_PACKED}",
     "_sm80_pack": (
         "(Tensor source, Tensor? scale, int scale_height, int scale_width, int decoder, int first_row, int gate_rows, "
-        "Tensor(a!) data, Tensor(b!) row_scale) -> ()"
+        "int panel_slabs, Tensor(a!) data, Tensor(b!) row_scale) -> ()"
     ),
     "_sm90_pack": "(Tensor source, Tensor(a!) packed) -> ()",
     "_workspace_bytes": "(int[] descriptor, int tokens, int top_k) -> int",

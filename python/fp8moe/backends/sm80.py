@@ -105,6 +105,7 @@ def _pack_data(matrix: Matrix, decoder: Decoder, experts: slice, data: Tensor, r
             DECODERS.index(decoder),
             start,
             matrix.part_rows if matrix.gated else 0,
+            1,
             data[experts],
             row_scale[experts],
         )
