@@ -59,6 +59,7 @@ REFERENCE = Target("reference", "cpu")
 WEIGHT_ONLY_REFERENCE = Target("reference", "cpu", weight_only=True)
 SM80 = Target("sm80", "cuda", weight_only=True)
 SM90 = Target("sm90", "cuda")
+SM90_A16 = Target("sm90", "cuda", weight_only=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fp8moe.device
-from cases import REFERENCE, SM80, SM90, WEIGHT_ONLY_REFERENCE
+from cases import REFERENCE, SM80, SM90, SM90_A16, WEIGHT_ONLY_REFERENCE
 
 MARKERS = {
     "gpu": "needs a GPU of capability 8.0 or more",
@@ -21,6 +21,7 @@ MARKERS = {
 }
 ON_SM80 = pytest.param(SM80, marks=pytest.mark.sm80, id="sm80")
 ON_SM90 = pytest.param(SM90, marks=pytest.mark.sm90, id="sm90")
+ON_SM90_A16 = pytest.param(SM90_A16, marks=pytest.mark.sm90, id="sm90a16")
 
 
 def pytest_addoption(parser):
@@ -75,18 +76,18 @@ def shared_kb_option(request, limit_shared_memory):
         limit_shared_memory(kb)
 
 
-@pytest.fixture(params=[pytest.param(REFERENCE, id="reference"), ON_SM80, ON_SM90])
+@pytest.fixture(params=[pytest.param(REFERENCE, id="reference"), ON_SM80, ON_SM90, ON_SM90_A16])
 def target(request):
     """Runs a test on every back end."""
     return request.param
 
 
-@pytest.fixture(params=[ON_SM80, ON_SM90])
+@pytest.fixture(params=[ON_SM80, ON_SM90, ON_SM90_A16])
 def gpu_target(request):
     return request.param
 
 
-@pytest.fixture(params=[pytest.param(WEIGHT_ONLY_REFERENCE, id="reference"), ON_SM80])
+@pytest.fixture(params=[pytest.param(WEIGHT_ONLY_REFERENCE, id="reference"), ON_SM80, ON_SM90_A16])
 def weight_only_target(request):
     """Runs a test on the back ends that take every format and keep activations in 16 bits."""
     return request.param

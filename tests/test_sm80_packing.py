@@ -48,7 +48,7 @@ class FakeKernel:
         first = data.storage_offset() // data.stride(0)
         return whole[:, first : first + len(data)]
 
-    def __call__(self, source, scale, height, width, decoder, first_row, gate_rows, data, row_scale):
+    def __call__(self, source, scale, height, width, decoder, first_row, gate_rows, panel_slabs, data, row_scale):
         assert source.dtype == data.dtype == torch.uint8 and len(source) == len(data) == len(row_scale)
         assert data.is_contiguous() and data.shape[3] == BLOCK_BYTES[decoder] and not data.any()
         values = decode(source, decoder)

@@ -17,6 +17,7 @@ class Flags(enum.IntFlag):
     FINE_SCALES = 2  # sm90
     ROUND_ACTIVATIONS = 4  # reference
     ROW_SCALES_ONLY = 8  # sm90: no scale of w13 changes along K
+    WEIGHT_ONLY = 16  # sm90: the kernels with 16-bit activations
 
 
 @dataclass(frozen=True)

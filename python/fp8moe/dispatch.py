@@ -35,7 +35,7 @@ def choose(problem: Problem, requested: str) -> Backend:
 def explain(problem: Problem, requested: str, chosen: Backend) -> str:
     """Why `chosen` runs the problem, and why each other back end does not."""
     why = "the fastest back end that can run" if requested == "auto" else "requested for"
-    lines = [f"{chosen.name}: {why} {problem}", f"  {chosen.summary(chosen.layout(problem).descriptor)}"]
+    lines = [f"{chosen.name}: {why} {problem}", f"  {chosen.summary(problem)}"]
     for other in _FASTEST_FIRST:
         if other is not chosen:
             reasons = other.refusals(problem, forced=False) or [f"it could run this, but backend={requested!r}"]

@@ -42,5 +42,5 @@ class Backend(Protocol):
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
         """Never shrinks as `tokens` grows."""
 
-    def summary(self, descriptor: Descriptor) -> str:
+    def summary(self, problem: Problem) -> str:
         """How the packed operand will run, for `explain()`."""

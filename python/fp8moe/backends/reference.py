@@ -47,8 +47,8 @@ class Reference:
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
         return 0
 
-    def summary(self, descriptor: Descriptor) -> str:
-        activations = "rounded to FP8" if Flags.ROUND_ACTIVATIONS in descriptor.flags else "not rounded"
+    def summary(self, problem: Problem) -> str:
+        activations = "rounded to FP8" if problem.options.weight_only is False else "not rounded"
         return f"plain torch in float32, for checking and not for speed; activations are {activations}"
 
 

@@ -1,4 +1,4 @@
-"""The sm80 kernels' decoders, and which one reads a matrix.
+"""The weight-only kernels' decoders, and which one reads a matrix.
 
 A matrix is cut into slabs of 32 rows and chunks of 64 columns. A gated slab holds 16 gate rows and the same up rows.
 The values of one slab and chunk, with their scales, are a block.
@@ -30,6 +30,7 @@ MXFP4 = Decoder("mxfp4", 1024 + 64, ("mxfp4",))
 
 # The binary knows a decoder by its position. Of two that take the same formats, the faster comes first.
 DECODERS = (FP8, FP8_BLOCKS, FP8_ROW_BLOCKS, MXFP8, NVFP4, MXFP4)
+FLOAT_GRIDS = (FP8_BLOCKS, FP8_ROW_BLOCKS)
 
 
 def candidates(matrix: Matrix) -> list[Decoder]:
@@ -52,9 +53,9 @@ def grid_cell(piece: QTensor) -> tuple[int, int]:
 
 def scale_period(matrix: Matrix) -> int:
     """How much of K the kernel may sum before it applies a scale."""
-    if choose(matrix) is not FP8_BLOCKS:
+    if choose(matrix) not in FLOAT_GRIDS:
         return 1
-    return min(piece.block[1] for piece in matrix.pieces if piece.format == "fp8_block") // SCALE_COLUMNS
+    return min(piece.grid.width for piece in matrix.pieces if piece.format not in FP8.formats) // SCALE_COLUMNS
 
 
 def on_slab_edges(matrix: Matrix, heights: Sequence[int]) -> bool:

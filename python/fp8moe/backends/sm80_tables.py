@@ -1,4 +1,4 @@
-"""The scales and the bias that the sm80 kernels read, in plain torch.
+"""The scales and the bias that the weight-only kernels read, in plain torch.
 
 Per-row tables are [E, slabs, 8, 4], with zeros in the padding: a thread's four rows are adjacent. They are
 consecutive rows of a plain matrix, and (gate, up, gate, up) for two columns of a gated one.
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fp8moe.backends import sm80_decoders
 from fp8moe.backends.base import TensorSpec
-from fp8moe.backends.sm80_decoders import FP8, FP8_BLOCKS, FP8_ROW_BLOCKS, MXFP4, MXFP8, SLAB_ROWS, Decoder
+from fp8moe.backends.sm80_decoders import FLOAT_GRIDS, FP8, MXFP4, MXFP8, SLAB_ROWS, Decoder
 from fp8moe.formats import QTensor, ceil_div
 from fp8moe.minifloats import decode_scale, floor_to_power_of_two
 from fp8moe.problem import Matrix
@@ -24,7 +24,6 @@ THREAD_ROWS = 4
 ROW_GROUPS = SLAB_ROWS // THREAD_ROWS
 
 _BYTE_ROW_SCALES = (MXFP8, MXFP4)
-_FLOAT_GRIDS = (FP8_BLOCKS, FP8_ROW_BLOCKS)
 # Experts with fewer rows and scales than this are packed several at a time, to save launches.
 _BATCH_ELEMENTS = 1 << 16
 
@@ -69,7 +68,7 @@ def block_scales(piece: QTensor, decoder: Decoder, experts: slice) -> Tensor | N
     scale = piece.scale[experts]
     if decoder is FP8:
         return None
-    if decoder not in _FLOAT_GRIDS:
+    if decoder not in FLOAT_GRIDS:
         return scale.view(torch.uint8)
     if piece.format in FP8.formats:
         return scale.new_ones((len(scale), 1, 1), dtype=torch.float32)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from fp8moe import device
-from fp8moe.backends import native, sm90_tables
+from fp8moe.backends import native, sm90_tables, weight_only
 from fp8moe.backends.base import Layout, TensorSpec
-from fp8moe.checks import either
 from fp8moe.descriptor import Descriptor, Flags
 from fp8moe.formats import ceil_div
 from fp8moe.problem import Matrix, Problem
@@ -21,6 +20,7 @@ _ARCH = 90
 _FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor")
 _ROW_MULTIPLE = 8
 _COLUMN_MULTIPLE = 64
+_PANEL_SLABS = 4
 
 
 class Forced(NamedTuple):
@@ -39,20 +39,15 @@ class Sm90:
     name = "sm90"
 
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
-        reasons = _machine_refusals(problem.device)
-        for matrix in problem.matrices:
-            for format in sorted({piece.format for piece in matrix.pieces} - set(_FORMATS)):
-                reasons.append(
-                    f"it takes {either(_FORMATS)}, and {matrix.name} is {format}; fp8moe.quantize converts it, "
-                    "at the cost of a second rounding"
-                )
-        if problem.options.weight_only:
-            reasons.append("it rounds activations to FP8; pass weight_only=None or False")
+        reasons = _machine_refusals(problem.device) + weight_only.refusals(problem)
         if problem.options.fp4_activations:
             reasons.append("Hopper has no FP4 tensor cores; pass fp4_activations=False")
         return reasons
 
     def layout(self, problem: Problem) -> Layout:
+        if _why_weight_only(problem):
+            descriptor = problem.descriptor(self.name, Flags.WEIGHT_ONLY, weight_only.descriptor_fields(problem))
+            return Layout(descriptor, weight_only.tensor_specs(problem))
         fine = _uses_fine_scales(problem)
         specs = [spec for m in problem.matrices for spec in (_data_spec(m), *sm90_tables.table_specs(m, fine))]
         flags = Flags.FINE_SCALES if fine else Flags.NONE
@@ -61,6 +56,9 @@ class Sm90:
         return Layout(problem.descriptor(self.name, flags), tuple(specs))
 
     def pack(self, problem: Problem, packed: Sequence[Tensor]) -> None:
+        if _why_weight_only(problem):
+            weight_only.pack(problem, packed, _PANEL_SLABS)
+            return
         fine = _uses_fine_scales(problem)
         per_matrix = len(packed) // len(problem.matrices)
         for i, matrix in enumerate(problem.matrices):
@@ -71,9 +69,11 @@ class Sm90:
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
         return native.workspace_bytes(descriptor, tokens, top_k)
 
-    def summary(self, descriptor: Descriptor) -> str:
+    def summary(self, problem: Problem) -> str:
+        if why := _why_weight_only(problem):
+            return f"weight-only wgmma kernels with 16-bit activations, because {why}; {weight_only.describe_decoders(problem)}"
         summary = "Hopper wgmma kernels with FP8 activations"
-        if Flags.FINE_SCALES in descriptor.flags:
+        if _uses_fine_scales(problem):
             summary += (
                 "; fine scales, which are slower, because the blocks are smaller than 128x128 or a boundary between "
                 "weights (gate and up, say) falls inside one"
@@ -88,6 +88,15 @@ def _machine_refusals(where: torch.device) -> list[str]:
     if gpu.capability != divmod(_ARCH, 10):
         return [f"it needs capability 9.0 (an H100 or H200), and {where} is {gpu}"]
     return native.build_refusals(gpu, "9.0", _ARCH)
+
+
+def _why_weight_only(problem: Problem) -> str | None:
+    if problem.options.weight_only:
+        return "weight_only=True"
+    for matrix in problem.matrices:
+        if others := [format for format in weight_only.formats(matrix) if format not in _FORMATS]:
+            return f"the FP8 kernels do not take {matrix.name} in {others[0]}"
+    return None
 
 
 def _uses_fine_scales(problem: Problem) -> bool:
