@@ -17,7 +17,7 @@ FORMATS = ["fp8_tensor", "fp8_channel", "fp8_group", "fp8_block", "mxfp8", "nvfp
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 # Every way to store scales: see random_weight.
 KINDS = [*FORMATS, "block64", "block32", "e8m0"]
-# One format for each of sm80's decoders. fp8_group gets the one with a scale for each row of a block.
+# One format for each weight-only decoder. fp8_group gets the one with a scale for each row of a block.
 DECODERS = ["fp8_channel", "fp8_block", "fp8_group", "mxfp8", "nvfp4", "mxfp4"]
 # Each side of every token-tile size, and enough for many tiles.
 ROWS_PER_EXPERT = [1, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 200, 300, 2150]

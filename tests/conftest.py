@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import fp8moe.device
+import fp8moe.ops
 from cases import REFERENCE, SM80, SM90, SM90_A16, WEIGHT_ONLY_REFERENCE
+from machines import HEALTHY, SHARED_KB
 
 MARKERS = {
     "gpu": "needs a GPU of capability 8.0 or more",
@@ -70,6 +72,18 @@ def limit_shared_memory(monkeypatch):
     return limit
 
 
+@pytest.fixture
+def machine(monkeypatch):
+    """A function that makes every device pass for a described GPU, for the rest of the test."""
+
+    def describe(capability=(9, 0), build=HEALTHY, shared_kb=None):
+        gpu = fp8moe.device.Gpu("Test GPU", capability, 1024 * (shared_kb or SHARED_KB[capability]))
+        monkeypatch.setattr(fp8moe.device, "describe", lambda _: gpu)
+        monkeypatch.setattr(fp8moe.ops, "build", lambda: build)
+
+    return describe
+
+
 @pytest.fixture(autouse=True)
 def shared_kb_option(request, limit_shared_memory):
     if kb := request.config.getoption("--shared-kb"):
@@ -78,7 +92,7 @@ def shared_kb_option(request, limit_shared_memory):
 
 @pytest.fixture(params=[pytest.param(REFERENCE, id="reference"), ON_SM80, ON_SM90, ON_SM90_A16])
 def target(request):
-    """Runs a test on every back end."""
+    """Runs a test on every back end, and on both of sm90's families of kernels."""
     return request.param
 
 

@@ -27,7 +27,7 @@ def target(weight_only_target):
 
 
 def products(target, weight, x):
-    """x times the one expert's weight, from each of sm80's kernels: the rows in a call choose among them."""
+    """x times the one expert's weight, from tiles of each size: the rows in a call choose among them."""
     packed, x = target.prepare_weight(weight), target.put(x)
     for rows in (4, 32, 256) if target.device == "cuda" else (256,):
         counts = target.put(int32([rows]))

@@ -11,36 +11,14 @@ import pytest
 
 import fp8moe
 import oracle
-from cases import FORMATS, Target, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
-from fp8moe import device, dispatch, ops
+from cases import FORMATS, SM80, Target, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
+from fp8moe import dispatch, ops
+from fp8moe.descriptor import Flags
 from fp8moe.problem import Options, experts_problem, weight_problem
+from machines import HEALTHY, SHARED_KB
 from oracle import TIGHT, assert_close
 
-HEALTHY = ops.Build(runtime_version=13000, driver_version=13010, archs=(80, 90, 100, 120))
-# The shared memory that a block can opt in to. 13.0 is a GPU that this release has not heard of.
-SHARED_KB = {
-    (7, 5): 64,
-    (8, 0): 163,
-    (8, 6): 99,
-    (8, 9): 99,
-    (9, 0): 227,
-    (10, 0): 227,
-    (10, 3): 227,
-    (12, 0): 99,
-    (12, 1): 99,
-    (13, 0): 227,
-}
 SUPPORTED = [capability for capability in SHARED_KB if capability >= (8, 0)]
-
-
-@pytest.fixture
-def machine(monkeypatch):
-    def describe(capability=(9, 0), build=HEALTHY, shared_kb=None):
-        gpu = device.Gpu("Test GPU", capability, 1024 * (shared_kb or SHARED_KB[capability]))
-        monkeypatch.setattr(device, "describe", lambda _: gpu)
-        monkeypatch.setattr(ops, "build", lambda: build)
-
-    return describe
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +44,14 @@ def build_with(setup_py, monkeypatch):
     return build
 
 
-def problem(kind="fp8_block", intermediate=128, **options):
-    layer = random_layer(2, 128, intermediate, kind)
+def problem(kind="fp8_block", intermediate=128, w2_kind=None, **options):
+    layer = random_layer(2, 128, intermediate, kind, w2_kind=w2_kind)
     return experts_problem(layer.w13.to("meta"), layer.w2.to("meta"), None, None, Options(**options))
+
+
+def explain(case, requested="auto"):
+    backend = dispatch.choose(case, requested)
+    return dispatch.explain(case, requested, backend, backend.plan(case))
 
 
 def runs(backend):
@@ -77,25 +60,31 @@ def runs(backend):
 
 @pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel", "fp8_tensor", "e8m0", "block32"])
 @pytest.mark.parametrize("weight_only", [None, False])
-def test_hopper_gets_sm90(machine, kind, weight_only):
+def test_hopper_gets_sm90s_fp8_kernels(machine, kind, weight_only):
     machine()
-    assert dispatch.choose(problem(kind, weight_only=weight_only), "auto").name == "sm90"
+    case = problem(kind, weight_only=weight_only)
+    descriptor = dispatch.choose(case, "auto").layout(case).descriptor
+    assert descriptor.backend == "sm90" and Flags.WEIGHT_ONLY not in descriptor.flags
+    assert "with FP8 activations" in explain(case)
 
 
 @pytest.mark.parametrize(
-    ("kind", "weight_only"),
+    ("kind", "w2_kind", "weight_only", "why"),
     [
-        ("fp8_block", True),
-        ("fp8_tensor", True),
-        ("fp8_group", None),
-        ("mxfp8", None),
-        ("nvfp4", False),
-        ("mxfp4", None),
+        *((kind, None, True, "weight_only=True") for kind in FORMATS),
+        ("fp8_group", None, None, "w13 is fp8_group"),
+        ("nvfp4", None, False, "w13 is nvfp4"),
+        ("mxfp4", "fp8_block", None, "w13 is mxfp4"),
+        ("mxfp8", "nvfp4", False, "w2 is nvfp4"),
     ],
 )
-def test_hopper_gets_sm80_for_what_sm90_does_not_take(machine, kind, weight_only):
+def test_hopper_gets_sm90s_weight_only_kernels_and_says_why(machine, kind, w2_kind, weight_only, why):
     machine()
-    assert dispatch.choose(problem(kind, weight_only=weight_only), "auto").name == "sm80"
+    case = problem(kind, w2_kind=w2_kind, weight_only=weight_only)
+    layout, on_sm80 = dispatch.choose(case, "auto").layout(case), dispatch.choose(case, "sm80").layout(case)
+    assert (layout.descriptor.backend, layout.descriptor.flags) == ("sm90", Flags.WEIGHT_ONLY)
+    assert (layout.tensors, layout.descriptor.extra) == (on_sm80.tensors, on_sm80.descriptor.extra[1:])
+    assert f"weight-only wgmma kernels with 16-bit activations, because {why}" in explain(case)
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (10, 0), (10, 3), (12, 0), (12, 1)], ids=str)
@@ -178,9 +167,8 @@ def test_an_old_nvcc_builds_the_archs_that_it_knows(build_with, capsys):
 
 def test_hopper_runs_sm80_from_the_ptx_of_an_a100_build(machine, build_with):
     machine(build=build_with("8.0+PTX"))
-    backend = dispatch.choose(problem(), "auto")
-    assert backend.name == "sm80"
-    explanation = dispatch.explain(problem(), "auto", backend)
+    explanation = explain(problem())
+    assert explanation.startswith("sm80: ")
     assert re.search(r"not sm90: .*built for sm_80, compute_80; .*9\.0 in TORCH_CUDA_ARCH_LIST", explanation)
 
 
@@ -211,28 +199,28 @@ def test_ptx_needs_a_driver_as_new_as_its_compiler(machine):
         dispatch.choose(problem(), "sm80")
 
 
-def test_a_refusal_lists_everything_that_is_missing(machine):
+@pytest.mark.parametrize("backend", ["sm80", "sm90"])
+@pytest.mark.parametrize(("kind", "weight_only"), [("nvfp4", None), ("mxfp8", True)])
+def test_a_refusal_lists_everything_that_is_missing(machine, kind, weight_only, backend):
     machine()
-    with pytest.raises(RuntimeError, match=r"(?s)w13 is nvfp4.*w2 is nvfp4.*weight_only=None.*fp4_activations=False"):
-        dispatch.choose(problem("nvfp4", weight_only=True, fp4_activations=True), "sm90")
+    pieces = [random_weight(2, 32, 128, each).to("meta") for each in (kind, "fp8_block")]
+    with pytest.raises(
+        RuntimeError, match=rf"weight joins {kind} and fp8_block; fp8moe.quantize.*\n.*fp4_activations="
+    ):
+        dispatch.choose(weight_problem(pieces, Options(weight_only=weight_only, fp4_activations=True)), backend)
 
 
-def test_sm80_refuses_fp4_activations_and_pieces_that_share_no_decoder(machine):
-    machine((8, 0))
-    pieces = [random_weight(2, 32, 128, kind).to("meta") for kind in ("nvfp4", "fp8_block")]
-    with pytest.raises(RuntimeError, match=r"weight joins nvfp4 and fp8_block; fp8moe.quantize.*\n.*fp4_activations="):
-        dispatch.choose(weight_problem(pieces, Options(fp4_activations=True)), "sm80")
-
-
-def test_explain_warns_of_the_slow_decoder(machine):
-    machine((8, 0))
-    fast, slow = (dispatch.explain(problem(intermediate=i), "auto", dispatch.BACKENDS["sm80"]) for i in (192, 88))
-    assert "slower" in slow and "64 tokens" in slow and "slower" not in fast
+@pytest.mark.parametrize("backend", ["sm80", "sm90"])
+def test_explain_warns_of_the_slow_decoder(machine, backend):
+    machine()
+    fast, slow = (explain(problem(intermediate=i, weight_only=True), backend) for i in (192, 88))
+    assert "slower" in slow and "slower" not in fast
+    assert ("64 tokens" in slow) == (backend == "sm80")
 
 
 def test_explain_warns_of_fine_scales(machine):
     machine()
-    coarse, fine = (dispatch.explain(problem(intermediate=i), "auto", dispatch.BACKENDS["sm90"]) for i in (128, 192))
+    coarse, fine = (explain(problem(intermediate=i)) for i in (128, 192))
     assert "slower" in fine and "slower" not in coarse
 
 
@@ -249,16 +237,20 @@ def test_a_missing_or_broken_binary_is_a_reason_and_not_an_exception(monkeypatch
 
 
 def test_auto_explains_its_choice(target):
-    experts = fp8moe.prepare_experts(**target.put(random_layer().weights()), weight_only=target.weight_only)
-    assert experts.backend == target.backend
-    assert experts.explain().startswith(f"{target.backend}: ")
-    assert all(f"\nnot {other}: " in experts.explain() for other in dispatch.BACKENDS if other != target.backend)
+    weights = target.put(random_layer().weights())
+    experts = fp8moe.prepare_experts(**weights, weight_only=target.weight_only)
+    has_sm90 = not dispatch.BACKENDS["sm90"].refusals(experts_problem(**weights, options=Options()), forced=False)
+    expected = "sm90" if target == SM80 and has_sm90 else target.backend
+    assert experts.backend == expected
+    assert experts.explain().startswith(f"{expected}: ")
+    assert ("16-bit activations" in experts.explain()) == target.weight_only
+    assert all(f"\nnot {other}: " in experts.explain() for other in dispatch.BACKENDS if other != expected)
 
 
 @pytest.mark.gpu
 def test_the_reference_runs_on_a_gpu_only_when_forced():
     layer, forced = random_layer(2, kind="nvfp4"), Target("reference", "cuda")
-    assert fp8moe.prepare_experts(**forced.put(layer.weights())).backend == "sm80"
+    assert fp8moe.prepare_experts(**forced.put(layer.weights())).backend in ("sm80", "sm90")
     experts = forced.prepare(layer, weight_only=True)
     x, weights, ids = random_batch(layer, 5)
     assert_close(run_fused(forced, experts, x, weights, ids), oracle.fused_moe(x, layer, weights, ids), TIGHT)
@@ -275,10 +267,10 @@ import os, sys, torch, fp8moe, cases, oracle
 assert not torch.cuda.is_initialized()
 if os.fork():
     sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
-target, layer = cases.Target(*sys.argv[1:]), cases.random_layer()
+target, layer = cases.Target(*sys.argv[1:3], sys.argv[3] == "True"), cases.random_layer()
 x, weights, ids = cases.random_batch(layer, 20)
 y = cases.run_fused(target, target.prepare(layer), x, weights, ids)
-oracle.assert_close(y, oracle.fused_moe(x, layer, weights, ids), oracle.FP8_LAYER)
+oracle.assert_close(y, oracle.fused_moe(x, layer, weights, ids), target.layer_bound)
 """
 
 
@@ -288,6 +280,6 @@ def test_fork_after_import_with_no_compiler_and_no_jit(target):
     environment = {**os.environ, "PATH": "", "PYTHONPATH": path}
     if target.device == "cpu" or not ops.build().ptx_archs:  # a build that was asked for PTX may depend on it
         environment["CUDA_DISABLE_PTX_JIT"] = "1"
-    command = [sys.executable, "-c", FORK_AFTER_IMPORT, target.backend, target.device]
+    command = [sys.executable, "-c", FORK_AFTER_IMPORT, target.backend, target.device, str(target.weight_only)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
     assert result.returncode == 0, result.stderr

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fp8moe
-from cases import VIEWS, dirty, int32, random_batch, random_layer, random_tokens, run_fused
+from cases import VIEWS, Layer, dirty, int32, random_batch, random_layer, random_tokens, run_fused
 from fp8moe import QTensor
 from oracle import assert_same_bits
 
@@ -99,7 +99,7 @@ def test_weights_may_be_views(target, view):
     views = [QTensor(view(w.data), view(w.scale), w.format) for w in target.put((layer.w13, layer.w2))]
     copies = [QTensor(w.data.contiguous(), w.scale.contiguous(), w.format) for w in views]
     batch = random_batch(layer, 9)
-    results = [run_fused(target, fp8moe.prepare_experts(*w, backend=target.backend), *batch) for w in (views, copies)]
+    results = [run_fused(target, target.prepare(Layer(*w)), *batch) for w in (views, copies)]
     assert_same_bits(*results)
 
 

@@ -7,10 +7,16 @@ import torch
 
 import fp8moe
 import oracle
-from cases import KINDS, SM80, SM90, int32, random_batch, random_layer, random_tokens, random_weight
+from cases import KINDS, SM80, SM90, SM90_A16, int32, random_batch, random_layer, random_tokens, random_weight
 from oracle import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.large
+
+WEIGHT_ONLY = {"sm80": SM80, "sm90a16": SM90_A16}
+
+
+def on(name, target, *values):
+    return pytest.param(target, *values, marks=getattr(pytest.mark, target.backend), id=name)
 
 
 def ends(tensor):
@@ -48,13 +54,13 @@ def test_grouped_gemm_past_2_to_the_31(gpu_target):
     assert_close(ends(y), oracle.grouped_gemm(ends(x), weight, int32([8, 8])), gpu_target.gemm_bound)
 
 
-@pytest.mark.sm80
 @pytest.mark.parametrize("kind", ["nvfp4", "mxfp4"])
-def test_four_bit_weights_past_2_to_the_31_bytes(kind):
+@pytest.mark.parametrize("target", [on(*each) for each in WEIGHT_ONLY.items()])
+def test_four_bit_weights_past_2_to_the_31_bytes(target, kind):
     weight, x = random_weight(66, 8192, 8192, kind, device="cuda"), random_tokens(16, 8192, device="cuda")
     counts = int32([8, *[0] * 64, 8])
-    y = fp8moe.grouped_gemm(x, SM80.prepare_weight(weight), SM80.put(counts))
-    assert_close(y, oracle.grouped_gemm(x, weight, counts), SM80.gemm_bound)
+    y = fp8moe.grouped_gemm(x, target.prepare_weight(weight), target.put(counts))
+    assert_close(y, oracle.grouped_gemm(x, weight, counts), target.gemm_bound)
 
 
 def stored_bytes(weight):
@@ -66,13 +72,11 @@ def stored_bytes(weight):
     [
         # fp8_group is meant for activations. As a weight, it packs with a float for each 32 values of a row.
         *(
-            pytest.param(SM80, kind, 1.1 if kind == "fp8_group" else 1.05, marks=pytest.mark.sm80, id=f"sm80-{kind}")
+            on(f"{name}-{kind}", target, kind, 1.1 if kind == "fp8_group" else 1.05)
+            for name, target in WEIGHT_ONLY.items()
             for kind in KINDS
         ),
-        *(
-            pytest.param(SM90, kind, 1.02, marks=pytest.mark.sm90, id=f"sm90-{kind}")
-            for kind in ("fp8_block", "fp8_channel")
-        ),
+        *(on(f"sm90-{kind}", SM90, kind, 1.02) for kind in ("fp8_block", "fp8_channel", "mxfp8")),
     ],
 )
 def test_memory(target, kind, growth):

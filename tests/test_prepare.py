@@ -7,16 +7,12 @@ import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8moe
 from cases import DECODERS, KINDS, REFERENCE, VIEWS, dirty, random_batch, random_layer, random_weight, run_fused
 from fp8moe import QTensor
+from memory import Temporaries, contents
 from oracle import assert_same_bits
-
-
-def contents(tensors):
-    return [tensor.flatten().view(torch.uint8).cpu().numpy().tobytes() for tensor in tensors if tensor.numel()]
 
 
 @pytest.mark.parametrize("name", ["w13", "w2"])
@@ -174,21 +170,6 @@ def test_a_deep_copy_runs_alike(target):
     layer = random_layer()
     experts, batch = target.prepare(layer), random_batch(layer, 5)
     assert_same_bits(run_fused(target, copy.deepcopy(experts), *batch), run_fused(target, experts, *batch))
-
-
-class Temporaries(TorchDispatchMode):
-    """Records the size of everything an op computes into new memory. Outputs come from torch.empty instead."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        is_new = all(value.alias_info is None for value in func._schema.returns)
-        if is_new and isinstance(result, torch.Tensor) and func != torch.ops.aten.empty.memory_format:
-            self.sizes.append(result.numel())
-        return result
 
 
 def test_quantizing_and_preparing_work_one_expert_at_a_time():

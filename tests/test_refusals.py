@@ -172,7 +172,7 @@ def test_nvfp4_needs_its_global_scale():
         ({"scale": 1.0, "format": "fp8_block"}, ValueError, "scale: expected None for fp8_block"),
         ({"scale": -1.0}, ValueError, "scale: .*positive.*got -1.0"),
         ({"scale": torch.ones(3)}, ValueError, r"scale: .*got \[3\]"),
-        ({"swizzle": True}, NotImplementedError, "swizzle: .*not in this release"),
+        ({"swizzle": True}, ValueError, "swizzle: expected False for fp8_tensor"),
     ],
 )
 def test_quantize(changes, error, message):

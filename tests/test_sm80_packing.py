@@ -1,4 +1,4 @@
-"""The Python half of sm80's packing, on the CPU. The tables are read back the way a kernel reads them."""
+"""The Python half of the weight-only packing, on the CPU. The tables are read back the way a kernel reads them."""
 
 import dataclasses
 import math
@@ -11,6 +11,7 @@ from cases import E4M3, FORMATS, VIEWS, dirty, random_layer, random_weight
 from fp8moe import Activation, QTensor, device
 from fp8moe.backends import sm80_tables
 from fp8moe.backends.sm80 import Sm80
+from fp8moe.backends.sm90 import Sm90
 from fp8moe.problem import Options, experts_problem, weight_problem
 
 SHARED_BYTES = 163 * 1024
@@ -39,6 +40,7 @@ class FakeKernel:
 
     def __init__(self):
         self.blocks = {}
+        self.panel_slabs = set()
 
     def held_by(self, data):
         """The values, their scales, and which row of which call's grid those came from: each [E, slabs, 8, 4, K]."""
@@ -51,6 +53,7 @@ class FakeKernel:
     def __call__(self, source, scale, height, width, decoder, first_row, gate_rows, panel_slabs, data, row_scale):
         assert source.dtype == data.dtype == torch.uint8 and len(source) == len(data) == len(row_scale)
         assert data.is_contiguous() and data.shape[3] == BLOCK_BYTES[decoder] and not data.any()
+        self.panel_slabs.add(panel_slabs)
         values = decode(source, decoder)
         experts, rows, columns = values.shape
         if decoder == FP8:
@@ -81,9 +84,10 @@ def kernel(monkeypatch):
 
 def pack(problem):
     """For each matrix: its tensors, its decoder and its scale period."""
-    layout = Sm80().layout(problem)
+    packing = Sm80().plan(problem)
+    layout = packing.layout
     packed = [dirty(shape, dtype, "cpu") if all(shape) else torch.empty(shape) for shape, dtype in layout.tensors]
-    Sm80().pack(problem, packed)
+    packing.write(packed)
     extra = layout.descriptor.extra
     assert len(packed) == 3 * len(problem.matrices) and len(extra) == 1 + 2 * len(problem.matrices)
     return [(packed[3 * i : 3 * i + 3], *extra[1 + 2 * i : 3 + 2 * i]) for i in range(len(problem.matrices))]
@@ -111,8 +115,9 @@ def check_matrix(kernel, packed, weight, bias=None, gated=False):
         result = result * row_scale[:, slab, g % groups, r, None]
     assert torch.equal(result, expected)
 
-    if decoder == FP8_BLOCKS:  # A block has room for one scale for each r % 2, and the kernel applies it once a period.
+    if decoder == FP8_BLOCKS:  # A block has room for one scale for each r % 2.
         assert torch.equal(origins[:, slab, g, r], origins[:, slab, 0, r % 2])
+    if decoder in (FP8_BLOCKS, FP8_ROW_BLOCKS):  # The kernel applies a scale once a period.
         assert torch.equal(scales, scales[..., torch.arange(columns) // (32 * period) * 32 * period])
     if bias is None:
         assert packed_bias.shape == (experts, 0)
@@ -142,14 +147,14 @@ def check_weight(kernel, weight):
         (48, {}, (FP8_BLOCKS, 4, 1), (FP8_BLOCKS, 4, 1)),
         (50, {}, (FP8_BLOCKS, 4, 1), (FP8_BLOCKS, 4, 1)),  # gate and up share their one block
         (176, {"kind": "e8m0"}, (FP8_BLOCKS, 4, 1), (FP8_BLOCKS, 4, 1)),  # the second block ends at up's row 80
-        (88, {}, (FP8_ROW_BLOCKS, 1, 8), (FP8_BLOCKS, 4, 1)),  # the first ends at up's row 40
+        (88, {}, (FP8_ROW_BLOCKS, 4, 8), (FP8_BLOCKS, 4, 1)),  # the first ends at up's row 40
         (88, {"pair": True, "w2_kind": "block64"}, (FP8_BLOCKS, 4, 1), (FP8_BLOCKS, 2, 1)),
         (77, {"kind": "block32"}, (FP8_ROW_BLOCKS, 1, 8), (FP8_BLOCKS, 1, 1)),
         (77, {"kind": "block32", "activation": "relu2"}, (FP8_BLOCKS, 1, 1), (FP8_BLOCKS, 1, 1)),
         (77, {"kind": "fp8_tensor"}, (FP8, 1, 1), (FP8, 1, 1)),
         (77, {"kind": "halves", "w2_kind": "fp8_channel"}, (FP8, 1, 1), (FP8, 1, 8)),
-        (200, {"kind": "fp8_channel", "w2_kind": "fp8_group"}, (FP8, 1, 8), (FP8_ROW_BLOCKS, 1, 8)),
-        (200, {"kind": "fp8_group", "w2_kind": "mxfp8"}, (FP8_ROW_BLOCKS, 1, 8), (MXFP8, 1, 8)),
+        (200, {"kind": "fp8_channel", "w2_kind": "fp8_group"}, (FP8, 1, 8), (FP8_ROW_BLOCKS, 4, 8)),
+        (200, {"kind": "fp8_group", "w2_kind": "mxfp8"}, (FP8_ROW_BLOCKS, 4, 8), (MXFP8, 1, 8)),
         (88, {"kind": "mxfp8", "w2_kind": "nvfp4"}, (MXFP8, 1, 8), (NVFP4, 1, 1)),
         (88, {"kind": "nvfp4", "pair": True, "w2_kind": "mxfp4"}, (NVFP4, 1, 1), (MXFP4, 1, 8)),
         (88, {"kind": "mxfp4", "activation": "relu2"}, (MXFP4, 1, 8), (MXFP4, 1, 8)),
@@ -168,7 +173,9 @@ def test_experts(kernel, hidden, biases, intermediate, options, w13, w2):
         ("fp8_channel", "block64", (FP8_BLOCKS, 2, 8)),
         ("fp8_block", "block32", (FP8_BLOCKS, 1, 1)),
         ("fp8_tensor", "fp8_channel", (FP8, 1, 8)),
-        ("fp8_block", "fp8_group", (FP8_ROW_BLOCKS, 1, 8)),
+        ("fp8_block", "fp8_group", (FP8_ROW_BLOCKS, 4, 8)),
+        ("fp8_group", "block64", (FP8_ROW_BLOCKS, 2, 8)),
+        ("block32", "fp8_group", (FP8_ROW_BLOCKS, 1, 8)),
     ],
 )
 def test_gate_and_up_in_different_formats(kernel, gate, up, expected):
@@ -180,10 +187,10 @@ def test_gate_and_up_in_different_formats(kernel, gate, up, expected):
     ("pieces", "expected"),
     [
         ([(160, "fp8_block"), (96, "block64"), (7, "e8m0")], (FP8_BLOCKS, 2, 1)),
-        ([(144, "fp8_block"), (100, "fp8_block")], (FP8_ROW_BLOCKS, 1, 8)),
+        ([(144, "fp8_block"), (100, "fp8_block")], (FP8_ROW_BLOCKS, 4, 8)),
         ([(32, "fp8_channel"), (160, "fp8_block"), (50, "fp8_tensor")], (FP8_BLOCKS, 4, 8)),
-        ([(45, "fp8_channel"), (83, "fp8_block"), (50, "fp8_tensor")], (FP8_ROW_BLOCKS, 1, 8)),
-        ([(32, "fp8_block"), (1, "fp8_group")], (FP8_ROW_BLOCKS, 1, 1)),
+        ([(45, "fp8_channel"), (83, "fp8_block"), (50, "fp8_tensor")], (FP8_ROW_BLOCKS, 4, 8)),
+        ([(32, "fp8_block"), (1, "fp8_group")], (FP8_ROW_BLOCKS, 4, 1)),
         ([(64, "fp8_tensor"), (33, "fp8_tensor")], (FP8, 1, 1)),
         ([(200, "halves")], (FP8, 1, 8)),
         ([(1, "fp8_tensor")], (FP8, 1, 1)),
@@ -251,6 +258,19 @@ def test_packed_size_is_close_to_the_checkpoints(kind, hidden, intermediate):
     packed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
     # fp8_group is for activations. As a weight, its scales are repeated for each 32 of K.
     assert packed <= stored * (1.125 if kind == "fp8_group" else 1.05)
+
+
+def test_sm90_asks_for_panels_of_four_slabs_and_the_same_tables(kernel):
+    layer = random_layer(3, 302, 88, "fp8_block", w2_kind="nvfp4", biases=("w13", "w2"))
+    problem = experts_problem(**layer.weights(), options=Options(weight_only=True))
+    operands = []
+    for backend, panel_slabs in ((Sm80(), 1), (Sm90(), 4)):
+        kernel.panel_slabs.clear()
+        packing = backend.plan(problem)
+        operands.append(packing.layout.allocate("cpu"))
+        packing.write(operands[-1])
+        assert kernel.panel_slabs == {panel_slabs}
+    assert all(torch.equal(*tensors) for tensors in zip(*operands, strict=True))
 
 
 def test_descriptor_fields_keep_their_positions():

@@ -1,4 +1,4 @@
-"""The Python half of sm90's packing, on the CPU. The tables are read back the way a kernel reads them."""
+"""The Python half of sm90's FP8 packing, on the CPU. The tables are read back the way a kernel reads them."""
 
 import math
 
@@ -62,9 +62,10 @@ def check_matrix(tensors, weight, bias, parts, fine):
 
 
 def pack(problem):
-    layout = Sm90().layout(problem)
+    packing = Sm90().plan(problem)
+    layout = packing.layout
     packed = [dirty(shape, dtype, "cpu") if all(shape) else torch.empty(shape) for shape, dtype in layout.tensors]
-    Sm90().pack(problem, packed)
+    packing.write(packed)
     return packed, bool(layout.descriptor.encode()[FLAGS] & FINE_SCALES)
 
 
@@ -126,3 +127,6 @@ def test_descriptor_fields_keep_their_positions():
     assert descriptor.encode() == [1, 3, 256, 256, 192, 3, 0x40E00000, 0x40000000, 3]
     descriptor = Sm90().layout(weight_problem(layer.w2, Options())).descriptor
     assert descriptor.encode() == [1, 3, 256, 192, 0, 0, 0x7F800000, 0x3F800000, 0]
+    layer = random_layer(3, 256, 192, "fp8_group", w2_kind="nvfp4")
+    descriptor = Sm90().layout(experts_problem(**layer.weights(), options=options)).descriptor
+    assert descriptor.encode() == [1, 3, 256, 256, 192, 3, 0x40E00000, 0x40000000, 17, 2, 4, 4, 1]

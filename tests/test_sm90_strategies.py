@@ -1,11 +1,10 @@
-"""Forces each way in which sm90 can run a call (csrc/sm90/strategy.h), on layers small enough for the sanitizers."""
+"""Forces each way in which sm90's FP8 kernels can run a call, on layers small enough for the sanitizers."""
 
 import pytest
 import torch
 
 import fp8moe
 import oracle
-from calls import shuffled_ids
 from cases import (
     E4M3,
     HALF_DTYPES,
@@ -14,55 +13,23 @@ from cases import (
     dirty,
     int32,
     random_batch,
-    random_layer,
     random_tokens,
     random_weight,
     run_fused,
 )
+from forcing import PLAIN, SCHEDULES, batch_with, check_one_call, check_waves_in_one_workspace, forced, gpu_layer
 from fp8moe import QTensor
 from fp8moe.backends.sm90 import Forced
 from oracle import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.sm90
 
-PLAIN = Forced(is_direct=0, cluster=1, leaving_ctas=0, discards_rows=0, long_runs=0)
-# None of these changes a token's arithmetic.
-SCHEDULES = {
-    "pairs": PLAIN._replace(cluster=2),
-    "beside": PLAIN._replace(leaving_ctas=40, discards_rows=1),
-    "discard": PLAIN._replace(discards_rows=1),
-}
 # Each side of the rows at which a tile borrows a stage, turns wide, and shares weights with the next one.
 COUNTS = [0, 1, 32, 33, 64, 65, 128, 129, 192, 193, 256, 257, 330, 449]
 # (H, I). Odd and even numbers of weight tiles in each GEMM, half blocks of K, and rows that are tiled or not.
 SIZES = [(256, 128), (512, 384), (768, 256), (1000, 200), (320, 72), (2240, 320)]
 # Against the same roundings in another order, the few values that fall the other way are all the error.
 REORDERED = oracle.Bound(row=0.03, overall=0.012)
-
-
-def forced(experts, strategy, workspace=None):
-    """A function like fused_moe. Scratch and the result start as NaN."""
-
-    def run(x, weights, ids, weight_on_input=False):
-        x, weights, ids = SM90.put((x, weights, ids))
-        data, scale = (x.data, x.scale) if isinstance(x, QTensor) else (x, None)
-        out = dirty(data.shape, torch.bfloat16 if scale is not None else data.dtype, "cuda")
-        scratch = dirty(experts.workspace_bytes(*ids.shape), torch.uint8, "cuda") if workspace is None else workspace
-        operands = data, scale, experts.tensors(), [*experts.descriptor(), *strategy]
-        torch.ops.fp8moe.fused_moe(*operands, weights, ids, None, 1.0, weight_on_input, out, scratch)
-        return out
-
-    return run
-
-
-def batch_with(counts, layer):
-    x, weights, _ = random_batch(layer, sum(counts), 1, device="cuda")
-    return x, weights, shuffled_ids(counts).cuda()
-
-
-def gpu_layer(experts, hidden, intermediate, kind, **options):
-    pair = options.get("activation") != "relu2"
-    return random_layer(experts, hidden, intermediate, kind, pair=pair, device="cuda", **options)
 
 
 @pytest.mark.parametrize("activation", ["silu", "relu2"])
@@ -94,11 +61,7 @@ def test_the_combine_beside_the_layer(tokens, top_k, kind):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_many_waves_back_to_back_in_one_workspace(schedule):
     layer = gpu_layer(40, 1792, 384, "fp8_block")
-    experts = SM90.prepare(layer)
-    batches = [random_batch(layer, 1500, 4, device="cuda") for _ in range(3)]
-    run = forced(experts, SCHEDULES[schedule], dirty(experts.workspace_bytes(1500, 4), torch.uint8, "cuda"))
-    for batch, y in zip(batches, [run(*batch) for batch in batches], strict=True):
-        assert_same_bits(y, forced(experts, PLAIN)(*batch))
+    check_waves_in_one_workspace(SM90.prepare(layer), layer, SCHEDULES[schedule])
 
 
 @pytest.mark.parametrize("kind", ["fp8_block", "block64"])
@@ -208,10 +171,7 @@ def test_a_bad_token_changes_no_other_in_its_team(poison):
     ids=["direct", "split", "plain", "beside", "pairs"],
 )
 def test_a_short_call_on_each_path(strategy, counts):
-    layer = gpu_layer(len(counts), 1792, 384, "fp8_channel")
-    x, weights, ids = batch_with(counts, layer)
-    y = forced(SM90.prepare(layer), strategy)(x, weights, ids)
-    assert_close(y, oracle.fused_moe(x, layer, weights, ids), SM90.layer_bound)
+    check_one_call(SM90, gpu_layer(len(counts), 1792, 384, "fp8_channel"), strategy, counts)
 
 
 def test_a_strategy_of_the_wrong_length_is_refused():

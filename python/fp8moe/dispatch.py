@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8moe.backends.base import Backend
+from fp8moe.backends.base import Backend, Layout, Packing
 from fp8moe.backends.reference import Reference
 from fp8moe.backends.sm80 import Sm80
 from fp8moe.backends.sm90 import Sm90
@@ -32,10 +32,10 @@ def choose(problem: Problem, requested: str) -> Backend:
     raise RuntimeError("\n".join([f"backend={requested!r} cannot run {problem}:", *lines]))
 
 
-def explain(problem: Problem, requested: str, chosen: Backend) -> str:
+def explain(problem: Problem, requested: str, chosen: Backend, packing: Packing) -> str:
     """Why `chosen` runs the problem, and why each other back end does not."""
     why = "the fastest back end that can run" if requested == "auto" else "requested for"
-    lines = [f"{chosen.name}: {why} {problem}", f"  {chosen.summary(problem)}"]
+    lines = [f"{chosen.name}: {why} {problem}", f"  {packing.summary}"]
     for other in _FASTEST_FIRST:
         if other is not chosen:
             reasons = other.refusals(problem, forced=False) or [f"it could run this, but backend={requested!r}"]
@@ -43,9 +43,14 @@ def explain(problem: Problem, requested: str, chosen: Backend) -> str:
     return "\n".join(lines)
 
 
-def pack(problem: Problem, backend: Backend, packed: Sequence[Tensor]) -> None:
-    """Writes nothing unless every value passes screening."""
-    # Inference mode may write to tensors made in any mode, and records no gradients.
-    with torch.inference_mode():
-        screen(problem)
-        backend.pack(problem, packed)
+# Inference mode may write to tensors made in any mode, and records no gradients.
+@torch.inference_mode()
+def plan(problem: Problem, backend: Backend, current: Layout | None = None) -> Packing:
+    """Everything that can refuse a value happens here, before anything is written."""
+    screen(problem)
+    return backend.plan(problem, current)
+
+
+@torch.inference_mode()
+def write(packing: Packing, packed: Sequence[Tensor]) -> None:
+    packing.write(packed)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fp8moe import dispatch
 from fp8moe.arguments import check_batch_size
+from fp8moe.backends.base import Packing
 from fp8moe.problem import Problem
 
 
@@ -16,7 +17,8 @@ class Prepared:
         self.device = problem.device
         self._requested = requested
         self._options = problem.options
-        self._layout = backend.layout(problem)
+        packing = dispatch.plan(problem, backend)
+        self._layout = packing.layout
         self._packed = self._layout.allocate(self.device)
         # Plain values, since every call reads them and torch.compile guards on them.
         descriptor = self._layout.descriptor
@@ -24,7 +26,7 @@ class Prepared:
         self._experts = descriptor.experts
         self._input_width = descriptor.input_width
         self._output_width = descriptor.output_width
-        self._load(problem)
+        self._load(problem, packing)
 
     def explain(self) -> str:
         """Why this back end was chosen, and why not the others."""
@@ -47,18 +49,15 @@ class Prepared:
 
     def _update(self, problem: Problem) -> None:
         backend = dispatch.BACKENDS[self.backend]
-        if (
-            problem.device != self.device
-            or backend.refusals(problem, forced=True)
-            or backend.layout(problem) != self._layout
-        ):
-            raise ValueError(
-                f"update: expected weights that pack like {self._contents}, got {problem}; prepare them afresh"
-            )
-        self._load(problem)
+        mismatch = f"update: expected weights that pack like {self._contents}, got {problem}"
+        if problem.device != self.device or backend.refusals(problem, forced=True):
+            raise ValueError(f"{mismatch}; prepare them afresh")
+        packing = dispatch.plan(problem, backend, self._layout)
+        if packing.layout != self._layout:
+            raise ValueError(f"{mismatch}; prepare them afresh, for {packing.summary}")
+        self._load(problem, packing)
 
-    def _load(self, problem: Problem) -> None:
-        backend = dispatch.BACKENDS[self.backend]
-        dispatch.pack(problem, backend, self._packed)
+    def _load(self, problem: Problem, packing: Packing) -> None:
+        dispatch.write(packing, self._packed)
         self._contents = str(problem)
-        self._explanation = dispatch.explain(problem, self._requested, backend)
+        self._explanation = dispatch.explain(problem, self._requested, dispatch.BACKENDS[self.backend], packing)

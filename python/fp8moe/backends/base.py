@@ -1,6 +1,6 @@
 """What dispatch needs from a back end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -27,6 +27,15 @@ class Layout:
         return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.tensors]
 
 
+@dataclass(frozen=True)
+class Packing:
+    """How one problem's weights will be packed. It refers to them, so it must not be kept."""
+
+    layout: Layout
+    summary: str  # which kernels will run, and why
+    write: Callable[[Sequence[Tensor]], None]  # fills every element of tensors that match the layout
+
+
 class Backend(Protocol):
     name: str
 
@@ -34,13 +43,10 @@ class Backend(Protocol):
         """Everything that keeps this back end from taking the problem, each with its remedy."""
 
     def layout(self, problem: Problem) -> Layout:
-        """Depends on shapes, formats and options, never on values."""
+        """For callers that have no values. Raises where the values would decide."""
 
-    def pack(self, problem: Problem, packed: Sequence[Tensor]) -> None:
-        """Writes every element of tensors that match `layout(problem)`."""
+    def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
+        """May read the values, which have passed screening. Keeps the `current` layout if it can hold them."""
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
         """Never shrinks as `tokens` grows."""
-
-    def summary(self, problem: Problem) -> str:
-        """How the packed operand will run, for `explain()`."""

@@ -4,12 +4,13 @@ Each matrix packs as (data, scale, global scale) for every piece, and then the b
 The descriptor's extra integers give, for each matrix, its piece count and then (format, block size) for each piece.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fp8moe.backends.base import Layout, TensorSpec
+from fp8moe.backends.base import Layout, Packing, TensorSpec
 from fp8moe.descriptor import Descriptor, Flags
 from fp8moe.formats import FORMATS, QTensor, from_storage
 from fp8moe.minifloats import decode_scale
@@ -39,17 +40,20 @@ class Reference:
         specs = (TensorSpec(absent if t is None else tuple(t.shape), dtype) for t, dtype in _sources(problem))
         return Layout(problem.descriptor(self.name, flags, extra), tuple(specs))
 
-    def pack(self, problem: Problem, packed: Sequence[Tensor]) -> None:
-        for (source, dtype), target in zip(_sources(problem), packed, strict=True):
-            if source is not None:
-                target.copy_(decode_scale(source) if dtype == torch.float32 else source.view(dtype))
+    def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
+        layout = self.layout(problem)
+        activations = "rounded to FP8" if Flags.ROUND_ACTIVATIONS in layout.descriptor.flags else "not rounded"
+        summary = f"plain torch in float32, for checking and not for speed; activations are {activations}"
+        return Packing(layout, summary, functools.partial(_pack, problem))
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
         return 0
 
-    def summary(self, problem: Problem) -> str:
-        activations = "rounded to FP8" if problem.options.weight_only is False else "not rounded"
-        return f"plain torch in float32, for checking and not for speed; activations are {activations}"
+
+def _pack(problem: Problem, packed: Sequence[Tensor]) -> None:
+    for (source, dtype), target in zip(_sources(problem), packed, strict=True):
+        if source is not None:
+            target.copy_(decode_scale(source) if dtype == torch.float32 else source.view(dtype))
 
 
 def _sources(problem: Problem) -> list[tuple[Tensor | None, torch.dtype]]:

@@ -3,14 +3,13 @@
 The operand is that of `weight_only`. The descriptor's extra integers start with the GPU's shared memory.
 """
 
-from collections.abc import Sequence
+import functools
 
 import torch
-from torch import Tensor
 
 from fp8moe import device
 from fp8moe.backends import native, weight_only
-from fp8moe.backends.base import Layout
+from fp8moe.backends.base import Layout, Packing
 from fp8moe.descriptor import Descriptor, Flags
 from fp8moe.problem import Problem
 
@@ -35,15 +34,13 @@ class Sm80:
         extra = [gpu.shared_bytes, *weight_only.descriptor_fields(problem)]
         return Layout(problem.descriptor(self.name, Flags.NONE, extra), weight_only.tensor_specs(problem))
 
-    def pack(self, problem: Problem, packed: Sequence[Tensor]) -> None:
-        weight_only.pack(problem, packed, _PANEL_SLABS)
+    def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
+        decoders = weight_only.describe_decoders(problem, ", and its tiles stop at 64 tokens")
+        summary = f"weight-only mma.sync kernels with 16-bit activations, {decoders}"
+        return Packing(self.layout(problem), summary, functools.partial(weight_only.pack, problem, _PANEL_SLABS))
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
         return native.workspace_bytes(descriptor, tokens, top_k)
-
-    def summary(self, problem: Problem) -> str:
-        decoders = weight_only.describe_decoders(problem, ", and its tiles stop at 64 tokens")
-        return f"weight-only mma.sync kernels with 16-bit activations, {decoders}"
 
 
 def _machine_refusals(where: torch.device) -> list[str]:

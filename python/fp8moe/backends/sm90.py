@@ -1,8 +1,12 @@
-"""The Hopper back end: FP8 weights times FP8 activations on wgmma.
+"""The Hopper back end, which has two families of wgmma kernels.
 
-Each matrix packs as five tensors: its bytes, in the order that the binary chooses, and the four of `sm90_tables`.
+FP8 weights times FP8 activations: each matrix packs as five tensors, its bytes, in the order that the binary chooses,
+and the four of `sm90_tables`. MXFP8 is re-based on the way.
+
+Any weights times 16-bit activations: the operand is that of `weight_only`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,17 +14,21 @@ import torch
 from torch import Tensor
 
 from fp8moe import device
-from fp8moe.backends import native, sm90_tables, weight_only
-from fp8moe.backends.base import Layout, TensorSpec
+from fp8moe.backends import native, sm90_rebasing, sm90_tables, weight_only
+from fp8moe.backends.base import Layout, Packing, TensorSpec
+from fp8moe.backends.sm80_decoders import SLAB_ROWS
+from fp8moe.backends.sm90_rebasing import ERROR_LIMIT, Rebasing
+from fp8moe.checks import either
 from fp8moe.descriptor import Descriptor, Flags
 from fp8moe.formats import ceil_div
 from fp8moe.problem import Matrix, Problem
 
 _ARCH = 90
-_FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor")
+_FP8_FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor", sm90_rebasing.FORMAT)
 _ROW_MULTIPLE = 8
 _COLUMN_MULTIPLE = 64
-_PANEL_SLABS = 4
+_PANEL_SLABS = sm90_tables.PANEL_ROWS // SLAB_ROWS
+_REBASING = "re-basing MXFP8 to one scale a row"
 
 
 class Forced(NamedTuple):
@@ -39,46 +47,39 @@ class Sm90:
     name = "sm90"
 
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
-        reasons = _machine_refusals(problem.device) + weight_only.refusals(problem)
+        reasons = _machine_refusals(problem.device)
+        if _why_weight_only(problem):
+            reasons += weight_only.refusals(problem)
         if problem.options.fp4_activations:
             reasons.append("Hopper has no FP4 tensor cores; pass fp4_activations=False")
         return reasons
 
     def layout(self, problem: Problem) -> Layout:
         if _why_weight_only(problem):
-            descriptor = problem.descriptor(self.name, Flags.WEIGHT_ONLY, weight_only.descriptor_fields(problem))
-            return Layout(descriptor, weight_only.tensor_specs(problem))
-        fine = _uses_fine_scales(problem)
-        specs = [spec for m in problem.matrices for spec in (_data_spec(m), *sm90_tables.table_specs(m, fine))]
-        flags = Flags.FINE_SCALES if fine else Flags.NONE
-        if len(problem.matrices) == 2 and all(piece.format != "fp8_block" for piece in problem.matrices[0].pieces):
-            flags |= Flags.ROW_SCALES_ONLY
-        return Layout(problem.descriptor(self.name, flags), tuple(specs))
+            return _weight_only_layout(problem)
+        if sm90_rebasing.applies_to(problem) and not weight_only.refusals(problem):
+            raise RuntimeError(
+                f"sm90 chooses a layout for {problem} by the error that {_REBASING} adds, so it needs the values, and "
+                "fake tensors have none; pack outside torch.compile and torch.export, or pass weight_only=True"
+            )
+        return _fp8_layout(problem)
 
-    def pack(self, problem: Problem, packed: Sequence[Tensor]) -> None:
-        if _why_weight_only(problem):
-            weight_only.pack(problem, packed, _PANEL_SLABS)
-            return
-        fine = _uses_fine_scales(problem)
-        per_matrix = len(packed) // len(problem.matrices)
-        for i, matrix in enumerate(problem.matrices):
-            data, *tables = packed[i * per_matrix : (i + 1) * per_matrix]
-            _pack_data(matrix, data)
-            sm90_tables.fill_tables(matrix, fine, tables)
+    def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
+        if why := _why_weight_only(problem):
+            return _weight_only_packing(problem, why)
+        refusals = weight_only.refusals(problem)
+        if not refusals and current == _weight_only_layout(problem):
+            return _weight_only_packing(problem, "the weights that were first prepared needed them")
+        rebasing = Rebasing(problem)
+        if rebasing.worst is None or rebasing.worst.error <= ERROR_LIMIT:
+            return _fp8_packing(problem, rebasing)
+        why = f"{_REBASING} would add {rebasing.worst}, over the limit of {ERROR_LIMIT:.0e}"
+        if refusals:
+            raise ValueError(f"sm90 needs its weight-only kernels for {problem}, because {why}; but {refusals[0]}")
+        return _weight_only_packing(problem, why)
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
         return native.workspace_bytes(descriptor, tokens, top_k)
-
-    def summary(self, problem: Problem) -> str:
-        if why := _why_weight_only(problem):
-            return f"weight-only wgmma kernels with 16-bit activations, because {why}; {weight_only.describe_decoders(problem)}"
-        summary = "Hopper wgmma kernels with FP8 activations"
-        if _uses_fine_scales(problem):
-            summary += (
-                "; fine scales, which are slower, because the blocks are smaller than 128x128 or a boundary between "
-                "weights (gate and up, say) falls inside one"
-            )
-        return summary
 
 
 def _machine_refusals(where: torch.device) -> list[str]:
@@ -91,12 +92,49 @@ def _machine_refusals(where: torch.device) -> list[str]:
 
 
 def _why_weight_only(problem: Problem) -> str | None:
+    """The reason, if there is one that no value changes."""
     if problem.options.weight_only:
         return "weight_only=True"
     for matrix in problem.matrices:
-        if others := [format for format in weight_only.formats(matrix) if format not in _FORMATS]:
-            return f"the FP8 kernels do not take {matrix.name} in {others[0]}"
+        for piece in matrix.pieces:
+            if piece.format not in _FP8_FORMATS:
+                return f"{matrix.name} is {piece.format}, and the FP8 kernels take {either(_FP8_FORMATS)}"
     return None
+
+
+def _weight_only_layout(problem: Problem) -> Layout:
+    descriptor = problem.descriptor(Sm90.name, Flags.WEIGHT_ONLY, weight_only.descriptor_fields(problem))
+    return Layout(descriptor, weight_only.tensor_specs(problem))
+
+
+def _weight_only_packing(problem: Problem, why: str) -> Packing:
+    decoders = weight_only.describe_decoders(problem)
+    summary = f"weight-only wgmma kernels with 16-bit activations, because {why}; {decoders}"
+    return Packing(_weight_only_layout(problem), summary, functools.partial(weight_only.pack, problem, _PANEL_SLABS))
+
+
+def _fp8_layout(problem: Problem) -> Layout:
+    fine = _uses_fine_scales(problem)
+    specs = [spec for m in problem.matrices for spec in (_data_spec(m), *sm90_tables.table_specs(m, fine))]
+    flags = Flags.FINE_SCALES if fine else Flags.NONE
+    if len(problem.matrices) == 2 and all(piece.format != "fp8_block" for piece in problem.matrices[0].pieces):
+        flags |= Flags.ROW_SCALES_ONLY
+    return Layout(problem.descriptor(Sm90.name, flags), tuple(specs))
+
+
+def _fp8_packing(problem: Problem, rebasing: Rebasing) -> Packing:
+    summary = "wgmma kernels with FP8 activations, because they are the faster and take these formats"
+    if rebasing.worst is not None:
+        summary += (
+            f"; {_REBASING} adds a relative error of {rebasing.worst.error:.1e} to the worst row, within the limit of "
+            f"{ERROR_LIMIT:.0e}"
+        )
+    if _uses_fine_scales(problem):
+        summary += (
+            "; fine scales, which are slower, because the blocks are smaller than 128x128 or a boundary between "
+            "weights (gate and up, say) falls inside one"
+        )
+    return Packing(_fp8_layout(problem), summary, functools.partial(_pack_fp8, problem, rebasing))
 
 
 def _uses_fine_scales(problem: Problem) -> bool:
@@ -109,18 +147,34 @@ def _data_spec(matrix: Matrix) -> TensorSpec:
     return TensorSpec((matrix.experts, matrix.parts, rows * columns), torch.uint8)
 
 
-def _pack_data(matrix: Matrix, data: Tensor) -> None:
+def _pack_fp8(problem: Problem, rebasing: Rebasing, packed: Sequence[Tensor]) -> None:
+    fine = _uses_fine_scales(problem)
+    per_matrix = len(packed) // len(problem.matrices)
+    for i, matrix in enumerate(problem.matrices):
+        data, *tables = packed[i * per_matrix : (i + 1) * per_matrix]
+        for part, target in enumerate(data.unbind(1)):
+            _pack_part(matrix, part, rebasing, target)
+        sm90_tables.fill_tables(rebasing.scaled[i], fine, tables)
+
+
+def _pack_part(matrix: Matrix, part: int, rebasing: Rebasing, target: Tensor) -> None:
     pack = torch.ops.fp8moe._sm90_pack.default
-    rows = matrix.part_rows
-    for part, target in enumerate(data.unbind(1)):
-        first, last = part * rows, (part + 1) * rows
-        sources = [
-            piece.data.view(torch.uint8)[:, max(first - start, 0) : last - start]
-            for piece, start, end in matrix.spans()
-            if start < last and end > first
-        ]
-        if len(sources) == 1:
-            pack(sources[0], target)
-            continue
-        for expert in range(matrix.experts):  # Joining copies, so it goes one expert at a time.
-            pack(torch.cat([source[expert : expert + 1] for source in sources], 1), target[expert : expert + 1])
+    first, last = part * matrix.part_rows, (part + 1) * matrix.part_rows
+    sources = [
+        (piece, slice(max(first, start) - start, min(last, end) - start))
+        for piece, start, end in matrix.spans()
+        if start < last and end > first
+    ]
+    (piece, rows), *others = sources
+    if not others and piece.format != sm90_rebasing.FORMAT:
+        pack(piece.data.view(torch.uint8)[:, rows], target)
+        return
+    # Joining and re-basing both copy, so they go an expert or a few at a time.
+    step = max(1, rebasing.batch_values // (matrix.part_rows * matrix.columns))
+    scratch = target.new_empty((min(step, matrix.experts), matrix.part_rows, matrix.columns))
+    for expert in range(0, matrix.experts, step):
+        experts, codes = slice(expert, expert + step), scratch[: matrix.experts - expert]
+        by_piece = codes.split([rows.stop - rows.start for _, rows in sources], 1)
+        for (piece, rows), piece_codes in zip(sources, by_piece, strict=True):
+            rebasing.write_codes(piece, experts, rows, piece_codes)
+        pack(codes, target[experts])

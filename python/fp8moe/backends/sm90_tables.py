@@ -1,4 +1,4 @@
-"""The scale and bias tables that the sm90 kernels read, in plain torch.
+"""The scale and bias tables that sm90's FP8 kernels read, in plain torch.
 
 A matrix is cut into tiles of two 128-row panels. A gated tile pairs 128 gate rows with the same up rows; any other
 tile is 256 consecutive rows. Per-row tables are in tile order, [E, tiles * 256], with zeros in the padding.
@@ -8,6 +8,8 @@ tile is 256 consecutive rows. Per-row tables are in tile order, [E, tiles * 256]
     scale_row    fine only: each row's grid row
     row_scale    a further factor for each row, where there are per-row scales
     bias         if given
+
+MXFP8 has fp8_channel's shapes here. Its values must come from `sm90_rebasing`.
 """
 
 from collections.abc import Sequence
@@ -37,7 +39,9 @@ def _on_panel_edges(matrix: Matrix, rows: Sequence[int]) -> bool:
 
 def _scales_each_row(matrix: Matrix, piece: QTensor, start: int, end: int) -> bool:
     """A per-tensor scale that changes inside a panel goes by row too, which is cheaper than fine mode."""
-    return piece.format == "fp8_channel" or (piece.format == "fp8_tensor" and not _on_panel_edges(matrix, (start, end)))
+    if piece.format == "fp8_tensor":
+        return not _on_panel_edges(matrix, (start, end))
+    return piece.format != "fp8_block"
 
 
 def needs_fine_scales(matrix: Matrix) -> bool:
@@ -57,6 +61,17 @@ def _common_factor(matrix: Matrix) -> Tensor:
     by_row = [piece for piece, start, end in matrix.spans() if _scales_each_row(matrix, piece, start, end)]
     largest = torch.cat([piece.scale.float().reshape(matrix.experts, -1) for piece in by_row], 1).amax(1, keepdim=True)
     return floor_to_power_of_two(largest)
+
+
+def vanishing_rows(matrix: Matrix) -> Tensor:
+    """bool [E, rows]: those whose scale is not zero, but no normal float32 once the common factor is taken out."""
+    least = _common_factor(matrix) * torch.finfo(torch.float32).tiny
+    vanishing = torch.zeros((matrix.experts, matrix.rows), dtype=torch.bool, device=matrix.device)
+    for piece, start, end in matrix.spans():
+        if _scales_each_row(matrix, piece, start, end):
+            scales = piece.scale.float().reshape(matrix.experts, -1)
+            vanishing[:, start:end] = (scales > 0) & (scales < least)
+    return vanishing
 
 
 def _grid_rows(piece: QTensor) -> int:

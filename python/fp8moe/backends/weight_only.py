@@ -16,17 +16,16 @@ from fp8moe.formats import ceil_div
 from fp8moe.problem import Matrix, Problem
 
 
-def formats(matrix: Matrix) -> list[str]:
-    return list(dict.fromkeys(piece.format for piece in matrix.pieces))
-
-
 def refusals(problem: Problem) -> list[str]:
-    return [
-        f"only the fp8_* formats can share a matrix, and {matrix.name} joins {' and '.join(formats(matrix))}; "
-        "fp8moe.quantize converts them to one format, at the cost of a second rounding"
-        for matrix in problem.matrices
-        if not sm80_decoders.candidates(matrix)
-    ]
+    reasons = []
+    for matrix in problem.matrices:
+        if not sm80_decoders.candidates(matrix):
+            formats = " and ".join(dict.fromkeys(piece.format for piece in matrix.pieces))
+            reasons.append(
+                f"with 16-bit activations only the fp8_* formats can share a matrix, and {matrix.name} joins "
+                f"{formats}; fp8moe.quantize converts them to one format, at the cost of a second rounding"
+            )
+    return reasons
 
 
 def descriptor_fields(problem: Problem) -> list[int]:
@@ -50,7 +49,7 @@ def tensor_specs(problem: Problem) -> tuple[TensorSpec, ...]:
     return tuple(specs)
 
 
-def pack(problem: Problem, packed: Sequence[Tensor], panel_slabs: int) -> None:
+def pack(problem: Problem, panel_slabs: int, packed: Sequence[Tensor]) -> None:
     """The blocks of `panel_slabs` consecutive slabs lie together, chunk by chunk."""
     per_matrix = len(packed) // len(problem.matrices)
     for i, matrix in enumerate(problem.matrices):

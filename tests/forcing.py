@@ -1,0 +1,58 @@
+"""Runs sm90 with a forced strategy (csrc/sm90/strategy.h), for either family of kernels."""
+
+import torch
+
+import oracle
+from calls import shuffled_ids
+from cases import SM90, dirty, random_batch, random_layer
+from fp8moe import QTensor
+from fp8moe.backends.sm90 import Forced
+from oracle import assert_close, assert_same_bits
+
+PLAIN = Forced(is_direct=0, cluster=1, leaving_ctas=0, discards_rows=0, long_runs=0)
+# None of these changes a token's arithmetic.
+SCHEDULES = {
+    "pairs": PLAIN._replace(cluster=2),
+    "beside": PLAIN._replace(leaving_ctas=40, discards_rows=1),
+    "discard": PLAIN._replace(discards_rows=1),
+}
+
+
+def forced(experts, strategy, workspace=None):
+    """A function like fused_moe. Scratch and the result start as NaN."""
+
+    def run(x, weights, ids, weight_on_input=False):
+        x, weights, ids = SM90.put((x, weights, ids))
+        data, scale = (x.data, x.scale) if isinstance(x, QTensor) else (x, None)
+        out = dirty(data.shape, torch.bfloat16 if scale is not None else data.dtype, "cuda")
+        scratch = dirty(experts.workspace_bytes(*ids.shape), torch.uint8, "cuda") if workspace is None else workspace
+        operands = data, scale, experts.tensors(), [*experts.descriptor(), *strategy]
+        torch.ops.fp8moe.fused_moe(*operands, weights, ids, None, 1.0, weight_on_input, out, scratch)
+        return out
+
+    return run
+
+
+def batch_with(counts, layer):
+    x, weights, _ = random_batch(layer, sum(counts), 1, device="cuda")
+    return x, weights, shuffled_ids(counts).cuda()
+
+
+def gpu_layer(experts, hidden, intermediate, kind, **options):
+    """Gate and up have their own scales, unless the options say otherwise."""
+    options = {"pair": options.get("activation") != "relu2", **options}
+    return random_layer(experts, hidden, intermediate, kind, device="cuda", **options)
+
+
+def check_one_call(target, layer, strategy, counts):
+    x, weights, ids = batch_with(counts, layer)
+    y = forced(target.prepare(layer), strategy)(x, weights, ids)
+    assert_close(y, oracle.fused_moe(x, layer, weights, ids), target.layer_bound)
+
+
+def check_waves_in_one_workspace(experts, layer, strategy):
+    """Calls with many items for each CTA run back to back, so each finds what the last one left."""
+    batches = [random_batch(layer, 1500, 4, device="cuda") for _ in range(3)]
+    run = forced(experts, strategy, dirty(experts.workspace_bytes(1500, 4), torch.uint8, "cuda"))
+    for batch, y in zip(batches, [run(*batch) for batch in batches], strict=True):
+        assert_same_bits(y, forced(experts, PLAIN)(*batch))
