@@ -2,7 +2,7 @@
 
 us        microseconds a call: the median replay of a CUDA graph whose calls each have their own tokens and routing
 floor     the larger of the bytes that must move over the measured copy rate, and the arithmetic over cuBLAS's rate
-          (its FP8 rate, or its bf16 rate where the back end is weight-only)
+          (its FP8 rate, or its bf16 rate where the kernels are weight-only)
 rate      what the call reaches of whichever sets the floor
 error     relative L2 distance of sampled rows from float32 on the same weights
 scratch   MiB that a call needs beside its output, and the bound T*k*(2H + 2I) + 2*T*H bytes + 32 MiB
@@ -22,11 +22,9 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the c
 
 from measure import ColdLayer, Point, measure_point
 from roofline import measure_roofline
-from workload import MODEL_SHAPES, Shape, parse_shape, positive_int, random_checkpoint
+from workload import FORMATS, MODEL_SHAPES, Shape, parse_shape, positive_int, random_checkpoint
 
 DEVICE = torch.device("cuda")
-FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor", "mxfp8", "nvfp4", "mxfp4")
-FP8_BACKENDS = ("sm90",)  # the others multiply in 16 bits, maybe on a GPU with no FP8 arithmetic to measure
 TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
 HEADER = f"{'tokens':>8}{'us':>10}{'floor':>10}{'ratio':>7}{'rate':>14}{'error':>8}{'scratch/bound':>16}"
 
@@ -63,11 +61,11 @@ def run_table(shape: Shape, format: str, args: argparse.Namespace) -> dict[str, 
     checkpoint = random_checkpoint(shape, format, DEVICE)
     layer = ColdLayer(shape, checkpoint, backend=args.backend, weight_only=args.weight_only)
     backend, size_ratio = layer.copies[0].backend, layer.prepared_over_checkpoint()
-    fp8 = backend in FP8_BACKENDS and not args.weight_only
+    fp8 = layer.multiplies_in_fp8()
     roofline = measure_roofline(DEVICE, fp8=fp8)
     print(
         f"\n{shape.name} (E={shape.experts} k={shape.top_k} H={shape.hidden} I={shape.intermediate}) {format} "
-        f"on {backend}, prepared/checkpoint bytes {size_ratio:.3f}\n"
+        f"on {backend} with {'FP8' if fp8 else '16-bit'} activations, prepared/checkpoint bytes {size_ratio:.3f}\n"
         f"floor from copies at {roofline.bytes_per_us / 1e6:.2f} TB/s "
         f"and {'FP8' if fp8 else 'bf16'} cuBLAS at {roofline.flops_per_us / 1e6:.0f} TFLOP/s\n{HEADER}"
     )
@@ -80,6 +78,7 @@ def run_table(shape: Shape, format: str, args: argparse.Namespace) -> dict[str, 
         "shape": shape._asdict(),
         "format": format,
         "backend": backend,
+        "fp8_activations": fp8,
         "roofline": roofline._asdict(),
         "prepared_over_checkpoint": size_ratio,
         "points": [dataclasses.asdict(point) for point in points],

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import fp8moe
+from fp8moe.descriptor import Descriptor, Flags
 from roofline import Roofline, Work
 from timing import time_graph
 from workload import Batch, Checkpoint, Shape, float32_layer, random_batch
@@ -51,6 +52,11 @@ class ColdLayer:
 
     def copies_needed(self, experts_a_call: int) -> int:
         return 1 + math.ceil(self.evicting_bytes / (experts_a_call * self.expert_bytes))
+
+    def multiplies_in_fp8(self) -> bool:
+        """Dispatch may choose 16-bit activations unasked: for a format, or for MXFP8 that re-bases badly."""
+        descriptor = Descriptor.decode(self.copies[0].descriptor())
+        return descriptor.backend == "sm90" and Flags.WEIGHT_ONLY not in descriptor.flags
 
     def prepared_over_checkpoint(self) -> float:
         return sum(tensor.nbytes for tensor in self.copies[0].tensors()) / self.checkpoint.nbytes

@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the c
 from fp8moe.backends.sm90 import Forced
 from measure import ColdLayer, experts_used
 from timing import time_side_by_side
-from workload import OTHER_SHAPES, Shape, parse_shape, positive_int, random_batch, random_checkpoint
+from workload import FORMATS, OTHER_SHAPES, parse_shape, positive_int, random_batch, random_checkpoint
 
 DEVICE = torch.device("cuda")
 TOKENS = (2, 3, 8, 24, 48, 100, 180, 400, 700, 1500, 2500, 6000)
@@ -25,15 +25,16 @@ SAMPLES = 3
 NOTEWORTHY = 1.02
 
 
-def alternatives(shape: Shape, tokens: int) -> dict[str, Forced]:
+def alternatives(layer: ColdLayer, tokens: int) -> dict[str, Forced]:
     """Leaves out what cannot apply, and tiles so small that most experts would need more than two."""
     if tokens <= 4:
         return {"chosen": Forced(), "direct": Forced(is_direct=1), "planned": Forced(is_direct=0)}
-    mean_rows = tokens * shape.top_k / shape.experts
+    mean_rows = tokens * layer.shape.top_k / layer.shape.experts
+    smaller_tiles = (16, 32, 64) if layer.multiplies_in_fp8() else (16, 32, 64, 128)
     multiprocessors = torch.cuda.get_device_properties(DEVICE).multi_processor_count
     found = {"chosen": Forced(), "discard": Forced(discards_rows=1), "keep": Forced(discards_rows=0)}
     found |= {"prefetch": Forced(prefetches=1), "no-prefetch": Forced(prefetches=0)}
-    found |= {f"tile{rows}": Forced(tile_rows=rows) for rows in (16, 32, 64) if 2 * rows >= mean_rows}
+    found |= {f"tile{rows}": Forced(tile_rows=rows) for rows in smaller_tiles if 2 * rows >= mean_rows}
     if tokens > 64:
         found |= {"pairs": Forced(cluster=2), "single": Forced(cluster=1), "after": Forced(leaving_ctas=0)}
         for share in (3, 6):
@@ -57,7 +58,7 @@ def time_alternatives(layer: ColdLayer, tokens: int, skew: float) -> dict[str, f
                 operands = batch.x, None, experts.tensors(), [*experts.descriptor(), *forced]
                 torch.ops.fp8moe.fused_moe(*operands, batch.topk_weights, ids, None, 1.0, False, out, workspace)
 
-    works = {**alternatives(shape, tokens), "router": None}
+    works = {**alternatives(layer, tokens), "router": None}
     times = time_side_by_side({name: functools.partial(run, forced) for name, forced in works.items()}, SAMPLES)
     router_us = times.pop("router")
     return {name: (us - router_us) / len(batches) for name, us in times.items()}
@@ -66,7 +67,8 @@ def time_alternatives(layer: ColdLayer, tokens: int, skew: float) -> dict[str, f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="+", type=parse_shape, default=OTHER_SHAPES, help="names, or E,k,H,I")
-    parser.add_argument("--format", choices=["fp8_block", "fp8_channel", "fp8_tensor"], default="fp8_channel")
+    parser.add_argument("--format", choices=FORMATS, default="fp8_channel")
+    parser.add_argument("--weight-only", action="store_const", const=True, help="16-bit activations for any format")
     parser.add_argument("--tokens", nargs="+", type=positive_int, default=TOKENS, help="default: %(default)s")
     parser.add_argument("--skew", type=float, default=0.0, help="spread of the experts' popularity; 0 routes evenly")
     args = parser.parse_args()
@@ -75,7 +77,8 @@ def main() -> None:
     torch.manual_seed(0)
     losses = []
     for shape in args.shapes:
-        layer = ColdLayer(shape, random_checkpoint(shape, args.format, DEVICE), backend="sm90", weight_only=None)
+        checkpoint = random_checkpoint(shape, args.format, DEVICE)
+        layer = ColdLayer(shape, checkpoint, backend="sm90", weight_only=args.weight_only)
         print(f"{shape.name} (E={shape.experts} k={shape.top_k} H={shape.hidden} I={shape.intermediate})")
         for tokens in args.tokens:
             times = time_alternatives(layer, tokens, args.skew)

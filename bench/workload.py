@@ -36,6 +36,7 @@ class Batch(NamedTuple):
     topk_ids: Tensor
 
 
+FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor", "mxfp8", "nvfp4", "mxfp4")
 MODEL_SHAPES = (
     Shape("dsv2-lite", 64, 6, 2048, 1408),
     Shape("dsv2-tp8", 160, 6, 5120, 192),
