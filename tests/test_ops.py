@@ -86,7 +86,7 @@ def test_opcheck(target, name):
         "pack_experts": plain(target.put([layer.w13, layer.w2]), as_bytes=True),
         "pack_weight": plain(target.put([layer.w2]), as_bytes=True),
     }
-    options = {"backend": target.backend} if name.startswith("pack") else {}
+    options = {"backend": target.backend, "weight_only": target.weight_only} if name.startswith("pack") else {}
     assert set(torch.library.opcheck(getattr(OPS, name).default, arguments[name], options).values()) == {"SUCCESS"}
 
 

@@ -1,21 +1,30 @@
 """Fused mixture-of-experts layers and grouped GEMMs on FP8 and FP4 weights."""
 
-from fp8moe import op_impls as op_impls  # Importing it completes torch.ops.fp8moe.
+# Importing these completes torch.ops.fp8moe.
+from fp8moe import layout_impls as layout_impls
+from fp8moe import op_impls as op_impls
+from fp8moe import quantize_impls as quantize_impls
 from fp8moe.activation import Activation
 from fp8moe.formats import QTensor
 from fp8moe.gemm import PackedWeight, grouped_gemm, prepare_weight
 from fp8moe.moe import Experts, fused_moe, masked_moe, prepare_experts
-from fp8moe.quantization import quantize
+from fp8moe.quantization import quantize, quantize_experts
+from fp8moe.scale_layouts import deepgemm_scales, swizzle_expert_scales, swizzle_scales, unswizzle_scales
 
 __all__ = [
     "Activation",
     "Experts",
     "PackedWeight",
     "QTensor",
+    "deepgemm_scales",
     "fused_moe",
     "grouped_gemm",
     "masked_moe",
     "prepare_experts",
     "prepare_weight",
     "quantize",
+    "quantize_experts",
+    "swizzle_expert_scales",
+    "swizzle_scales",
+    "unswizzle_scales",
 ]

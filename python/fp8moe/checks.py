@@ -7,6 +7,7 @@ from torch import Tensor
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (torch.float32, *HALF_DTYPES)
+VALUE_DTYPES = (*FLOAT_DTYPES, torch.float64)  # what can be quantized, and dequantized to
 
 
 def either(choices: Iterable[object]) -> str:
@@ -26,6 +27,11 @@ def check_tensor(name: str, tensor: object, dtypes: Collection[torch.dtype], dev
         raise TypeError(f"{name}: expected dtype {either(dtypes)}, got {tensor.dtype}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name}: expected device {device}, got {tensor.device}")
+
+
+def check_value_dtype(dtype: object) -> None:
+    if dtype not in VALUE_DTYPES:
+        raise TypeError(f"dtype: expected {either(VALUE_DTYPES)}, got {dtype}")
 
 
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
@@ -49,6 +55,13 @@ def check_positive(name: str, value: float) -> None:
     float32 = torch.finfo(torch.float32)
     if not float32.tiny <= value <= float32.max:
         raise ValueError(f"{name}: expected a positive number in float32's range, got {value}")
+
+
+def check_size(name: str, value: object, least: int = 0) -> None:
+    if not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name}: expected at least {least}, got {value}")
 
 
 def check_flag(name: str, value: object) -> None:

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fp8moe.checks import FLOAT_DTYPES, check_choice, check_shape, check_tensor, either, shape_error
-from fp8moe.minifloats import E4M3, E8M0, decode_e2m1, decode_scale
+from fp8moe import ops
+from fp8moe.checks import FLOAT_DTYPES, check_choice, check_shape, check_tensor, check_value_dtype, either, shape_error
+from fp8moe.minifloats import E4M3, E8M0
 
 DEFAULT_BLOCK = (128, 128)
 BLOCKS = (DEFAULT_BLOCK, (64, 64), (32, 32))
 GROUP = 128
+ROUNDINGS = (None, "up", "floor")
+SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,15 @@ class Format:
     has_global_scale: bool = False
 
     @property
+    def can_swizzle(self) -> bool:
+        return self.scale_dtypes[0] != torch.float32
+
+    @property
     def values_per_byte(self) -> int:
         return 1 if self.data_dtype == E4M3 else 2
 
 
+# The binary knows formats and roundings by their positions.
 FORMATS = {
     "fp8_tensor": Format(E4M3, FLOAT_DTYPES, None, None),
     "fp8_channel": Format(E4M3, FLOAT_DTYPES, 1, None),
@@ -43,6 +51,14 @@ FORMATS = {
 
 def ceil_div(value: int, divisor: int) -> int:
     return (value + divisor - 1) // divisor
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def swizzled_bytes(rows: int, columns: int) -> int:
+    return round_up(rows, SWIZZLE_ROWS) * round_up(columns, SWIZZLE_COLUMNS)
 
 
 def matrix_indices(shape: Sequence[int]) -> Iterator[tuple[int, ...]]:
@@ -97,7 +113,10 @@ class QTensor:
         check_tensor(f"data of {self.format}", self.data, (spec.data_dtype,), None)
         if self.data.dim() < 2:
             raise shape_error("data", "[..., N, K]", self.data.shape)
-        check_tensor(f"scale of {self.format}", self.scale, spec.scale_dtypes, self.device)
+        is_bytes = isinstance(self.scale, Tensor) and self.is_swizzled and self.scale.dtype == torch.uint8
+        check_tensor(
+            f"scale of {self.format}", self.scale, (torch.uint8,) if is_bytes else spec.scale_dtypes, self.device
+        )
         self._check_scale_shape()
         if spec.has_global_scale:
             name = f"global_scale of {self.format}"
@@ -113,7 +132,9 @@ class QTensor:
         allowed = [(*shape[:-2], *self.grid.stored_shape)]
         if self.format == "fp8_tensor" and len(shape) == 3 and shape[1] % 2 == 0:
             allowed.append((shape[0], 2))
-        if not any(self.scale.shape == expected for expected in allowed):
+        if FORMATS[self.format].can_swizzle:
+            allowed.append((*shape[:-2], swizzled_bytes(*self.grid.shape)))
+        if not any(self.scale.dim() == len(expected) and self.scale.shape == expected for expected in allowed):
             expected = either(list(choice) for choice in allowed)
             raise shape_error("scale", f"{expected} for {self.format} values {list(shape)}", self.scale.shape)
 
@@ -135,33 +156,46 @@ class QTensor:
         """Whether this is fp8_tensor with [E, 2] scales: one for the gate rows and one for the up rows."""
         return self.format == "fp8_tensor" and self.scale.dim() == self.data.dim() - 1
 
+    @property
+    def is_swizzled(self) -> bool:
+        """Whether the scales are [..., bytes] in the 128x4 layout. Plain ones have one more dimension."""
+        return FORMATS[self.format].can_swizzle and self.scale.dim() == self.data.dim() - 1
+
     def to(self, device: torch.device | str | int) -> "QTensor":
         target = torch.device(device)
         global_scale = None if self.global_scale is None else self.global_scale.to(target)
         return QTensor(self.data.to(target), self.scale.to(target), self.format, global_scale, block=self.block)
 
+    def unswizzled(self) -> "QTensor":
+        """The same values with plain scales. The data is shared."""
+        if not self.is_swizzled:
+            return self
+        scale = ops.unswizzle_scales(self.scale, *self.grid.shape).view(FORMATS[self.format].scale_dtypes[0])
+        return QTensor(self.data, scale, self.format, self.global_scale)
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The values, computed in float32 one matrix at a time and rounded once to `dtype`."""
-        if dtype not in (*FLOAT_DTYPES, torch.float64):
-            raise TypeError(f"dtype: expected {either((*FLOAT_DTYPES, torch.float64))}, got {dtype}")
-        result = torch.empty(self.shape, dtype=dtype, device=self.device)
-        for index in matrix_indices(self.shape):
-            result[index] = self.dequantize_matrix(index)
-        return result
+        """The values, computed in float32 and rounded once to `dtype`."""
+        check_value_dtype(dtype)
+        values: Tensor = ops.dequantize(self.data, self.scale, self.global_scale, self.format, self.block[0], dtype)
+        return values
 
     def dequantize_matrix(self, index: tuple[int, ...]) -> Tensor:
         """The [N, K] matrix at `index` of the leading dimensions, in float32."""
-        data, scale = self.data[index], decode_scale(self.scale[index].detach())
-        values = data.detach().float() if data.dtype == E4M3 else decode_e2m1(data)
-        if self.has_scale_per_half:
-            return values * scale.repeat_interleave(len(values) // 2)[:, None]
-        grid = self.grid
-        values = grid.join(grid.split(values).mul_(grid.spread(scale)))
-        return values if self.global_scale is None else values * self.global_scale[index].detach()
+        return self.stack_of_one(index).dequantize()[0]
+
+    def stack_of_one(self, index: tuple[int, ...]) -> "QTensor":
+        """A view of the matrix at `index` of the leading dimensions, as [1, N, K]."""
+        global_scale = None if self.global_scale is None else self.global_scale[index][None]
+        return QTensor(self.data[index][None], self.scale[index][None], self.format, global_scale, block=self.block)
+
+    def tensors(self) -> list[Tensor]:
+        """The data, the scale, and the global scale if there is one."""
+        return [self.data, self.scale] if self.global_scale is None else [self.data, self.scale, self.global_scale]
 
     def __repr__(self) -> str:
         block = f", block={self.block}" if self.format == "fp8_block" else ""
-        return f"QTensor({self.format}, shape={list(self.shape)}{block}, device={self.device})"
+        swizzled = ", swizzled" if self.is_swizzled else ""
+        return f"QTensor({self.format}, shape={list(self.shape)}{block}{swizzled}, device={self.device})"
 
 
 def from_storage(data: Tensor, scale: Tensor, format: str, global_scale: Tensor | None, block: int) -> QTensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 E4M3 = torch.float8_e4m3fn
 E8M0 = torch.float8_e8m0fnu
+BYTE_SCALE_DTYPES = (torch.uint8, E8M0, E4M3)
 E4M3_MAX = 448.0
 E2M1_MAX = 6.0
 E8M0_BIAS = 127
@@ -13,8 +14,9 @@ _FLOAT32_MANTISSA_BITS = 23
 
 
 def encode_e4m3(values: Tensor) -> Tensor:
-    """Rounds to nearest even and saturates, where torch's own cast may overflow to NaN."""
-    return values.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
+    """Rounds to nearest even and saturates, where torch's own cast may overflow to NaN. Every NaN gets one code."""
+    codes = values.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3).view(torch.uint8)
+    return codes.masked_fill_(codes == 0xFF, 0x7F).view(E4M3)
 
 
 def is_e4m3_nan(data: Tensor) -> Tensor:
@@ -22,11 +24,14 @@ def is_e4m3_nan(data: Tensor) -> Tensor:
 
 
 def encode_e2m1(values: Tensor) -> Tensor:
-    """Rounds to nearest even, saturates, and packs two values a byte with the even column in the low nibble."""
+    """Rounds to nearest even, saturates, and packs two values a byte with the even column in the low nibble.
+
+    A zero keeps its sign, and NaN becomes +0.
+    """
     size = values.abs().nan_to_num(0.0).clamp(max=E2M1_MAX)
     # The spacing is 0.5 below 2, 1 below 4, and 2 above.
     codes = torch.where(size < 2, (2 * size).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
-    codes = codes.to(torch.uint8) | ((values < 0).to(torch.uint8) << 3)
+    codes = codes.to(torch.uint8) | ((values.signbit() & ~values.isnan()).to(torch.uint8) << 3)
     return codes[..., 0::2] | (codes[..., 1::2] << 4)
 
 
@@ -49,6 +54,13 @@ def floor_to_power_of_two(values: Tensor) -> Tensor:
     """For float32 that is not negative. The result is at least the smallest normal number, so it can be divided by."""
     exponent_only = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
     return exponent_only.clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def unify_nans_(values: Tensor) -> Tensor:
+    """Gives every NaN the bits that a GPU's arithmetic gives it. Those of a CPU depend on the operands."""
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
+    values.view(integers).masked_fill_(values.isnan(), torch.iinfo(integers).max)
+    return values
 
 
 def decode_scale(scale: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The Python kernels and fakes of torch.ops.fp8moe. The ops are public, so the kernels check their own arguments."""
+"""The Python kernels and fakes of the pack and run ops. The ops are public, so they check their own arguments."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,8 +14,6 @@ from fp8moe.formats import QTensor, from_storage
 from fp8moe.problem import Options, Problem, experts_problem, weight_problem
 from fp8moe.reference import layers
 from fp8moe.reference.expert import Network
-
-_EVERY_DEVICE = "CompositeExplicitAutograd"
 
 
 def _unpack(packed: Sequence[Tensor], encoded: Sequence[int], is_layer: bool) -> tuple[Network, Descriptor]:
@@ -87,7 +85,7 @@ def _grouped_gemm(
 
 def _register_run_op(name: str, kernel: Callable[..., None]) -> None:
     for op in (name, ops.python_twin(name)):
-        ops.LIBRARY.impl(op, torch.no_grad()(kernel), _EVERY_DEVICE)
+        ops.LIBRARY.impl(op, torch.no_grad()(kernel), ops.EVERY_DEVICE)
         # These ops only write to their arguments, so a fake has nothing to describe.
         torch.library.register_fake(f"fp8moe::{op}", lambda *args: None, lib=ops.LIBRARY)
 
@@ -133,14 +131,16 @@ def _register_pack_op(name: str, read: Callable[..., tuple[Problem, str]]) -> No
     def kernel(*args: Any, fake: bool = False) -> tuple[list[Tensor], Tensor]:
         problem, requested = read(_qtensors(*args[:5]), *args[5:])
         backend = dispatch.choose(problem, requested)
-        layout = backend.layout(problem)
-        packed, descriptor = layout.allocate(problem.device), layout.descriptor.encode()
         if fake:
-            return packed, torch.empty(len(descriptor), dtype=torch.int64, device="cpu")
-        dispatch.pack(problem, backend, packed)
-        return packed, torch.tensor(descriptor, dtype=torch.int64, device="cpu")
+            layout = backend.layout(problem)
+            fields = len(layout.descriptor.encode())
+            return layout.allocate(problem.device), torch.empty(fields, dtype=torch.int64, device="cpu")
+        packing = dispatch.plan(problem, backend)
+        packed = packing.layout.allocate(problem.device)
+        dispatch.write(packing, packed)
+        return packed, torch.tensor(packing.layout.descriptor.encode(), dtype=torch.int64, device="cpu")
 
-    ops.LIBRARY.impl(name, kernel, _EVERY_DEVICE)
+    ops.LIBRARY.impl(name, kernel, ops.EVERY_DEVICE)
     torch.library.register_fake(f"fp8moe::{name}", lambda *args: kernel(*args, fake=True), lib=ops.LIBRARY)
 
 

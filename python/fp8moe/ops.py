@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 BINARY_PATH = Path(__file__).with_name("_kernels.so")
+EVERY_DEVICE = "CompositeExplicitAutograd"
 
 _OPERANDS = "Tensor x, Tensor? x_scale, Tensor[] packed, int[] descriptor"
 _BUFFERS = "Tensor(a!) out, Tensor(b!)? workspace"
@@ -16,6 +17,9 @@ _COUNTED = f"({_OPERANDS}, Tensor counts, {_BUFFERS}) -> ()"
 _WEIGHTS = "Tensor[] data, Tensor[] scales, Tensor?[] global_scales, str formats, int[] blocks"
 _CHOICE = 'str backend="auto", bool? weight_only=None'
 _PACKED = "(Tensor[] packed, Tensor descriptor)"
+_STORED = "Tensor data, Tensor scale, Tensor? global_scale, str format, int block"
+_QUANTIZED = "Tensor? given_scale=None, str? rounding=None, bool swizzle=False) -> Tensor[]"
+_SOURCE = "Tensor values, Tensor? scale, Tensor? global_scale, int height, int width"
 
 # The binary takes these over for CUDA tensors, and hands other back ends' operands on to their Python twins.
 _RUN_SCHEMAS = {
@@ -37,6 +41,22 @@ _SCHEMAS = {
         f"float? alpha=None, {_CHOICE}, bool fp4_activations=False, bool batch_invariant=False) -> {_PACKED}"
     ),
     "pack_weight": f"({_WEIGHTS}, {_CHOICE}) -> {_PACKED}",
+    "quantize": f"(Tensor tensor, str format, {_QUANTIZED}",
+    "convert": f"({_STORED}, str new_format, {_QUANTIZED}",
+    "dequantize": f"({_STORED}, ScalarType dtype) -> Tensor",
+    "swizzle_scales": "(Tensor scale) -> Tensor",
+    "unswizzle_scales": "(Tensor swizzled, SymInt rows, SymInt cols) -> Tensor",
+    "swizzle_expert_scales": "(Tensor scale, Tensor counts) -> (Tensor swizzled, Tensor starts)",
+    "transpose_scales": "(Tensor scale, SymInt rows, int height, bool pack_exponents) -> Tensor",
+    "_quantize": (
+        f"({_SOURCE}, int format, int rounding, bool is_given, Tensor(a!) codes, Tensor(b!) scales, "
+        "Tensor(c!)? global_scales) -> ()"
+    ),
+    "_dequantize": f"({_SOURCE}, Tensor(a!) out) -> ()",
+    "_swizzle": "(Tensor plain, Tensor(a!) swizzled) -> ()",
+    "_unswizzle": "(Tensor swizzled, Tensor(a!) plain) -> ()",
+    "_swizzle_experts": "(Tensor plain, Tensor counts, Tensor(a!) swizzled, Tensor(b!) starts) -> ()",
+    "_transpose_scales": "(Tensor scale, int rows, int height, Tensor(a!) out) -> ()",
     "_sm80_pack": (
         "(Tensor source, Tensor? scale, int scale_height, int scale_width, int decoder, int first_row, int gate_rows, "
         "int panel_slabs, Tensor(a!) data, Tensor(b!) row_scale) -> ()"
@@ -54,6 +74,13 @@ for _name, _schema in _SCHEMAS.items():
 fused_moe = torch.ops.fp8moe.fused_moe.default
 masked_moe = torch.ops.fp8moe.masked_moe.default
 grouped_gemm = torch.ops.fp8moe.grouped_gemm.default
+quantize = torch.ops.fp8moe.quantize.default
+convert = torch.ops.fp8moe.convert.default
+dequantize = torch.ops.fp8moe.dequantize.default
+swizzle_scales = torch.ops.fp8moe.swizzle_scales.default
+unswizzle_scales = torch.ops.fp8moe.unswizzle_scales.default
+swizzle_expert_scales = torch.ops.fp8moe.swizzle_expert_scales.default
+transpose_scales = torch.ops.fp8moe.transpose_scales.default
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ class Problem:
 def experts_problem(
     w13: Weights, w2: QTensor, w13_bias: Tensor | None, w2_bias: Tensor | None, options: Options
 ) -> Problem:
-    _check_qtensor("w2", w2)
+    w2 = _plain_qtensor("w2", w2)
     _check_stack("w2", w2, "[E, H, I]")
     _refuse_scale_per_half("w2", w2)
     experts, hidden, intermediate = w2.shape
@@ -143,17 +143,17 @@ def weight_problem(weight: Weights, options: Options) -> Problem:
 
 def _name_pieces(name: str, weights: Weights) -> dict[str, QTensor]:
     if not isinstance(weights, (tuple, list)):
-        return {name: _check_qtensor(name, weights)}
+        return {name: _plain_qtensor(name, weights)}
     if not weights:
         raise ValueError(f"{name}: expected at least one QTensor, got an empty sequence")
-    return {f"{name}[{i}]": _check_qtensor(f"{name}[{i}]", piece) for i, piece in enumerate(weights)}
+    return {f"{name}[{i}]": _plain_qtensor(f"{name}[{i}]", piece) for i, piece in enumerate(weights)}
 
 
-def _check_qtensor(name: str, weight: object) -> QTensor:
+def _plain_qtensor(name: str, weight: object) -> QTensor:
     if not isinstance(weight, QTensor):
         got = f"a {weight.dtype} tensor" if isinstance(weight, Tensor) else type(weight).__name__
         raise TypeError(f"{name}: expected a QTensor (see fp8moe.quantize), got {got}")
-    return weight
+    return weight.unswizzled()
 
 
 def _check_stack(name: str, weight: QTensor, layout: str) -> None:
@@ -175,10 +175,7 @@ def _refuse_scale_per_half(name: str, weight: QTensor) -> None:
 
 
 def _with_expert_axis(weight: QTensor) -> QTensor:
-    if len(weight.shape) != 2:
-        return weight
-    global_scale = None if weight.global_scale is None else weight.global_scale[None]
-    return QTensor(weight.data[None], weight.scale[None], weight.format, global_scale, block=weight.block)
+    return weight.stack_of_one(()) if len(weight.shape) == 2 else weight
 
 
 def _split_halves(weights: Sequence[QTensor]) -> tuple[QTensor, ...]:

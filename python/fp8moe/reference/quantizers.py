@@ -1,0 +1,109 @@
+"""Quantizing and dequantizing, one matrix at a time. The kernels in csrc/quant/ give the same bytes.
+
+Nothing here divides: a kernel cannot afford to for each value, and on a GPU torch turns a division by a Python number
+into a multiplication. Products and reciprocals are rounded correctly on every device.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fp8moe.formats import FORMATS, QTensor, matrix_indices
+from fp8moe.minifloats import (
+    E2M1_MAX,
+    E4M3,
+    E4M3_MAX,
+    E8M0_BIAS,
+    E8M0_NAN,
+    decode_e2m1,
+    decode_e8m0,
+    decode_scale,
+    encode_e2m1,
+    encode_e4m3,
+    unify_nans_,
+)
+from fp8moe.reference import scale_layouts
+
+# Keeps an all-zero block from dividing by zero, and survives hardware that flushes subnormals.
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+
+
+def quantize(source: Tensor | QTensor, rounding: str | None, is_given: bool, result: QTensor) -> None:
+    """With `is_given`, fp8_tensor's scales or nvfp4's global scales are in `result` already."""
+    spec, grid = FORMATS[result.format], result.grid
+    encode, largest = (encode_e4m3, E4M3_MAX) if spec.data_dtype == E4M3 else (encode_e2m1, E2M1_MAX)
+    for index in matrix_indices(source.shape):
+        blocks = grid.split(_matrix_values(source, index) if isinstance(source, QTensor) else source[index].float())
+        maxima = blocks.abs().amax((1, 3), keepdim=True)
+        if result.global_scale is not None:
+            if not is_given:
+                overall = maxima.amax() if maxima.numel() else maxima.new_zeros(())
+                result.global_scale[index] = _proportional_scales(overall, E2M1_MAX * E4M3_MAX)
+            scales, inverses = _nvfp4_scales(maxima, result.global_scale[index])
+        elif spec.scale_dtypes[0] == torch.uint8:
+            scales, inverses = _mx_scales(maxima, largest, rounding)
+        else:
+            scales = result.scale[index].clone() if is_given else _float_scales(maxima, rounding)
+            inverses = _inverse(scales)
+        result.data[index] = encode(grid.join(blocks * inverses))
+        scales = scales.reshape(grid.stored_shape)
+        if result.is_swizzled:
+            scale_layouts.swizzle(scales.view(torch.uint8), result.scale[index])
+        else:
+            result.scale[index] = scales
+
+
+def dequantize(source: QTensor, out: Tensor) -> None:
+    for index in matrix_indices(source.shape):
+        unify_nans_(out[index].copy_(_matrix_values(source, index)))
+
+
+def _matrix_values(source: QTensor, index: tuple[int, ...]) -> Tensor:
+    data, scale, grid = source.data[index], source.scale[index], source.grid
+    if source.is_swizzled:
+        swizzled, scale = scale, scale.new_empty(grid.shape, dtype=FORMATS[source.format].scale_dtypes[0])
+        scale_layouts.unswizzle(swizzled.view(torch.uint8), scale.view(torch.uint8))
+    values = data.float() if data.dtype == E4M3 else decode_e2m1(data)
+    if source.has_scale_per_half:
+        return values * decode_scale(scale).repeat_interleave(len(values) // 2)[:, None]
+    values = grid.join(grid.split(values).mul_(grid.spread(decode_scale(scale))))
+    return values if source.global_scale is None else values * source.global_scale[index]
+
+
+def _inverse(scales: Tensor) -> Tensor:
+    return scales.clamp(min=SMALLEST_SCALE).reciprocal()
+
+
+def _proportional_scales(maxima: Tensor, largest: float) -> Tensor:
+    scales = (maxima * (1 / largest)).clamp(min=SMALLEST_SCALE)
+    return unify_nans_(scales.masked_fill(maxima.isinf(), torch.nan))
+
+
+def _float_scales(maxima: Tensor, rounding: str | None) -> Tensor:
+    if rounding is None:
+        return _proportional_scales(maxima, E4M3_MAX)
+    return unify_nans_(decode_e8m0(_e8m0_scales(maxima, E4M3_MAX, rounding)).clamp(min=SMALLEST_SCALE))
+
+
+def _e8m0_scales(maxima: Tensor, largest: float, rounding: str | None) -> Tensor:
+    """Compares mantissas instead of taking a logarithm, so that boundary cases are exact."""
+    mantissa, exponent = torch.frexp(maxima)
+    largest_mantissa, largest_exponent = math.frexp(largest)
+    byte = exponent + (E8M0_BIAS - largest_exponent)
+    if rounding != "floor":
+        byte = byte + (mantissa > largest_mantissa)
+    return byte.clamp(min=0).masked_fill(maxima == 0, 0).masked_fill(~maxima.isfinite(), E8M0_NAN).to(torch.uint8)
+
+
+def _mx_scales(maxima: Tensor, largest: float, rounding: str | None) -> tuple[Tensor, Tensor]:
+    """Byte 0 is a subnormal scale. As in torchao, its block is flushed when rounding up, and else scaled as for 1."""
+    scales = _e8m0_scales(maxima, largest, rounding)
+    inverses = _inverse(decode_e8m0(scales))
+    return scales, inverses if rounding == "floor" else inverses.masked_fill(scales == 0, 0.0)
+
+
+def _nvfp4_scales(maxima: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
+    scales = encode_e4m3(maxima * (_inverse(global_scale) * (1 / E2M1_MAX)))
+    decoded = scales.float()
+    return scales, _inverse(decoded * global_scale).masked_fill(decoded == 0, 0.0)
