@@ -2,6 +2,8 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+torchao=torchao==0.18.0 # the tests compare MXFP8 and the swizzle with it, byte for byte
+
 # set_up [NEED...]: find or set up a Python that also has each NEED, leave its path in $python, and build in place.
 set_up() {
   if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then

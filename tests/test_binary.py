@@ -17,6 +17,7 @@ CUDA_BIN = Path(os.environ.get("CUDA_HOME", "/"), "bin")
 HOPPER = "sm_90a"
 # Patterns for mangled names.
 SM80, SM80_LAYER, SM90_LAYER = "_ZN6fp8moe4sm80", "_ZN6fp8moe4sm80.*layer_kernel", "_ZN6fp8moe4sm90.*layer_kernel"
+QUANTIZER = "_ZN6fp8moe5quant.*(group|square|row|matrix)_kernel"
 MAY_SPILL = f"{SM80_LAYER}.*(Medium|Fp8Blocks.*Wide)"  # these need every register that they can have
 
 Kernels = dict[tuple[str, str], set[str]]  # the opcodes, with their modifiers, of each (arch, kernel)
@@ -137,6 +138,17 @@ def test_every_sm90_layer_kernel_uses(opcode, hopper_kernels):
 
 def test_no_sm90_layer_kernel_uses_mma_sync(hopper_kernels):
     assert not using("HMMA", only(SM90_LAYER, hopper_kernels))
+
+
+def test_every_arch_has_every_quantizer(stacks):
+    counts = {len(named(QUANTIZER, files)) for files in stacks.values()}
+    assert len(counts) == 1 and counts != {0}
+
+
+def test_quantizers_load_vectors_and_convert_in_hardware(hopper_kernels):
+    fast = only(f"{QUANTIZER}.*VectorReader", hopper_kernels)
+    assert using(r"LDG\.E\.128", fast) == set(fast)
+    assert using(r"F2FP\..*E4M3", fast) == set(only("(?!.*MxScaling.*Fp4)", fast))
 
 
 def test_stack_frames_are_absent_or_tiny(stacks):

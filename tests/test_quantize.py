@@ -2,14 +2,16 @@
 
 import dataclasses
 import math
+import weakref
 
 import pytest
 import torch
 
 import oracle
 from cases import FORMATS, random_weight
-from fp8moe import QTensor, quantize
+from fp8moe import QTensor, quantize, quantize_experts
 from oracle import Bound, assert_close, assert_same_bits
+from twins import assert_same_results
 
 
 @pytest.mark.parametrize("kind", [*FORMATS, "halves", "e8m0", "block64", "block32"])
@@ -53,11 +55,36 @@ def test_extreme_maxima_stay_finite(any_device, format, size):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_non_finite_values_are_not_hidden(format, poison):
-    values = torch.randn(2, 4, 64)
-    values[1, 2, 3] = poison
-    result = quantize(values, format).dequantize()
-    assert result[0].isfinite().all() and not result[1, 2, 3].isfinite()
+def test_nan_and_inf_make_nan_of_what_shares_their_scale_and_no_more(any_device, format, poison):
+    values, expected = torch.randn(2, 130, 200), torch.zeros(2, 130, 200, dtype=torch.bool)
+    values[1, 0, 3] = poison
+    reach = {
+        "fp8_channel": (1, 200),
+        "fp8_group": (1, 128),
+        "fp8_block": (128, 128),
+        "mxfp8": (1, 32),
+        "mxfp4": (1, 32),
+    }
+    rows, columns = reach.get(format, (130, 200))
+    expected[1, :rows, :columns] = True
+    q = quantize(values.to(any_device), format).to("cpu")
+    assert q.dequantize().isnan().equal(expected) and q.dequantize()[~expected].isfinite().all()
+    codes = q.data.view(torch.uint8)[1, :rows, : columns // 2 if "fp4" in format else columns]
+    assert (codes == (0 if "fp4" in format else 0x7F)).all()
+
+
+def test_under_a_given_global_scale_inf_saturates_and_nan_takes_its_block():
+    values = torch.ones(1, 48)
+    values[0, 0], values[0, 16] = torch.inf, torch.nan
+    result = quantize(values, "nvfp4", scale=1 / 6).dequantize()[0]
+    assert result[0] == 448 and result[16:32].isnan().all() and (result[32:] == 1).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_zero_block_has_the_smallest_scale_and_keeps_its_signs(format):
+    q = quantize(torch.tensor([[0.0, -0.0]]), format)
+    assert q.data.view(torch.uint8).tolist() == [[0x80] if "fp4" in format else [0, 0x80]]
+    assert q.scale.float().item() == (2.0**-126 if format.startswith("fp8") else 0)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -116,3 +143,58 @@ def test_the_input_is_not_changed():
     before = values.detach().clone()
     assert not any(quantize(values, format).scale.requires_grad for format in FORMATS)
     assert_same_bits(values.detach(), before)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"), [("mxfp8", {"rounding": "floor"}), ("nvfp4", {"swizzle": True}), ("fp8_tensor", {})]
+)
+def test_experts_one_at_a_time_equal_all_at_once(any_device, format, options):
+    values = torch.randn(3, 130, 72).bfloat16()
+    stacked = quantize_experts(values, format, device=any_device, **options)
+    assert stacked.device.type == any_device
+    assert_same_results(stacked, quantize(values, format, **options))
+
+
+def test_experts_may_be_quantized_already():
+    sources = [quantize(torch.randn(8, 64), format) for format in ("nvfp4", "fp8_block")]
+    expected = quantize(torch.stack([source.dequantize() for source in sources]), "mxfp8")
+    assert_same_results(quantize_experts(sources, "mxfp8", device="cpu"), expected)
+
+
+def test_an_expert_is_let_go_before_the_next_is_read():
+    references = []
+
+    def read():
+        assert all(reference() is None for reference in references)
+        matrix = torch.randn(8, 64)
+        references.append(weakref.ref(matrix))
+        return matrix
+
+    assert quantize_experts((read() for _ in range(3)), "mxfp8", device="cpu", experts=3).shape == (3, 8, 64)
+
+
+@pytest.mark.gpu
+def test_loading_experts_needs_scratch_for_one():
+    values = torch.randn(16, 256, 512).bfloat16()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    stacked = quantize_experts(values, "mxfp8", device="cuda")
+    scratch = torch.cuda.max_memory_allocated() - before - stacked.data.nbytes - stacked.scale.nbytes
+    assert scratch < 2 * values[0].nbytes
+
+
+@pytest.mark.parametrize(
+    ("matrices", "experts", "error", "message"),
+    [
+        (iter([]), None, TypeError, "experts: .*no length, got None"),
+        ([], None, ValueError, "experts: expected at least 1, got 0"),
+        (torch.ones(2, 4, 32), 3, ValueError, "matrices: expected 3, got 2"),
+        (torch.ones(2, 4, 32), 1, ValueError, "matrices: expected 1, got more"),
+        (torch.ones(4, 32), None, ValueError, r"matrices\[0\]: .*\[N, K\], got \[32\]"),
+        ([torch.ones(4, 32), torch.ones(1, 32)], None, ValueError, r"matrices\[1\]: .*\[4, 32\], got \[1, 32\]"),
+        ([torch.ones(4, 32), None], None, TypeError, r"matrices\[1\]: .*got NoneType"),
+    ],
+)
+def test_experts_that_do_not_stack_are_refused(matrices, experts, error, message):
+    with pytest.raises(error, match=f"^{message}"):
+        quantize_experts(matrices, "mxfp8", device="cpu", experts=experts)
