@@ -48,7 +48,7 @@ ARCH_FAMILIES = {
 }
 
 BINDING_SOURCES = "csrc/bindings/*.cpp"
-SM90_BINDING = Path("csrc/bindings/sm90.cpp")
+SM90_BINDINGS = "csrc/bindings/sm90*.cpp"
 BUILD_DIR = Path("build/kernels")
 
 COMMON_FLAGS = ("-std=c++20", "-O3", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden,-fvisibility-inlines-hidden,-Wall")
@@ -173,7 +173,7 @@ def compile_flags(archs: dict[str, bool]) -> dict[Path, list[str]]:
     if "9.0" in archs:
         binding_flags.append("-DFP8MOE_WITH_SM90")
     else:
-        bindings.remove(SM90_BINDING)
+        bindings -= set(Path().glob(SM90_BINDINGS))
     return flags | dict.fromkeys(bindings, binding_flags)
 
 

@@ -99,6 +99,15 @@ struct QuantizeRowsParams {
   bool shares_scale;  // among all of a row's groups
 };
 
+// Tokens that the caller quantized become bf16 rows.
+struct DequantizeRowsParams {
+  Fp8Rows input;
+  HalfRows output;
+  int rows;           // 0 when there are none
+  const int* counts;  // as above
+  int capacity;
+};
+
 // The expert of each (token, slot) pair.
 struct Routing {
   Array ids;

@@ -32,5 +32,6 @@ struct NativeBackend {
 
 extern const NativeBackend kSm80Backend;
 extern const NativeBackend kSm90Backend;
+extern const NativeBackend kSm90WeightOnlyBackend;
 
 }  // namespace fp8moe::bindings

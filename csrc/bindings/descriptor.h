@@ -20,6 +20,7 @@ struct Descriptor {
   bool batch_invariant;
   bool fine_scales;
   bool row_scales_only;
+  bool weight_only;
   std::span<const int64_t> extra;  // the back end's own
 
   static Descriptor parse(const std::vector<int64_t>& fields) {
@@ -34,6 +35,7 @@ struct Descriptor {
             .batch_invariant = bool(fields[8] & 1),
             .fine_scales = bool(fields[8] & 2),
             .row_scales_only = bool(fields[8] & 8),
+            .weight_only = bool(fields[8] & 16),
             .extra = std::span(fields).subspan(9)};
   }
 };

@@ -1,7 +1,7 @@
 // The sm80 back end's calls and packing.
 #include <torch/csrc/stable/library.h>
 
-#include "bindings/layer_ops.h"
+#include "bindings/weight_only.h"
 #include "sm80/workspace.h"
 
 namespace fp8moe::bindings {
@@ -9,45 +9,19 @@ namespace {
 
 using namespace fp8moe::sm80;
 
-// Descriptor::extra is the shared memory that a CTA may have, and then each matrix's decoder and scale period.
-constexpr int kMatrixFields = 2;
-
-DecoderId decoder_of(int64_t id) {
-  require(id >= 0 && id <= int(DecoderId::kMxfp4), "expected a decoder from 0 to ", int(DecoderId::kMxfp4), ", got ",
-          id);
-  return DecoderId(id);
-}
-
-bool has_row_exponents(DecoderId id) {
-  return with_decoder(id, []<class Decoder>(Decoder) { return Decoder::kScaling == Scaling::kExponent; });
-}
-
-CallShape needs_of(const Operands& operands, const Batch& batch) {
-  CallShape needs = call_shape(operands.descriptor, batch.tokens, batch.top_k);
-  needs.routes = batch.kind == Batch::Kind::kRouted;
-  needs.converts_input = operands.x_scale.has_value();
-  return needs;
-}
-
-// The GEMMs read x where it lies. Only the combine is sure to write `out` after they have finished.
-Tensor stable_input(const Operands& operands, const CallShape& shape) {
-  const bool is_at_risk = !shape.routes && !shape.converts_input && may_overlap(operands.x, operands.out);
-  return is_at_risk ? torch::stable::clone(operands.x) : operands.x;
-}
-
+// Descriptor::extra is the shared memory that a CTA may have, and then each matrix's fields.
 struct Call : CallBase<Workspace> {
-  static constexpr int kMatrixTensors = 3;
+  static constexpr int kMatrixTensors = kWeightOnlyTensors;
 
-  VectorRows x;
-  std::optional<QuantizedRows> quantized;
+  HalfTokens tokens;
   Gpu gpu;
   TileId tile;
   SideJobs jobs{};
   LayerParams params{};
 
   Call(const Operands& operands, const Batch& batch)
-      : CallBase(operands, needs_of(operands, batch)),
-        x(stable_input(operands, shape), kVectorBytes),
+      : CallBase(operands, weight_only_needs(operands, batch)),
+        tokens(operands, shape, workspace.input),
         gpu(describe_gpu(device)) {
     const Descriptor& layer = operands.descriptor;
     const int first_gemm = layer.hidden_width > 0 ? 0 : 1;
@@ -55,18 +29,14 @@ struct Call : CallBase<Workspace> {
             "descriptor: expected one made by a pack op");
     gpu.shared_bytes = std::min<int64_t>(gpu.shared_bytes, layer.extra[0]);
 
-    if (operands.x_scale) {
-      quantized.emplace(x, *operands.x_scale, shape.tokens);
-      jobs = {.quantized = quantized->rows, .dequantized = workspace.input, .rows = int(shape.tokens)};
-    }
-    const HalfRows tokens = quantized ? workspace.input : x.half_rows();
+    jobs.dequantize = tokens.dequantize;
     const HalfRows results = shape.routes ? workspace.unsummed : out.half_rows();
-    if (first_gemm == 0) {
-      const int parts = layer.activation.kind == ActivationKind::kRelu2 ? 1 : 2;
-      set_gemm(0, operands, 0, parts * layer.hidden_width, layer.input_width, tokens, workspace.hidden);
-      set_gemm(1, operands, 1, layer.output_width, layer.hidden_width, workspace.hidden, results);
-    } else {
-      set_gemm(1, operands, 0, layer.output_width, layer.input_width, tokens, results);
+    for (int gemm = first_gemm; gemm < kGemms; ++gemm) {
+      const PackedMatrix matrix = packed_matrix(operands, gemm, layer.extra.subspan(1));
+      params.schedule.gemms[gemm] = matrix.shape;
+      params.gemms[gemm] = {.weights = matrix.weights,
+                            .input = gemm == first_gemm ? tokens.rows : workspace.hidden,
+                            .output = gemm == 0 ? workspace.hidden : results};
     }
 
     const DecoderId first = params.gemms[first_gemm].weights.decoder;
@@ -86,29 +56,6 @@ struct Call : CallBase<Workspace> {
     }
   }
 
-  void set_gemm(int gemm, const Operands& operands, int matrix, int rows, int columns, const HalfRows& input,
-                const HalfRows& output) {
-    const GemmShape size{ceil_div(rows, kSlabRows), ceil_div(columns, kChunk)};
-    const auto table = [&](int index, ScalarType type, int64_t per_slab, bool is_optional) {
-      return packed_table(operands, matrix * kMatrixTensors + index, type, size.slabs * per_slab, is_optional);
-    };
-    const auto fields = operands.descriptor.extra.subspan(1 + matrix * kMatrixFields);
-    const DecoderId decoder = decoder_of(fields[0]);
-    const Tensor& row_scale = operands.packed[matrix * kMatrixTensors + 1];
-    const int groups = row_scale.dim() == 4 && row_scale.size(2) == 1 ? 1 : kRowGroups;
-    const ScalarType scale_type = has_row_exponents(decoder) ? ScalarType::Byte : ScalarType::Float;
-    const void* blocks = table(0, ScalarType::Byte, int64_t{size.chunks} * block_bytes(decoder), false);
-    params.schedule.gemms[gemm] = size;
-    params.gemms[gemm] = {.weights = {.blocks = static_cast<const uint8_t*>(blocks),
-                                      .row_scale = table(1, scale_type, groups * kGroupRows, false),
-                                      .bias = static_cast<const float*>(table(2, ScalarType::Float, kSlabRows, true)),
-                                      .row_scale_groups = groups,
-                                      .scale_period = int(fields[1]),
-                                      .decoder = decoder},
-                          .input = input,
-                          .output = output};
-  }
-
   void run(const SortParams& sort, const CombineParams& combine) {
     jobs.routing = sort.routing;
     launch_plan(sort, jobs, stream);
@@ -119,7 +66,7 @@ struct Call : CallBase<Workspace> {
   void run(const CountParams& count) {
     jobs.routing.experts = count.experts;
     jobs.counts = count.counts;
-    jobs.capacity = count.capacity;
+    jobs.dequantize = tokens.dequantize_counted(count);
     launch_plan(count, jobs, stream);
     launch_layer(params, tile, gpu, stream);
   }

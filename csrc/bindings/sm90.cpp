@@ -1,8 +1,7 @@
-// The sm90 back end's calls and packing.
+// The calls and packing of sm90's FP8 kernels.
 #include <torch/csrc/stable/library.h>
 
-#include "bindings/layer_ops.h"
-#include "sm90/workspace.h"
+#include "bindings/sm90_call.h"
 
 namespace fp8moe::bindings {
 namespace {
@@ -29,35 +28,20 @@ CallShape needs_of(const Operands& operands, const Batch& batch) {
   CallShape needs = call_shape(operands.descriptor, batch.tokens, batch.top_k);
   needs.routes = batch.kind == Batch::Kind::kRouted;
   needs.converts_input = !operands.x_scale;
-  needs.splits_k &= batch.expert_rows <= kNarrowRows;
   return needs;
 }
 
-// A descriptor may end with a strategy to force.
-Strategy strategy_of(const Problem& problem, std::span<const int64_t> forced) {
-  if (forced.empty()) return choose_strategy(problem);
-  require(forced.size() == kForcedFields, "descriptor: it is not one of the sm90 back end");
-  return force_strategy(problem, forced.first<kForcedFields>());
-}
-
-struct Call : CallBase<Workspace> {
+struct Call : HopperCall<Workspace, LayerParams> {
   static constexpr int kMatrixTensors = 5;
 
   VectorRows x;
   std::optional<QuantizedRows> quantized;
-  int multiprocessors;
-  Strategy strategy;
   QuantizeRowsParams quantize{};
-  LayerParams params{};
 
   Call(const Operands& operands, const Batch& batch)
-      : CallBase(operands, needs_of(operands, batch)),
-        x(operands.x, operands.x_scale ? kGroup : kVectorBytes),
-        multiprocessors(count_multiprocessors(device)) {
+      : HopperCall(operands, batch, needs_of(operands, batch), operands.descriptor.extra),
+        x(operands.x, operands.x_scale ? kGroup : kVectorBytes) {
     const Descriptor& layer = operands.descriptor;
-    strategy = strategy_of({shape, batch.expert_rows, batch.id_limit, layer.batch_invariant, layer.fine_scales,
-                            layer.row_scales_only, multiprocessors},
-                           layer.extra);
     if (operands.x_scale) {
       quantized.emplace(x, *operands.x_scale, shape.tokens);
     } else {
@@ -66,19 +50,7 @@ struct Call : CallBase<Workspace> {
                   .rows = int(shape.tokens),
                   .shares_scale = strategy.long_runs};
     }
-    params.activation = layer.activation;
     params.input = quantized ? quantized->rows : workspace.input;
-    params.hidden = workspace.hidden;
-    params.output = shape.routes ? workspace.unsummed : StripRows{out.half_rows()};
-    params.strips_done = strategy.leaving_ctas > 0 ? workspace.strips_done : nullptr;
-    params.plan = workspace.plan;
-    params.plan.tile_rows = strategy.tile_rows;
-    params.schedule = {.tile_rows = strategy.tile_rows,
-                       .cluster = strategy.cluster,
-                       .ctas = multiprocessors / strategy.cluster * strategy.cluster,
-                       .splits_k = shape.splits_k,
-                       .leaving_ctas = strategy.leaving_ctas};
-    params.partials = workspace.partials;
     params.fine_scales = layer.fine_scales;
     params.long_runs = strategy.long_runs;
 
@@ -96,31 +68,17 @@ struct Call : CallBase<Workspace> {
     } else {
       add_gemm(1, layer.output_width, layer.input_width, false);
     }
-    if (strategy.prefetches) {
-      const Weights& first = params.gemms[layer.hidden_width > 0 ? 0 : 1].weights;
-      const int64_t bytes = first.layout.expert_bytes();
-      params.prefetch = {
-          .weights = first.data, .expert_bytes = bytes, .spacing = bytes / multiprocessors / kBlockK * kBlockK};
-    }
+    const Weights& first = params.gemms[layer.hidden_width > 0 ? 0 : 1].weights;
+    prefetch_from(first.data, first.layout.expert_bytes());
   }
 
-  void run(const SortParams& sort, CombineParams combine) {
-    if (strategy.is_direct) return run_direct(sort, combine);
-    params.prefetch.routing = sort.routing;
-    combine.strips_done = params.strips_done;
-    combine.tile_count = params.plan.tile_count;
-    combine.discards_rows = strategy.discards_rows;
-    launch_plan(sort, quantize, stream);
-    launch_layer(params, device, stream);
-    launch_combine<Overlap::kEarly>(combine, stream);
+  void run(const SortParams& sort, const CombineParams& combine) {
+    strategy.is_direct ? run_direct(sort, combine) : run_planned(sort, quantize, combine);
   }
 
   void run(const CountParams& count) {
     if (count.capacity) quantize.counts = count.counts, quantize.capacity = count.capacity;
-    params.prefetch.routing.experts = count.experts;
-    params.prefetch.counts = count.counts;
-    launch_plan(count, quantize, stream);
-    launch_layer(params, device, stream);
+    run_planned(count, quantize);
   }
 
   void run_direct(const SortParams& sort, const CombineParams& combine) {

@@ -58,6 +58,17 @@ FP8MOE_DEVICE void copy_vector(void* target, const void* source) {
                : "memory");
 }
 
+// From `first_row + row * stride`, in one instruction that cannot be hoisted out of a loop. With `zeros`, nothing is
+// read.
+FP8MOE_DEVICE void gather_vector(uint32_t target, const void* first_row, uint32_t row, uint32_t stride, bool zeros) {
+  asm volatile(
+      "{ .reg .pred z; .reg .b64 source; setp.ne.u32 z, %4, 0; mad.wide.u32 source, %2, %3, %1;"
+      "  cp.async.cg.shared.global.L2::256B [%0], [source], 16, z; }"
+      :
+      : "r"(target), "l"(first_row), "r"(row), "r"(stride), "r"(uint32_t{zeros})
+      : "memory");
+}
+
 FP8MOE_DEVICE void copy_float(float* target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }

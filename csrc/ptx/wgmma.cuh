@@ -28,13 +28,23 @@ FP8MOE_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: 
 
 FP8MOE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-FP8MOE_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+// Until at most kPending committed groups are in flight.
+template <int kPending = 0>
+FP8MOE_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
 
 // Keeps the compiler from moving uses of these registers across the neighbouring wgmma instructions.
 template <int kCount>
 FP8MOE_DEVICE void pin(float (&values)[kCount]) {
 #pragma unroll
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kCount>
+FP8MOE_DEVICE void pin(uint32_t (&values)[kCount]) {
+#pragma unroll
+  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
 #define FP8MOE_REGISTERS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])

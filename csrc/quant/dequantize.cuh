@@ -21,4 +21,20 @@ FP8MOE_DEVICE void dequantize_lane(const Fp8Rows& input, const HalfRows& output,
   *reinterpret_cast<uint4*>(target) = {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
 }
 
+// A side job of the planning kernel.
+template <int kThreads>
+struct DequantizeRows {
+  DequantizeRowsParams params;
+
+  int64_t blocks() const { return ceil_div(int64_t{params.rows} * (params.output.width / kLaneValues), kThreads); }
+
+  FP8MOE_DEVICE void run(int block) const {
+    const int64_t index = int64_t{block} * kThreads + threadIdx.x;
+    const int vectors = params.output.width / kLaneValues;
+    const int64_t row = index / vectors;
+    if (row >= params.rows || (params.counts && row % params.capacity >= params.counts[row / params.capacity])) return;
+    dequantize_lane(params.input, params.output, row, (index - row * vectors) * kLaneValues);
+  }
+};
+
 }  // namespace fp8moe

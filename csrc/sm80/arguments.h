@@ -38,16 +38,12 @@ struct LayerParams {
 
 // What the planning kernel does besides.
 struct SideJobs {
-  // Tokens that the caller quantized become bf16 rows.
-  Fp8Rows quantized;
-  HalfRows dequantized;
-  int rows;  // 0 when there are none
+  DequantizeRowsParams dequantize;
   // Weights that will be needed are brought into L2.
   const uint8_t* weights;  // null when the call is too large to gain
   int64_t expert_bytes;
   Routing routing;
   const int* counts;  // if set, stands in for the ids
-  int capacity;       // if set, only the first counts[e] of each `capacity` rows are read
 };
 
 struct Strided {

@@ -32,7 +32,7 @@ class Epilogue {
     const int tokens = share.tokens - first_token, rounds = work.rounds;
 
     float scales[kSlabs][kGroupRows];
-    decode_scales(gemm.input.type, scales, sums);
+    decode_scales<Decoder, Tile>(scales_, gemm.input.type, scales, sums);
     if (gemm.input_weight) weigh_tokens(gemm.input_weight + first_row, tokens, sums);
     const bool is_gated = work.gemm == 0 && params.activation.kind != ActivationKind::kRelu2;
     const int column = (share.slab * kSlabRows + threadIdx.x % 32 / 4 * kGroupRows) >> is_gated;
@@ -90,9 +90,8 @@ class Epilogue {
  private:
   static constexpr int kSlabs = Tile::kWarpSlabs;
   static constexpr int kValues = 2 * kSlabs * kFragments;
-  static constexpr bool kHasExponents = Decoder::kScaling == Scaling::kExponent;
   static constexpr bool kHoldsScales = !std::is_same_v<Tile, Medium>;  // which has no registers to spare
-  using RowScales = std::conditional_t<kHasExponents, uchar4, float4>;
+  using RowScales = sm80::RowScales<Decoder>;
 
   // Where this thread's entries of the tables are. A slab past the matrix's last reads that one's, and is not stored.
   static FP8MOE_DEVICE void for_each_slab(const LayerParams& params, const Work& work, const WarpShare<Tile>& share,
@@ -116,33 +115,6 @@ class Epilogue {
 #pragma unroll
       for (int j = 0; j < kSlabs * kGroupRows; ++j) sums[i / 2][j / kGroupRows][j / 2 % 2][j % 2 * 2 + i % 2] *= weight;
     }
-  }
-
-  // The decoder's gain goes into the scales. Where that would overflow, it goes into the sums.
-  FP8MOE_DEVICE void decode_scales(Scalar input_type, float (&scales)[kSlabs][kGroupRows], Sums<Tile>& sums) const {
-    const int gain_exponent =
-        input_type == Scalar::kBf16 ? Decoder::gain_exponent(Scalar::kBf16) : Decoder::gain_exponent(Scalar::kFp16);
-    const float gain = __int_as_float((127 + gain_exponent) << 23);
-    float largest = 0.0f;
-#pragma unroll
-    for (int i = 0; i < kSlabs * kGroupRows; ++i) {
-      const RowScales& stored = scales_[i / kGroupRows];
-      const int member = i % kGroupRows;
-      const auto own = member == 0 ? stored.x : member == 1 ? stored.y : member == 2 ? stored.z : stored.w;
-      float& scale = scales[i / kGroupRows][member] = own;
-      if constexpr (kHasExponents) scale = __int_as_float(max(own << 23, 1 << 22));  // e8m0's 0 is a subnormal float
-      largest = fmaxf(largest, scale);
-    }
-    const auto for_each_row = [&](auto apply) {
-#pragma unroll
-      for (int i = 0; i < kSlabs * kGroupRows; ++i) apply(i / kGroupRows, i % kGroupRows);
-    };
-    if (!isinf(largest * gain)) return for_each_row([&](int slab, int member) { scales[slab][member] *= gain; });
-    for_each_row([&](int slab, int member) {
-      const bool overflows = isinf(scales[slab][member] * gain);
-      scales[slab][member] *= overflows ? 1.0f : gain;
-      scale_row<Tile::kWarpBlocks>(sums, slab, member, overflows ? gain : 1.0f);
-    });
   }
 
   RowScales scales_[kSlabs];

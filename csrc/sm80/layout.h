@@ -41,7 +41,7 @@ struct BlockOrder {
   int chunks;
   int panel_slabs;
 
-  FP8MOE_HOST_DEVICE int slabs_from(int first_slab) const { return std::clamp(slabs - first_slab, 0, panel_slabs); }
+  FP8MOE_HOST_DEVICE int slabs_from(int first_slab) const { return std::clamp(slabs - first_slab, 0, +panel_slabs); }
 
   FP8MOE_HOST_DEVICE int64_t index(int expert, int slab, int chunk) const {
     const int in_panel = slab % panel_slabs, first_slab = slab - in_panel;

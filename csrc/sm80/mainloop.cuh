@@ -5,46 +5,6 @@
 
 namespace fp8moe::sm80 {
 
-// Float scales along K would be rounded in a 16-bit weight, and there are no registers for a second set of sums. So the
-// sums are kept in units of the current scale, and converted when it changes.
-template <class Decoder, class Tile, int kBlocks>
-class SumUnits {
- public:
-  FP8MOE_DEVICE SumUnits() {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) units_[i] = 1.0f;
-  }
-
-  // Where the scale is zero, so are the codes.
-  FP8MOE_DEVICE void change(const PackedSlab<Decoder> (&slabs)[Tile::kWarpSlabs], Sums<Tile>& sums) {
-    float ratios[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float scale = __uint_as_float(slabs[i / kMembers].scales[i % kMembers]);
-      const float unit = scale > 0.0f ? scale : units_[i];
-      ratios[i] = units_[i] * ptx::reciprocal(unit);
-      units_[i] = unit;
-    }
-    multiply(ratios, sums);
-  }
-
-  FP8MOE_DEVICE void remove(Sums<Tile>& sums) const { multiply(units_, sums); }
-
- private:
-  static constexpr int kMembers = Decoder::kScaleMembers;
-  static constexpr int kCount = Tile::kWarpSlabs * kMembers;
-
-  static FP8MOE_DEVICE void multiply(const float (&factors)[kCount], Sums<Tile>& sums) {
-#pragma unroll
-    for (int i = 0; i < Tile::kWarpSlabs * kGroupRows; ++i) {
-      const int slab = i / kGroupRows, member = i % kGroupRows;
-      scale_row<kBlocks>(sums, slab, member, factors[slab * kMembers + member % kMembers]);
-    }
-  }
-
-  float units_[kCount];
-};
-
 // Operands are read a step ahead, so a chunk's one barrier comes before its last step. The copies come a step after it:
 // ptxas would sink them below the last MMA, where the tensor core waits for them.
 //

@@ -16,17 +16,12 @@ struct PlanSideJob {
 
   FP8MOE_HOST_DEVICE int prefetch_blocks() const { return jobs.weights ? kPrefetchBlocks : 0; }
 
-  int64_t blocks() const {
-    return prefetch_blocks() + ceil_div(int64_t{jobs.rows} * (jobs.dequantized.width / kLaneValues), kPlanThreads);
-  }
+  FP8MOE_HOST_DEVICE DequantizeRows<kPlanThreads> dequantize() const { return {jobs.dequantize}; }
+
+  int64_t blocks() const { return prefetch_blocks() + dequantize().blocks(); }
 
   FP8MOE_DEVICE void run(int block) const {
-    if (block < prefetch_blocks()) return prefetch(block);
-    const int64_t index = int64_t{block - prefetch_blocks()} * kPlanThreads + threadIdx.x;
-    const int vectors = jobs.dequantized.width / kLaneValues;
-    const int64_t row = index / vectors;
-    if (row >= jobs.rows || (jobs.capacity && row % jobs.capacity >= jobs.counts[row / jobs.capacity])) return;
-    dequantize_lane(jobs.quantized, jobs.dequantized, row, (index - row * vectors) * kLaneValues);
+    block < prefetch_blocks() ? prefetch(block) : dequantize().run(block - prefetch_blocks());
   }
 
   // Keeps DRAM busy until the layer kernel's own loads begin. Which piece of an expert hardly matters: all will be

@@ -50,9 +50,9 @@ struct Prefetch {
 };
 
 // Indices into Plan::counters.
-constexpr int kTicketCounter = 0;
-constexpr int kFinishedCounter = 32;                                      // of the first GEMM's tiles
-constexpr int kSplitCounters = 64;                                        // one for each split tile of each GEMM
+constexpr int kTicketCounter = 0;     // and the next, for a launch that has only the second GEMM
+constexpr int kFinishedCounter = 32;  // of the first GEMM's tiles
+constexpr int kSplitCounters = 64;    // one for each split tile of each GEMM
 constexpr int kReadyCounters = kSplitCounters + kGemms * kMaxSplitItems;  // one for each token tile
 
 constexpr int kPartialFloats = kSplitRows * kTileColumns;
@@ -83,6 +83,8 @@ struct PackParams {
 
 void launch_plan(const SortParams& sort, const QuantizeRowsParams& quantize, Stream stream);
 void launch_plan(const CountParams& count, const QuantizeRowsParams& quantize, Stream stream);
+void launch_plan(const SortParams& sort, const DequantizeRowsParams& dequantize, Stream stream);
+void launch_plan(const CountParams& count, const DequantizeRowsParams& dequantize, Stream stream);
 int count_multiprocessors(int device);
 void launch_layer(const LayerParams& params, int device, Stream stream);
 void launch_pack(const PackParams& params, Stream stream);

@@ -24,7 +24,9 @@ FP8MOE_DEVICE void compute_item(const Tile& tile, const LayerParams& params, int
   bool has_results = !warp_uniform(slot.work.is_spare);
   if constexpr (Tile::kCanSplit) {
     if (warp_uniform(slot.work.splits) > 1) [[unlikely]] {
-      has_results = join_splits(tile, params, slot.work, sums);
+      has_results = join_splits<kPanels * Tile::kValues / 4>(tile.thread, params, slot.work, [&](int vector) {
+        return &sums[4 * vector / Tile::kValues][4 * vector % Tile::kValues];
+      });
       if (tile.thread == 0) slot.has_results = has_results;
     }
   }

@@ -1,23 +1,14 @@
-// The layer kernel's shared memory, and the two rings through which its warps pass data.
+// The FP8 layer kernel's shared memory.
 #pragma once
 
-#include "ptx/barrier.cuh"
-#include "sm90/arguments.h"
+#include "sm90/rings.cuh"
 
 namespace fp8moe::sm90 {
 
-constexpr int kWarpgroupThreads = 128;
-constexpr int kMathThreads = 2 * kWarpgroupThreads;
-constexpr int kMathWarps = kMathThreads / 32;
-constexpr int kTokenThreads = 64;
-constexpr int kThreads = kMathThreads + kWarpgroupThreads;
-
 constexpr int kStages = 4;
-constexpr int kSlots = 4;
 constexpr int kDrainRows = 8;  // tokens that a warp writes out at a time
 constexpr int kRowVectors = kPanelRows * 2 / kVectorBytes;
 
-using MathBarrier = ptx::NamedBarrier<1, kMathThreads>;
 constexpr int kFirstTurnBarrier = 2;  // one for each math warpgroup
 
 // One block of K.
@@ -31,16 +22,6 @@ struct alignas(16) StageScales {
   float tokens[kWideRows + kVectorFloats];  // from Slot::first_scale on
 };
 
-// One item of work, with what its epilogue needs. The tables arrive with the item's first stage.
-struct Slot {
-  Work work;
-  int has_results;     // a spare item has none, and of a split tile's items only the last to finish
-  int first_scale;     // a bulk copy of the tokens' scales starts at a whole vector
-  int borrowed_stage;  // if it borrows one
-  alignas(16) float row_scale[kTileColumns];
-  float bias[kTileColumns];
-};
-
 // A panel's 16-bit results for a few tokens, on their way from accumulator order to rows.
 struct Staging {
   uint4 vectors[kDrainRows][kRowVectors];
@@ -49,31 +30,11 @@ struct Staging {
   FP8MOE_DEVICE uint4& at(int row, int vector) { return vectors[row][vector ^ row]; }
 };
 
-struct Shared {
+struct Shared : Rings<kStages> {
   Stage stages[kStages];
   Staging staging[kMathWarps];
   float staged_scales[kWideRows];
   StageScales scales[kStages];
-  Slot slots[kSlots];
-  ptx::Mbarrier stage_full[kStages], stage_empty[kStages];
-  ptx::Mbarrier slot_full[kSlots], slot_done[kSlots], slot_empty[kSlots];
-  ptx::Mbarrier mail_landed[2];  // from the pair's other CTA
-  int mail[2];
-
-  // Every math thread arrives, not one for each warp: it costs next to nothing, and racecheck can follow it.
-  FP8MOE_DEVICE void init_barriers() {
-    for (int i = 0; i < kStages; ++i) {
-      stage_full[i].init(1 + kTokenThreads);
-      stage_empty[i].init(kMathThreads);
-    }
-    for (int i = 0; i < kSlots; ++i) {
-      slot_full[i].init(1);
-      slot_done[i].init(kMathThreads);
-      slot_empty[i].init(1);
-    }
-    for (ptx::Mbarrier& landed : mail_landed) landed.init(1);
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  }
 };
 
 constexpr int kOutputRowBytes = 2 * kTileColumns;
@@ -82,21 +43,5 @@ static_assert(sizeof(Shared::staging) == kStagedRows * kOutputRowBytes);
 static_assert(sizeof(Stage) == (kWideRows - kStagedRows) * kOutputRowBytes);
 static_assert(sizeof(Shared::staging) == sizeof(Stage::tokens));
 static_assert(sizeof(Shared) <= 227 * 1024, "Hopper gives a CTA 227 KB");
-
-// A warp's place in a ring.
-template <int kLength>
-struct Cursor {
-  static_assert((kLength & (kLength - 1)) == 0, "the count must wrap cleanly");
-
-  uint32_t count = 0;
-
-  FP8MOE_DEVICE uint32_t index() const { return count % kLength; }
-  FP8MOE_DEVICE void advance() { ++count; }
-  FP8MOE_DEVICE void wait_this_lap(ptx::Mbarrier (&ring)[kLength]) const { ring[index()].wait(count / kLength & 1); }
-  FP8MOE_DEVICE void wait_last_lap(ptx::Mbarrier (&ring)[kLength]) const { ring[index()].wait(~(count / kLength) & 1); }
-};
-
-// Tells the compiler that all lanes agree, so that it can use uniform registers and branches.
-FP8MOE_DEVICE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 }  // namespace fp8moe::sm90

@@ -3,7 +3,7 @@
 
 #include "common/routing.cuh"
 #include "ptx/copy.cuh"
-#include "sm90/pipeline.cuh"
+#include "sm90/arguments.h"
 
 namespace fp8moe::sm90 {
 

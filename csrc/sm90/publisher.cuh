@@ -2,9 +2,8 @@
 // L2, which would otherwise stall the math.
 #pragma once
 
-#include "ptx/copy.cuh"
-#include "ptx/grid.cuh"
 #include "sm90/pipeline.cuh"
+#include "sm90/progress.cuh"
 
 namespace fp8moe::sm90 {
 
@@ -29,17 +28,6 @@ FP8MOE_DEVICE void store_output(const StripRows& output, const Work& work, const
   ptx::wait_for_store_sources<1>();
 }
 
-FP8MOE_DEVICE void announce(const LayerParams& params, const Work& work) {
-  if (work.gemm == 1 && !params.strips_done) return;
-  if (work.hands_over) {
-    ptx::wait_for_stores();
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
-  }
-  if (work.gemm == 1) return ptx::increment_release(params.strips_done + work.column_tile);
-  ptx::increment_release(params.plan.counters + kReadyCounters + work.token_tile);
-  ptx::increment_release(params.plan.counters + kFinishedCounter);
-}
-
 FP8MOE_DEVICE void publish_results(const LayerParams& params, Shared& shared) {
   for (Cursor<kSlots> cursor;; cursor.advance()) {
     cursor.wait_this_lap(shared.slot_full);
@@ -55,7 +43,7 @@ FP8MOE_DEVICE void publish_results(const LayerParams& params, Shared& shared) {
       if (work.borrows_stage()) shared.stage_empty[slot.borrowed_stage].arrive(kMathThreads);
       ptx::wait_for_store_sources<0>();
       shared.slot_empty[cursor.index()].arrive();
-      if (has_results) announce(params, work);
+      if (has_results) announce(params, work, work.hands_over);
     }
     __syncwarp();
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "common/bands.h"
 
@@ -11,10 +12,24 @@ namespace fp8moe::sm90 {
 constexpr int kWideRows = 128;   // tokens of the largest tile
 constexpr int kNarrowRows = 64;  // up to here, tokens are the N side of the MMA
 constexpr int kMinTileRows = 16;
-constexpr int kStagedRows = 32;  // of the second GEMM's results, that the staging area holds
+constexpr int kWeightOnlyRows = 160;  // of that family's largest tile, whose sums are all that registers hold
+constexpr int kStagedRows = 32;       // of the second GEMM's results, that the staging area holds
 
 constexpr int kSplitRows = 144 * kNarrowRows;  // the rows of partial sums that a GEMM has room for
 constexpr int kMaxSplitItems = kSplitRows / kMinTileRows;
+
+// What differs between the two families of kernels.
+struct Fp8Tiling {
+  static constexpr int kBlockDepth = 128;  // a stage's share of K
+  static constexpr int kRowGranule = 0;    // if set, a band's tiles share its rows evenly, in multiples of this
+  static constexpr bool kHandsOver = true;
+};
+
+struct WeightOnlyTiling {
+  static constexpr int kBlockDepth = 64;
+  static constexpr int kRowGranule = 16;
+  static constexpr bool kHandsOver = false;
+};
 
 struct GemmShape {
   int column_tiles;  // 0 for a GEMM that the call lacks
@@ -65,18 +80,21 @@ struct alignas(16) Work {
   }
 };
 
-// Joining a split tile takes about as long as 4 blocks of K.
+// Joining a split tile takes about as long as 512 of K.
+template <class Tiling>
 FP8MOE_HOST_DEVICE int choose_splits(const ScheduleShape& shape, int gemm, int tiles) {
   if (!shape.splits_k || tiles == 0) return 1;
-  const auto most = [&](int items, int min_blocks) {
+  const auto most = [&](int items, int min_depth) {
+    const int min_blocks = min_depth / Tiling::kBlockDepth;
     return std::min(std::min(items, kSplitRows / shape.tile_rows) / tiles, shape.gemms[gemm].k_blocks / min_blocks);
   };
   // Nothing hides the last GEMM's join, and the 30% to 60% of the SMs that this uses can draw the full bandwidth.
-  if (gemm == kGemms - 1) return std::max(most(shape.ctas * 3 / 5, 4), 1);
+  if (gemm == kGemms - 1) return std::max(most(shape.ctas * 3 / 5, 512), 1);
   // With two waves the first experts finish early, and their second GEMM overlaps the others' first.
-  return std::max(std::max(most(shape.ctas, 4), most(2 * shape.ctas, 12)), 1);
+  return std::max(std::max(most(shape.ctas, 512), most(2 * shape.ctas, 1536)), 1);
 }
 
+template <class Tiling>
 class Schedule {
  public:
   FP8MOE_HOST_DEVICE Schedule(const ScheduleShape& shape, int token_tiles)
@@ -110,7 +128,9 @@ class Schedule {
     if (shape_.cluster == 2) {
       // Of two token tiles times two weight tiles, a ticket takes one weight tile or one token tile. A narrow tile
       // beside a wide one leaves its SM partly idle, which is free only in a band so short that DRAM sets the pace.
-      const bool shares_column = band.rows > (tile | 1) * kWideRows + (band.rows <= 2 * kWideRows ? 0 : kNarrowRows);
+      const bool shares_column =
+          Tiling::kRowGranule ? band.rows > (tile | 1) * shape_.tile_rows
+                              : band.rows > (tile | 1) * kWideRows + (band.rows <= 2 * kWideRows ? 0 : kNarrowRows);
       column = 2 * column + (shares_column ? tile % 2 : rank);
       if (shares_column) tile = tile / 2 * 2 + rank;
       // Past an odd last weight tile, a CTA repeats its partner's work, to keep their rings in step. Two with nothing
@@ -120,10 +140,11 @@ class Schedule {
       is_void = shares_column && is_spare;
       multicasts = shares_column && !is_spare;
     }
-    const int rows = is_void ? 1 : std::min(band.rows - tile * shape_.tile_rows, shape_.tile_rows);
+    const auto [skipped, most_rows] = span_of(band, tile);
+    const int rows = is_void ? 1 : std::min(band.rows - skipped, most_rows);
     return {.gemm = is_second,
             .expert = band.expert,
-            .first_row = band.first_row + tile * shape_.tile_rows,
+            .first_row = band.first_row + skipped,
             .rows = rows,
             .token_tile = band.first_tile + tile,
             .column_tile = column,
@@ -159,9 +180,21 @@ class Schedule {
 
     FP8MOE_HOST_DEVICE Phase(const ScheduleShape& call, int gemm, int token_tiles)
         : columns(call.cluster == 2 ? ceil_div(call.gemms[gemm].column_tiles, 2) : call.gemms[gemm].column_tiles),
-          splits(choose_splits(call, gemm, token_tiles * columns)),
+          splits(choose_splits<Tiling>(call, gemm, token_tiles * columns)),
           items(token_tiles * columns * splits) {}
   };
+
+  // The rows of its band before a tile, and the most that it has.
+  FP8MOE_HOST_DEVICE std::pair<int, int> span_of(const Band& band, uint32_t tile) const {
+    if constexpr (constexpr int kGranule = Tiling::kRowGranule) {
+      if (band.rows > shape_.tile_rows) {
+        const uint32_t tiles = ceil_div(uint32_t(band.rows), shape_.tile_rows);
+        const uint32_t granules = ceil_div(uint32_t(band.rows), kGranule), first = granules * tile / tiles;
+        return {first * kGranule, (granules * (tile + 1) / tiles - first) * kGranule};
+      }
+    }
+    return {tile * shape_.tile_rows, shape_.tile_rows};
+  }
 
   const ScheduleShape& shape_;
   Phase first_;

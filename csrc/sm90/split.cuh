@@ -2,23 +2,22 @@
 #pragma once
 
 #include "ptx/grid.cuh"
-#include "sm90/tiles.cuh"
+#include "sm90/rings.cuh"
 
 namespace fp8moe::sm90 {
 
 // Leaves this item's share of a split tile in the workspace. The last CTA to do so gets true and the whole sum, added
 // in the order of K, so the bits do not depend on which CTA that is.
-template <class Tile>
-FP8MOE_DEVICE bool join_splits(const Tile& tile, const LayerParams& params, const Work& work, Sums<Tile>& sums) {
-  constexpr int kVectors = kPanels * Tile::kValues / 4;
+// `own(i)` points to the i-th four of this thread's sums.
+template <int kVectors, class Params, class Own>
+FP8MOE_DEVICE bool join_splits(uint32_t thread, const Params& params, const Work& work, Own own) {
   constexpr int kBatch = 16 / kVectors;  // splits whose loads are in flight together
   const int splits = warp_uniform(work.splits), first_item = work.item - work.split;
   float* partials = params.partials + work.gemm * kPartialFloats;
   const auto partial = [&](int split, int vector) {
     return reinterpret_cast<float4*>(partials + (first_item + split) * params.plan.tile_rows * kTileColumns) +
-           vector * kMathThreads + tile.thread;
+           vector * kMathThreads + thread;
   };
-  const auto own = [&](int vector) { return &sums[4 * vector / Tile::kValues][4 * vector % Tile::kValues]; };
 #pragma unroll
   for (int vector = 0; vector < kVectors; ++vector) {
     float* values = own(vector);
@@ -27,7 +26,7 @@ FP8MOE_DEVICE bool join_splits(const Tile& tile, const LayerParams& params, cons
   }
   MathBarrier::sync();
   int* arrivals = params.plan.counters + kSplitCounters + work.gemm * kMaxSplitItems + first_item;
-  const bool is_last = ptx::increment_acquire_release_if(tile.thread == 0, arrivals) == splits - 1;
+  const bool is_last = ptx::increment_acquire_release_if(thread == 0, arrivals) == splits - 1;
   if (!warp_uniform(MathBarrier::sync_any(is_last))) return false;
 
 #pragma unroll 1

@@ -27,6 +27,7 @@ struct Problem {
   bool fine_scales;
   bool row_scales_only;
   int multiprocessors;
+  bool weight_only = false;
 };
 
 // Rows are tiled if padding their last strip costs less than FP8 saves on the hidden rows.
@@ -39,10 +40,11 @@ constexpr Strategy what_is_possible(const Problem& problem) {
   const CallShape& call = problem.call;
   // Only narrow tiles take fine scales or split K, so `splits_k` is for few rows. The shorter a tile, the more partial
   // sums there is room for.
-  const int tile_rows = call.splits_k ? (problem.expert_rows <= kMinTileRows ? kMinTileRows : kNarrowRows)
-                                      : (problem.fine_scales ? kNarrowRows : kWideRows);
-  const bool is_wide = tile_rows == kWideRows, is_tiled = tiles_unsummed_rows(call);
-  return {.is_direct = call.routes && !problem.batch_invariant && !problem.fine_scales &&
+  const int tile_rows = call.splits_k         ? (problem.expert_rows <= kMinTileRows ? kMinTileRows : kNarrowRows)
+                        : problem.weight_only ? kWeightOnlyRows
+                                              : (problem.fine_scales ? kNarrowRows : kWideRows);
+  const bool is_wide = tile_rows >= kWideRows, is_tiled = tiles_unsummed_rows(call);
+  return {.is_direct = call.routes && !problem.weight_only && !problem.batch_invariant && !problem.fine_scales &&
                        call.tokens <= direct::kMaxTokens && call.rows() <= direct::kMaxPairs,
           .tile_rows = tile_rows,
           .cluster = is_wide && problem.multiprocessors > 1 ? 2 : 1,
@@ -93,7 +95,8 @@ constexpr Strategy force_strategy(const Problem& problem, std::span<const int64_
   force(4, &Strategy::discards_rows, 0);
   force(5, &Strategy::long_runs, 0);
   force(6, &Strategy::prefetches, 0);
-  strategy.tile_rows = std::bit_floor(unsigned(strategy.tile_rows));
+  strategy.tile_rows = problem.weight_only ? strategy.tile_rows / kMinTileRows * kMinTileRows
+                                           : std::bit_floor(unsigned(strategy.tile_rows));
   if (strategy.tile_rows < kWideRows) strategy.cluster = 1;
   if (strategy.cluster == 2) strategy.leaving_ctas = 0;
   return strategy;

@@ -1,9 +1,8 @@
 // The two warps that load token rows and their scales. Hopper's TMA cannot gather, so a call's input takes cp.async.
 #pragma once
 
-#include "ptx/copy.cuh"
-#include "ptx/grid.cuh"
 #include "sm90/pipeline.cuh"
+#include "sm90/progress.cuh"
 
 namespace fp8moe::sm90 {
 
@@ -79,17 +78,7 @@ FP8MOE_DEVICE void load_hidden(const LayerParams& params, const Slot& slot, uint
                                Cursor<kStages>& stage, Shared& shared) {
   const Work& work = slot.work;
   const bool copies = warp_uniform(thread / 32) == 0;
-  if (copies && !is_all_ready) {
-    // One lane asks whether all of the first GEMM is over, since then no later item has to ask.
-    const bool asks_all = thread == 0;
-    const int* counter = params.plan.counters + (asks_all ? kFinishedCounter : kReadyCounters + work.token_tile);
-    const int wanted = work.prerequisites * (asks_all ? *params.plan.tile_count : 1);
-    uint32_t ready;
-    ptx::spin_until(
-        [&] { return (ready = __ballot_sync(~0u, ptx::load_acquire(counter) == wanted)) >> 1 == ~0u >> 1; });
-    is_all_ready = ready & 1;
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
-  }
+  if (copies && !is_all_ready) is_all_ready = wait_for_hidden(params.plan, work, thread);
   const int first_row = warp_uniform(work.first_row), rows = warp_uniform(work.rows);
   const int first_scale = warp_uniform(slot.first_scale);
   const uint32_t bytes = rows * kBlockK, scale_bytes = round_up(first_scale + rows, kVectorFloats) * sizeof(float);

@@ -8,34 +8,26 @@ namespace fp8moe::sm90 {
 
 static_assert(StripRows::kStripValues == kTileColumns, "a tile of the second GEMM is one strip wide");
 
-class Workspace : public CommonWorkspace {
+// What both families of kernels have.
+class LayerWorkspace : public CommonWorkspace {
  public:
-  Workspace(const CallShape& shape, void* base)
+  int* strips_done;
+  float* partials;
+  HalfRows pair_hidden;  // the direct kernel's
+  StripRows unsummed;
+
+ protected:
+  LayerWorkspace(const CallShape& shape, void* base)
       : CommonWorkspace(shape, base, kMinTileRows, kReadyCounters + strips_of(shape)) {
     strips_done = plan.counters + plan.counter_count - strips_of(shape);
     partials = shape.splits_k ? take<float>(kGemms * kPartialFloats) : nullptr;
-    const int input_width = round_up(shape.input_width, kGroup), hidden_groups = ceil_div(shape.hidden_width, kGroup);
-    const int64_t tokens = shape.converts_input ? shape.tokens : 0;
-    input = {.data = take<uint8_t>(tokens * input_width),
-             .scale = take<float>(tokens * (input_width / kGroup)),
-             .scale_row_stride = uint32_t(input_width / kGroup),
-             .scale_group_stride = 1,
-             .stride = uint32_t(input_width),
-             .width = input_width};
-    hidden.rows = round_up(shape.rows(), kVectorFloats);
-    hidden.data = take<uint8_t>(hidden.rows * hidden_groups * kGroup);
-    hidden.scale = take<float>(hidden.rows * hidden_groups);
+  }
+
+  void take_results(const CallShape& shape) {
     pair_hidden =
         take_bf16(std::min<int64_t>(shape.rows(), direct::kMaxPairs), round_up(shape.hidden_width, kLaneValues));
     unsummed = take_unsummed(shape);
   }
-
-  int* strips_done;
-  float* partials;
-  Fp8Rows input;
-  HiddenRows hidden;
-  HalfRows pair_hidden;  // the direct kernel's
-  StripRows unsummed;
 
  private:
   static int strips_of(const CallShape& shape) { return ceil_div(shape.output_width, kTileColumns); }
@@ -47,6 +39,27 @@ class Workspace : public CommonWorkspace {
     uint16_t* const data = take<uint16_t>(rows * strips_of(shape) * kTileColumns);
     return {{data, kTileColumns, width, Scalar::kBf16}, rows * kTileColumns, true};
   }
+};
+
+class Workspace : public LayerWorkspace {
+ public:
+  Workspace(const CallShape& shape, void* base) : LayerWorkspace(shape, base) {
+    const int input_width = round_up(shape.input_width, kGroup), hidden_groups = ceil_div(shape.hidden_width, kGroup);
+    const int64_t tokens = shape.converts_input ? shape.tokens : 0;
+    input = {.data = take<uint8_t>(tokens * input_width),
+             .scale = take<float>(tokens * (input_width / kGroup)),
+             .scale_row_stride = uint32_t(input_width / kGroup),
+             .scale_group_stride = 1,
+             .stride = uint32_t(input_width),
+             .width = input_width};
+    hidden.rows = round_up(shape.rows(), kVectorFloats);
+    hidden.data = take<uint8_t>(hidden.rows * hidden_groups * kGroup);
+    hidden.scale = take<float>(hidden.rows * hidden_groups);
+    take_results(shape);
+  }
+
+  Fp8Rows input;
+  HiddenRows hidden;
 };
 
 }  // namespace fp8moe::sm90

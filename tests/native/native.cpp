@@ -38,7 +38,7 @@ std::vector<Work> schedule(const std::vector<int>& counts, std::pair<int, int> f
                             ctas,
                             splits_k,
                             leaving_ctas};
-  const Schedule tickets(shape, bands.size());
+  const Schedule<Fp8Tiling> tickets(shape, bands.size());
   std::vector<Work> all;
   for (Work work; (work = tickets.work(all.size() / cluster, all.size() % cluster, bands.data())).gemm != kGemms;)
     all.push_back(work);

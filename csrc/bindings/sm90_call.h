@@ -1,0 +1,78 @@
+// What a call does in both of sm90's families of kernels.
+#pragma once
+
+#include "bindings/layer_ops.h"
+#include "sm90/workspace.h"
+
+namespace fp8moe::bindings {
+
+template <class Workspace, class Params>
+struct HopperCall : CallBase<Workspace> {
+  using CallBase<Workspace>::device, CallBase<Workspace>::stream, CallBase<Workspace>::shape,
+      CallBase<Workspace>::workspace;
+
+  int multiprocessors;
+  sm90::Strategy strategy;
+  Params params{};
+
+  // `forced` is the end of the descriptor: nothing, or a strategy to force.
+  HopperCall(const Operands& operands, const Batch& batch, CallShape needs, std::span<const int64_t> forced)
+      : CallBase<Workspace>(operands, with_few_rows_split(needs, batch)),
+        multiprocessors(sm90::count_multiprocessors(device)) {
+    const Descriptor& layer = operands.descriptor;
+    const sm90::Problem problem{shape,
+                                batch.expert_rows,
+                                batch.id_limit,
+                                layer.batch_invariant,
+                                layer.fine_scales,
+                                layer.row_scales_only,
+                                multiprocessors,
+                                layer.weight_only};
+    require(forced.empty() || forced.size() == sm90::kForcedFields, "descriptor: it is not one of the sm90 back end");
+    strategy = forced.empty() ? choose_strategy(problem) : force_strategy(problem, forced.first<sm90::kForcedFields>());
+    params.activation = layer.activation;
+    params.hidden = workspace.hidden;
+    params.output = shape.routes ? workspace.unsummed : StripRows{this->out.half_rows()};
+    params.strips_done = strategy.leaving_ctas > 0 ? workspace.strips_done : nullptr;
+    params.plan = workspace.plan;
+    params.plan.tile_rows = strategy.tile_rows;
+    params.schedule = {.tile_rows = strategy.tile_rows,
+                       .cluster = strategy.cluster,
+                       .ctas = multiprocessors / strategy.cluster * strategy.cluster,
+                       .splits_k = shape.splits_k,
+                       .leaving_ctas = strategy.leaving_ctas};
+    params.partials = workspace.partials;
+  }
+
+  // The weights of the call's first GEMM.
+  void prefetch_from(const uint8_t* weights, int64_t expert_bytes) {
+    constexpr int kLineBytes = 128;
+    if (strategy.prefetches)
+      params.prefetch = {weights, expert_bytes, expert_bytes / multiprocessors / kLineBytes * kLineBytes};
+  }
+
+  void run_planned(const SortParams& sort, const auto& side_job, CombineParams combine) {
+    params.prefetch.routing = sort.routing;
+    combine.strips_done = params.strips_done;
+    combine.tile_count = params.plan.tile_count;
+    combine.discards_rows = strategy.discards_rows;
+    sm90::launch_plan(sort, side_job, stream);
+    launch_layer(params, device, stream);
+    launch_combine<Overlap::kEarly>(combine, stream);
+  }
+
+  void run_planned(const CountParams& count, const auto& side_job) {
+    params.prefetch.routing.experts = count.experts;
+    params.prefetch.counts = count.counts;
+    sm90::launch_plan(count, side_job, stream);
+    launch_layer(params, device, stream);
+  }
+
+ private:
+  static CallShape with_few_rows_split(CallShape needs, const Batch& batch) {
+    needs.splits_k &= batch.expert_rows <= sm90::kNarrowRows;
+    return needs;
+  }
+};
+
+}  // namespace fp8moe::bindings

@@ -1,0 +1,47 @@
+// The calls of sm90's weight-only kernels. sm80's op packs for them.
+#include "bindings/sm90_call.h"
+#include "bindings/weight_only.h"
+#include "sm90/weight_only/workspace.h"
+
+namespace fp8moe::bindings {
+namespace {
+
+using namespace fp8moe::sm90::weight_only;
+
+// Descriptor::extra is each matrix's fields, and then any strategy to force.
+std::span<const int64_t> forced_strategy(const Descriptor& layer) {
+  const size_t fields = (layer.hidden_width > 0 ? kGemms : 1) * kMatrixFields;
+  require(layer.extra.size() >= fields, "descriptor: expected one made by a pack op");
+  return layer.extra.subspan(fields);
+}
+
+struct Call : HopperCall<Workspace, LayerParams> {
+  static constexpr int kMatrixTensors = kWeightOnlyTensors;
+
+  HalfTokens tokens;
+
+  Call(const Operands& operands, const Batch& batch)
+      : HopperCall(operands, batch, weight_only_needs(operands, batch), forced_strategy(operands.descriptor)),
+        tokens(operands, shape, workspace.input) {
+    params.input = tokens.rows;
+    const int first_gemm = shape.hidden_width > 0 ? 0 : 1;
+    for (int gemm = first_gemm; gemm < kGemms; ++gemm) {
+      const auto [weights, size] = packed_matrix(operands, gemm, operands.descriptor.extra);
+      params.gemms[gemm] = {.weights = weights, .order = {size.slabs, size.chunks, kPanelSlabs}};
+      params.schedule.gemms[gemm] = {ceil_div(size.slabs, kTileSlabs), size.chunks};
+    }
+    const Gemm& first = params.gemms[first_gemm];
+    prefetch_from(first.weights.blocks,
+                  int64_t{first.order.slabs} * first.order.chunks * sm80::block_bytes(first.weights.decoder));
+  }
+
+  void run(const SortParams& sort, const CombineParams& combine) { run_planned(sort, tokens.dequantize, combine); }
+
+  void run(const CountParams& count) { run_planned(count, tokens.dequantize_counted(count)); }
+};
+
+}  // namespace
+
+const NativeBackend kSm90WeightOnlyBackend = LayerOps<Call>::kBackend;
+
+}  // namespace fp8moe::bindings

@@ -1,0 +1,70 @@
+// A layer kernel's warps, and the two rings through which they pass data: slots for items, and stages for blocks of K.
+#pragma once
+
+#include "ptx/barrier.cuh"
+#include "sm90/arguments.h"
+
+namespace fp8moe::sm90 {
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kMathThreads = 2 * kWarpgroupThreads;
+constexpr int kMathWarps = kMathThreads / 32;
+constexpr int kTokenThreads = 64;
+constexpr int kThreads = kMathThreads + kWarpgroupThreads;
+
+constexpr int kSlots = 4;
+
+using MathBarrier = ptx::NamedBarrier<1, kMathThreads>;
+
+// One item of work, with what its epilogue needs. The tables arrive with the item's first stage.
+struct Slot {
+  Work work;
+  int has_results;     // a spare item has none, and of a split tile's items only the last to finish
+  int first_scale;     // a bulk copy of the tokens' scales starts at a whole vector
+  int borrowed_stage;  // if it borrows one
+  alignas(16) float row_scale[kTileColumns];
+  float bias[kTileColumns];
+};
+
+template <int kStages>
+struct Rings {
+  Slot slots[kSlots];
+  ptx::Mbarrier stage_full[kStages], stage_empty[kStages];
+  ptx::Mbarrier slot_full[kSlots], slot_done[kSlots], slot_empty[kSlots];
+  ptx::Mbarrier mail_landed[2];  // from the pair's other CTA
+  int mail[2];
+
+  // Every math thread arrives, not one for each warp: it costs next to nothing, and racecheck can follow it.
+  FP8MOE_DEVICE void init_barriers() {
+    for (int i = 0; i < kStages; ++i) {
+      stage_full[i].init(1 + kTokenThreads);
+      stage_empty[i].init(kMathThreads);
+    }
+    for (int i = 0; i < kSlots; ++i) {
+      slot_full[i].init(1);
+      slot_done[i].init(kMathThreads);
+      slot_empty[i].init(1);
+    }
+    for (ptx::Mbarrier& landed : mail_landed) landed.init(1);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  }
+};
+
+// A warp's place in a ring.
+template <int kLength>
+struct Cursor {
+  static_assert((kLength & (kLength - 1)) == 0, "the count must wrap cleanly");
+
+  uint32_t count = 0;
+
+  FP8MOE_DEVICE uint32_t index() const { return count % kLength; }
+  FP8MOE_DEVICE uint32_t length() const { return kLength; }
+  FP8MOE_DEVICE void advance() { ++count; }
+  FP8MOE_DEVICE void wait_this_lap(ptx::Mbarrier (&ring)[kLength]) const { ring[index()].wait(count / kLength & 1); }
+  FP8MOE_DEVICE void wait_last_lap(ptx::Mbarrier (&ring)[kLength]) const { ring[index()].wait(~(count / kLength) & 1); }
+};
+
+// Tells the compiler that all lanes agree, so that it can use uniform registers and branches.
+FP8MOE_DEVICE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+}  // namespace fp8moe::sm90

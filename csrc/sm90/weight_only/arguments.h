@@ -1,0 +1,58 @@
+// Arguments and launchers of Hopper's weight-only kernels. They take sm80's blocks, in panels of four slabs.
+#pragma once
+
+#include "sm80/arguments.h"
+#include "sm90/arguments.h"
+
+namespace fp8moe::sm90::weight_only {
+
+using sm80::kChunk;
+using sm80::kSlabRows;
+
+constexpr int kPanelSlabs = kPanelRows / kSlabRows;
+constexpr int kTileSlabs = kPanels * kPanelSlabs;
+constexpr int kChunkBytes = 2 * kChunk;  // of a token
+
+static_assert(kChunk == WeightOnlyTiling::kBlockDepth);
+
+struct Gemm {
+  sm80::Weights weights;
+  sm80::BlockOrder order;
+  const int* gather;          // optional: the input row that each sorted row reads
+  const float* input_weight;  // optional: a factor for each sorted row
+};
+
+// What the first GEMM leaves for the second: for each chunk of columns, every token tile as wgmma reads it.
+struct HiddenRows {
+  uint8_t* data;  // bf16 [chunks, rows, 64]; null when there is one GEMM
+  int64_t rows;
+
+  FP8MOE_HOST_DEVICE uint8_t* at(int chunk, int row) const { return data + (chunk * rows + row) * kChunkBytes; }
+};
+
+// The first GEMM activates into the second one's input. Either may run alone.
+struct LayerParams {
+  Gemm gemms[kGemms];
+  Activation activation;
+  HalfRows input;
+  HiddenRows hidden;
+  StripRows output;
+  int* strips_done;  // optional: the finished token tiles of each of the output's strips
+  Plan plan;
+  ScheduleShape schedule;
+  float* partials;  // [kGemms, kPartialFloats], if K may be split
+  Prefetch prefetch;
+  int stages;  // the launcher's to fill in
+
+  FP8MOE_HOST_DEVICE bool reads_hidden(int gemm) const { return gemm == 1 && hidden.data; }
+  FP8MOE_HOST_DEVICE Scalar input_type(int gemm) const { return reads_hidden(gemm) ? Scalar::kBf16 : input.type; }
+};
+
+// GEMMs with different decoders get a launch each.
+void launch_layer(const LayerParams& params, int device, Stream stream);
+
+// Each decoder's is compiled in its own file of kernels/.
+template <class Decoder>
+void launch_layer_kernel(LayerParams params, int device, Stream stream);
+
+}  // namespace fp8moe::sm90::weight_only

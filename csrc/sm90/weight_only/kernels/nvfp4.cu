@@ -1,0 +1,5 @@
+#include "sm90/weight_only/layer.cuh"
+
+namespace fp8moe::sm90::weight_only {
+template void launch_layer_kernel<sm80::Nvfp4>(LayerParams, int, Stream);
+}

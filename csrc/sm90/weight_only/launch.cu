@@ -1,0 +1,20 @@
+// Launches the layer kernel of each GEMM's decoder.
+#include "sm90/weight_only/arguments.h"
+
+namespace fp8moe::sm90::weight_only {
+
+void launch_layer(const LayerParams& params, int device, Stream stream) {
+  const auto launch_for = [&](int gemm, const LayerParams& own) {
+    sm80::with_decoder(own.gemms[gemm].weights.decoder,
+                       [&]<class Decoder>(Decoder) { launch_layer_kernel<Decoder>(own, device, stream); });
+  };
+  if (!params.hidden.data || params.gemms[0].weights.decoder == params.gemms[1].weights.decoder)
+    return launch_for(1, params);
+  LayerParams first = params, second = params;
+  first.schedule.gemms[1] = second.schedule.gemms[0] = {};
+  second.prefetch = {};
+  launch_for(0, first);
+  launch_for(1, second);
+}
+
+}  // namespace fp8moe::sm90::weight_only

@@ -1,0 +1,92 @@
+// Both GEMMs of a layer on any weights and 16-bit tokens, as one persistent kernel.
+#pragma once
+
+#include "common/launch.cuh"
+#include "sm90/roles.cuh"
+#include "sm90/split.cuh"
+#include "sm90/weight_only/epilogue.cuh"
+#include "sm90/weight_only/token_loader.cuh"
+#include "sm90/weight_only/weight_loader.cuh"
+
+namespace fp8moe::sm90::weight_only {
+
+// Each size has an epilogue of its own: ptxas serializes the wgmmas if sums of different sizes meet in shared code.
+template <class Decoder, int kTokens>
+FP8MOE_DEVICE void compute_item(const LayerParams& params, int gemm, Slot& slot, StageCursor& stage, Shared& shared) {
+  const uint32_t thread = ptx::thread_index();
+  Sums<kTokens> sums = {};
+  if (params.input_type(gemm) == Scalar::kBf16) {
+    sum_over_k<Decoder, Scalar::kBf16, kTokens>(params, slot.work, thread, stage, shared, sums);
+  } else {
+    sum_over_k<Decoder, Scalar::kFp16, kTokens>(params, slot.work, thread, stage, shared, sums);
+  }
+  bool has_results = !warp_uniform(slot.work.is_spare);
+  if constexpr (kTokens <= kNarrowRows) {
+    if (warp_uniform(slot.work.splits) > 1) [[unlikely]] {
+      has_results = join_splits<kTokens / kTokenBlock * kFragments>(
+          thread, params, slot.work, [&](int vector) { return sums[vector / kFragments][0][vector % kFragments]; });
+      if (thread == 0) slot.has_results = has_results;
+    }
+  }
+  if (has_results) finish_item<Decoder, kTokens>(params, gemm, slot, ptx::thread_index(), sums);
+}
+
+// Each item gets the smallest tile that holds its rows.
+template <class Decoder, int kTokens = kMinTileRows>
+FP8MOE_DEVICE void compute_rows(int rows, auto&&... item) {
+  if constexpr (kTokens < kWeightOnlyRows) {
+    if (rows > kTokens) return compute_rows<Decoder, kTokens + WeightOnlyTiling::kRowGranule>(rows, item...);
+  }
+  compute_item<Decoder, kTokens>(item...);
+}
+
+template <class Decoder>
+FP8MOE_DEVICE void compute(const LayerParams& params, int warpgroup, Shared& shared) {
+  StageCursor stage(params);
+  for (Cursor<kSlots> cursor;; cursor.advance()) {
+    cursor.wait_this_lap(shared.slot_full);
+    Slot& slot = shared.slots[cursor.index()];
+    const Work& work = slot.work;
+    const int gemm = warp_uniform(work.gemm);
+    if (gemm == kGemms) return;
+    stage.at = warp_uniform(stage.at), stage.parity = warp_uniform(stage.parity);
+    const int first_slab = work.column_tile * kTileSlabs + warpgroup * kPanelSlabs;
+    if (warp_uniform(first_slab >= params.gemms[gemm].order.slabs && work.splits == 1)) {
+      skip_stages(work, stage, shared);
+    } else {
+      compute_rows<Decoder>(warp_uniform(work.rows), params, gemm, slot, stage, shared);
+    }
+    shared.slot_done[cursor.index()].arrive();
+  }
+}
+
+// Telling other CTAs waits for the stores to reach L2, which would stall the math.
+FP8MOE_DEVICE void publish_results(const LayerParams& params, Shared& shared) {
+  if (threadIdx.x % 32 > 0) return;
+  for (Cursor<kSlots> cursor;; cursor.advance()) {
+    cursor.wait_this_lap(shared.slot_full);
+    const Slot& slot = shared.slots[cursor.index()];
+    const Work work = slot.work;
+    if (work.gemm == kGemms) return;
+    cursor.wait_this_lap(shared.slot_done);
+    const bool has_results = slot.has_results;
+    shared.slot_empty[cursor.index()].arrive();
+    if (has_results) announce(params, work, false);
+  }
+}
+
+template <class Decoder>
+__global__ void __launch_bounds__(kThreads, 1) layer_kernel(const __grid_constant__ LayerParams params) {
+  extern __shared__ Shared dynamic_shared[];
+  take_roles<compute<Decoder>, load_tokens, load_weights<Decoder>, publish_results>(params, dynamic_shared[0]);
+}
+
+template <class Decoder>
+void launch_layer_kernel(LayerParams params, int device, Stream stream) {
+  params.stages = count_stages<Decoder>(params.schedule.tile_rows);
+  allow_shared_bytes<layer_kernel<Decoder>>(sizeof(Shared), device);
+  launch<Overlap::kEarly>(layer_kernel<Decoder>, {params.schedule.ctas, params.schedule.cluster}, kThreads,
+                          sizeof(Shared), stream, params);
+}
+
+}  // namespace fp8moe::sm90::weight_only

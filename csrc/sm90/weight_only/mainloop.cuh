@@ -1,0 +1,106 @@
+// An item's sum over K. Each warp decodes one slab into registers, as the M side of two wgmmas. Tokens are the N side,
+// so an expert pays only for the rows that it has.
+#pragma once
+
+#include "ptx/wgmma_half.cuh"
+#include "sm80/sums.cuh"
+#include "sm90/weight_only/shared.cuh"
+
+namespace fp8moe::sm90::weight_only {
+
+using sm80::kFragments;
+using sm80::kGroupRows;
+using sm80::kTokenBlock;
+
+static_assert(kWeightOnlyRows <= ptx::kMostHalfColumns && kTileSlabs == kMathWarps);
+
+template <int kTokens>
+struct WarpTile {
+  static constexpr int kWarpBlocks = kTokens / kTokenBlock;
+  static constexpr int kWarpSlabs = 1;
+};
+
+template <int kTokens>
+using Sums = sm80::Sums<WarpTile<kTokens>>;
+
+template <int kTokens>
+FP8MOE_DEVICE void pin_sums(Sums<kTokens>& sums) {
+#pragma unroll
+  for (int i = 0; i < kTokens / kTokenBlock * kFragments; ++i) ptx::pin(sums[i / kFragments][0][i % kFragments]);
+}
+
+template <int kTokens>
+FP8MOE_DEVICE void finish_products(Sums<kTokens>& sums) {
+  ptx::wgmma_wait();
+  pin_sums<kTokens>(sums);
+}
+
+// A step is decoded while those before it are multiplied. No wgmma is in flight at the end of a chunk, where the other
+// warpgroup fills the gap: ptxas would hold that one's registers from the start of the kernel.
+template <class Decoder, Scalar kType, int kTokens>
+FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
+                              Shared& shared, Sums<kTokens>& sums) {
+  constexpr bool kHasUnits = Decoder::kScaling == sm80::Scaling::kFloat;
+  const uint32_t start = ptx::shared_address(shared.bytes);
+  const auto offsets = sm80::SlabOffsets::of<Decoder>(start + thread / 32 * Decoder::kBlockBytes, thread % 32);
+  const int k_begin = warp_uniform(work.k_begin), k_end = warp_uniform(work.k_end);
+  const int gemm = warp_uniform(work.gemm), period = params.gemms[gemm].weights.scale_period;
+  const bool is_gathered = !params.reads_hidden(gemm);
+
+  sm80::PackedSlab<Decoder> slab[1];
+  const auto read = [&](int step) {
+    if (step == 0) {
+      stage.wait_this_lap(shared.stage_full);
+      if (is_gathered) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // cp.async wrote what wgmma reads
+    }
+    slab[0].load(weights_of_stage<Decoder>(params, stage.index()), offsets, step, step % (kHasUnits ? 2 : 4) == 0);
+  };
+
+  sm80::SumUnits<Decoder, WarpTile<kTokens>, kTokens / kTokenBlock> units;
+  read(0);
+  int chunk = k_begin;
+#pragma unroll 1
+  do {
+    const uint32_t tokens = (start + tokens_of_stage(params, stage.index())) / 16;
+    ptx::Mbarrier& empty = shared.stage_empty[stage.index()];
+#pragma unroll
+    for (int step = 0; step < sm80::kSteps; ++step) {
+      uint32_t weights[kFragments][4];
+#pragma unroll
+      for (int fragment = 0; fragment < kFragments; ++fragment) {
+        slab[0].template decode<kType>(step, fragment, weights[fragment]);
+        ptx::pin(weights[fragment]);
+      }
+      if constexpr (kHasUnits) {
+        if (step == 2) finish_products<kTokens>(sums);  // always, as ptxas cannot follow a wait that may be skipped
+        if (step % 2 == 0 && (((2 * chunk + step / 2) & (period - 1)) == 0 || (step == 0 && chunk == k_begin)))
+          units.change(slab, sums);
+      }
+      if (step == 0 || (kHasUnits && step == 2)) pin_sums<kTokens>(sums);
+      if (step + 1 < sm80::kSteps) read(step + 1);
+      ptx::wgmma_begin();
+#pragma unroll
+      for (int fragment = 0; fragment < kFragments; ++fragment) {
+        ptx::wgmma_half<kType, kTokens>([&](int block) { return sums[block][0][fragment]; }, weights[fragment],
+                                        ptx::matrix_descriptor(tokens + 2 * step, kChunkBytes));
+      }
+      if (step == sm80::kSteps - 1 || (kHasUnits && step == 1)) ptx::wgmma_commit();
+    }
+    stage.advance();
+    if (++chunk < k_end) read(0);
+    finish_products<kTokens>(sums);
+    empty.arrive();
+  } while (chunk < k_end);
+  if constexpr (kHasUnits) units.remove(sums);
+}
+
+// For a warpgroup whose panel lies past the matrix's last.
+FP8MOE_DEVICE void skip_stages(const Work& work, StageCursor& stage, Shared& shared) {
+#pragma unroll 1
+  for (int chunks = warp_uniform(work.k_end - work.k_begin); chunks > 0; --chunks, stage.advance()) {
+    stage.wait_this_lap(shared.stage_full);
+    shared.stage_empty[stage.index()].arrive();
+  }
+}
+
+}  // namespace fp8moe::sm90::weight_only

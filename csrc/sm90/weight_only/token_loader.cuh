@@ -1,0 +1,83 @@
+// The two warps that load token rows. Rows past a tile's last repeat it or keep stale bytes, and reach only results
+// that are never stored.
+#pragma once
+
+#include "sm90/progress.cuh"
+#include "sm90/weight_only/shared.cuh"
+
+namespace fp8moe::sm90::weight_only {
+
+// Hopper's TMA cannot gather, so a call's input takes cp.async. A pass copies 8 rows.
+FP8MOE_DEVICE void gather_tokens(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
+                                 Shared& shared) {
+  constexpr int kRowVectors = kChunkBytes / kVectorBytes, kPassRows = kTokenThreads / kRowVectors;
+  static_assert(kPassRows % kSwizzleRows == 0, "a thread keeps one swizzle in all passes");
+  const int rows = warp_uniform(work.rows), first_row = work.first_row;
+  const int vector = thread % kRowVectors, row_in_pass = thread / kRowVectors;
+  const auto for_each_pass = [&](auto apply) {
+#pragma unroll
+    for (int pass = 0; pass < kWeightOnlyRows / kPassRows; ++pass) {
+      if ((pass == 1 || pass % 2 == 0) && pass > 0 && pass * kPassRows >= rows) break;
+      apply(pass);
+    }
+  };
+  const int* const gather = params.gemms[warp_uniform(work.gemm)].gather;
+  uint32_t sources[kWeightOnlyRows / kPassRows];
+  for_each_pass([&](int pass) {
+    sources[pass] = first_row + min(pass * kPassRows + row_in_pass, rows - 1);
+    if (gather) sources[pass] = gather[sources[pass]];
+  });
+
+  const HalfRows& input = params.input;
+  const uint32_t first_target = ptx::shared_address(shared.bytes) + swizzled_offset(row_in_pass, vector, kChunkBytes);
+  const int k_end = warp_uniform(work.k_end);
+#pragma unroll 1
+  for (int chunk = warp_uniform(work.k_begin); chunk < k_end; ++chunk, stage.advance()) {
+    const int column = chunk * kChunk + vector * kLaneValues;
+    const uint32_t target = first_target + tokens_of_stage(params, stage.index());
+    stage.wait_last_lap(shared.stage_empty);
+    for_each_pass([&](int pass) {
+      ptx::gather_vector(target + pass * kPassRows * kChunkBytes, static_cast<const uint16_t*>(input.data) + column,
+                         sources[pass], input.stride * sizeof(uint16_t), column >= input.width);
+    });
+    shared.stage_full[stage.index()].arrive_after_copies();
+  }
+}
+
+// The first GEMM has left its results as a stage holds them, so TMA can load them.
+FP8MOE_DEVICE void load_hidden(const LayerParams& params, const Work& work, bool copies, StageCursor& stage,
+                               Shared& shared) {
+  const int first_row = warp_uniform(work.first_row), k_end = warp_uniform(work.k_end);
+  const uint32_t bytes = warp_uniform(work.rows) * kChunkBytes;
+#pragma unroll 1
+  for (int chunk = warp_uniform(work.k_begin); chunk < k_end; ++chunk, stage.advance()) {
+    ptx::Mbarrier& full = shared.stage_full[stage.index()];
+    stage.wait_last_lap(shared.stage_empty);
+    if (copies && ptx::elect_one()) {
+      full.expect(bytes);
+      ptx::copy_bulk(shared.bytes + tokens_of_stage(params, stage.index()), params.hidden.at(chunk, first_row), bytes,
+                     full, ptx::l2_policy(false));
+    }
+    full.arrive();
+  }
+}
+
+FP8MOE_DEVICE void load_tokens(const LayerParams& params, uint32_t thread, Shared& shared) {
+  const bool copies_hidden = warp_uniform(thread / 32) == 0;
+  bool is_all_ready = false;
+  StageCursor stage(params);
+  for (Cursor<kSlots> slot;; slot.advance()) {
+    slot.wait_this_lap(shared.slot_full);
+    const Work& work = shared.slots[slot.index()].work;
+    const int gemm = warp_uniform(work.gemm);
+    if (gemm == kGemms) return;
+    if (params.reads_hidden(gemm)) {
+      if (copies_hidden && !is_all_ready) is_all_ready = wait_for_hidden(params.plan, work, thread);
+      load_hidden(params, work, copies_hidden, stage, shared);
+    } else {
+      gather_tokens(params, work, thread, stage, shared);
+    }
+  }
+}
+
+}  // namespace fp8moe::sm90::weight_only

@@ -1,0 +1,23 @@
+// Where a weight-only call on Hopper keeps its scratch.
+#pragma once
+
+#include "sm90/weight_only/arguments.h"
+#include "sm90/workspace.h"
+
+namespace fp8moe::sm90::weight_only {
+
+class Workspace : public LayerWorkspace {
+ public:
+  Workspace(const CallShape& shape, void* base) : LayerWorkspace(shape, base) {
+    input = take_bf16(shape.converts_input ? shape.tokens : 0, round_up(shape.input_width, kLaneValues));
+    // bf16 whatever the tokens are, since a product of gate and up can leave fp16's range.
+    if (shape.hidden_width > 0)
+      hidden = {take<uint8_t>(shape.rows() * ceil_div(shape.hidden_width, kChunk) * kChunkBytes), shape.rows()};
+    take_results(shape);
+  }
+
+  HalfRows input;
+  HiddenRows hidden{};
+};
+
+}  // namespace fp8moe::sm90::weight_only
