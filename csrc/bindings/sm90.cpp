@@ -82,23 +82,16 @@ struct Call : HopperCall<Workspace, LayerParams> {
   }
 
   void run_direct(const SortParams& sort, const CombineParams& combine) {
-    direct::Params gemm{.routing = sort.routing,
-                        .router_weights = sort.weight_of_row ? sort.weights : Array{},
-                        .tokens = combine.tokens,
-                        .top_k = Divisor(combine.top_k),
-                        .weights = params.gemms[0].weights,
-                        .input = quantize.input,
-                        .quantized_input = quantized ? quantized->rows : Fp8Rows{},
-                        .output = workspace.pair_hidden,
-                        .activation = params.activation,
-                        .output_scale = combine.output_scale};
-    direct::launch_gemm(0, gemm, multiprocessors, device, stream);
-    gemm.router_weights = combine.weights;
-    gemm.weights = params.gemms[1].weights;
-    gemm.input = workspace.pair_hidden;
-    gemm.quantized_input = {};
-    gemm.output = combine.output;
-    direct::launch_gemm(1, gemm, multiprocessors, device, stream);
+    for (int gemm = 0; gemm < kGemms; ++gemm) {
+      const direct::Params own{direct_pairs(gemm, sort, combine),
+                               params.gemms[gemm].weights,
+                               gemm == 0 ? quantize.input : workspace.pair_hidden,
+                               gemm == 0 && quantized ? quantized->rows : Fp8Rows{},
+                               gemm == 0 ? workspace.pair_hidden : combine.output,
+                               params.activation,
+                               combine.output_scale};
+      direct::launch_gemm(gemm, own, multiprocessors, device, stream);
+    }
   }
 };
 

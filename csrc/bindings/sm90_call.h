@@ -51,6 +51,12 @@ struct HopperCall : CallBase<Workspace> {
       params.prefetch = {weights, expert_bytes, expert_bytes / multiprocessors / kLineBytes * kLineBytes};
   }
 
+  // Each GEMM of the direct kernel applies the router's weights or not.
+  static sm90::direct::Pairs direct_pairs(int gemm, const SortParams& sort, const CombineParams& combine) {
+    const Array on_input = sort.weight_of_row ? sort.weights : Array{};
+    return {sort.routing, gemm == 0 ? on_input : combine.weights, combine.tokens, Divisor(combine.top_k)};
+  }
+
   void run_planned(const SortParams& sort, const auto& side_job, CombineParams combine) {
     params.prefetch.routing = sort.routing;
     combine.strips_done = params.strips_done;

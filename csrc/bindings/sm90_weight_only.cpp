@@ -1,6 +1,7 @@
 // The calls of sm90's weight-only kernels. sm80's op packs for them.
 #include "bindings/sm90_call.h"
 #include "bindings/weight_only.h"
+#include "sm90/weight_only/direct/arguments.h"
 #include "sm90/weight_only/workspace.h"
 
 namespace fp8moe::bindings {
@@ -35,7 +36,19 @@ struct Call : HopperCall<Workspace, LayerParams> {
                   int64_t{first.order.slabs} * first.order.chunks * sm80::block_bytes(first.weights.decoder));
   }
 
-  void run(const SortParams& sort, const CombineParams& combine) { run_planned(sort, tokens.dequantize, combine); }
+  void run(const SortParams& sort, const CombineParams& combine) {
+    if (!strategy.is_direct) return run_planned(sort, tokens.dequantize, combine);
+    for (int gemm = 0; gemm < kGemms; ++gemm) {
+      const DirectParams own{.pairs = direct_pairs(gemm, sort, combine),
+                             .weights = params.gemms[gemm].weights,
+                             .order = params.gemms[gemm].order,
+                             .input = gemm == 0 ? tokens.rows : workspace.pair_hidden,
+                             .output = gemm == 0 ? workspace.pair_hidden : combine.output,
+                             .activation = params.activation,
+                             .output_scale = combine.output_scale};
+      launch_direct(gemm, own, multiprocessors, device, stream);
+    }
+  }
 
   void run(const CountParams& count) { run_planned(count, tokens.dequantize_counted(count)); }
 };

@@ -28,16 +28,6 @@ class Partner {
   Cursor<2> meetings_;
 };
 
-// In a multicast, each CTA of the pair loads one of the two panels for both.
-FP8MOE_DEVICE void load_panel(int half, bool multicasts, void* target, const void* source, uint32_t bytes,
-                              ptx::Mbarrier& full, uint64_t policy) {
-  if (!multicasts) {
-    ptx::copy_bulk(target, source, bytes, full, policy);
-  } else if (half == ptx::cluster_rank()) {
-    ptx::copy_bulk_to_pair(target, source, bytes, full, policy);
-  }
-}
-
 // The fields that steer the loads, known to be the same in all lanes.
 FP8MOE_DEVICE Work warp_uniform(Work work) {
   for (int* field : {&work.gemm, &work.expert, &work.column_tile, &work.k_begin, &work.k_end, &work.shares_weights,

@@ -128,9 +128,7 @@ class Schedule {
     if (shape_.cluster == 2) {
       // Of two token tiles times two weight tiles, a ticket takes one weight tile or one token tile. A narrow tile
       // beside a wide one leaves its SM partly idle, which is free only in a band so short that DRAM sets the pace.
-      const bool shares_column =
-          Tiling::kRowGranule ? band.rows > (tile | 1) * shape_.tile_rows
-                              : band.rows > (tile | 1) * kWideRows + (band.rows <= 2 * kWideRows ? 0 : kNarrowRows);
+      const bool shares_column = band.rows > (tile | 1) * kWideRows + (band.rows <= 2 * kWideRows ? 0 : kNarrowRows);
       column = 2 * column + (shares_column ? tile % 2 : rank);
       if (shares_column) tile = tile / 2 * 2 + rank;
       // Past an odd last weight tile, a CTA repeats its partner's work, to keep their rings in step. Two with nothing

@@ -44,10 +44,10 @@ constexpr Strategy what_is_possible(const Problem& problem) {
                         : problem.weight_only ? kWeightOnlyRows
                                               : (problem.fine_scales ? kNarrowRows : kWideRows);
   const bool is_wide = tile_rows >= kWideRows, is_tiled = tiles_unsummed_rows(call);
-  return {.is_direct = call.routes && !problem.weight_only && !problem.batch_invariant && !problem.fine_scales &&
-                       call.tokens <= direct::kMaxTokens && call.rows() <= direct::kMaxPairs,
+  return {.is_direct = call.routes && !(problem.weight_only && call.converts_input) && !problem.batch_invariant &&
+                       !problem.fine_scales && call.tokens <= direct::kMaxTokens && call.rows() <= direct::kMaxPairs,
           .tile_rows = tile_rows,
-          .cluster = is_wide && problem.multiprocessors > 1 ? 2 : 1,
+          .cluster = is_wide && !problem.weight_only && problem.multiprocessors > 1 ? 2 : 1,
           .leaving_ctas = is_tiled ? problem.multiprocessors / 3 : 0,
           .discards_rows = is_tiled,
           .long_runs = is_wide && problem.row_scales_only && !problem.batch_invariant && call.converts_input &&

@@ -44,8 +44,12 @@ class WeightStream {
 #pragma unroll
       for (int half = 0; half < kPanels; ++half) {
         if (bytes[half] == 0) break;
-        load_panel(half, multicasts, shared.stages[stage].weights + half * kPanelRows * row_bytes, panels_[half],
-                   bytes[half], full, policy_);
+        uint8_t* const target = shared.stages[stage].weights + half * kPanelRows * row_bytes;
+        if (!multicasts) {
+          ptx::copy_bulk(target, panels_[half], bytes[half], full, policy_);
+        } else if (half == ptx::cluster_rank()) {
+          ptx::copy_bulk_to_pair(target, panels_[half], bytes[half], full, policy_);
+        }
       }
       if (kScaleBytes) ptx::copy_bulk(scales.panels, scales_, kScaleBytes, full, ptx::l2_policy(false));
     }

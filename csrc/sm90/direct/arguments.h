@@ -9,12 +9,15 @@ namespace fp8moe::sm90::direct {
 constexpr int kMaxTokens = 4;
 constexpr int kMaxPairs = 32;
 
-// The first GEMM writes a row for each (token, slot) pair. The second reads them, and sums over the experts as it goes.
-struct Params {
+struct Pairs {
   Routing routing;
   Array router_weights;  // data is null for the GEMM that does not apply them
   int tokens;
   Divisor top_k;
+};
+
+// The first GEMM writes a row for each (token, slot) pair. The second reads them, and sums over the experts as it goes.
+struct Params : Pairs {
   Weights weights;
   HalfRows input;
   Fp8Rows quantized_input;  // if its data is set, stands in for `input`

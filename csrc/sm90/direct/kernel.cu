@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 void launch_gemm(int gemm, const Params& params, int multiprocessors, int device, Stream stream) {
   const ScheduleShape shape = choose_schedule(gemm, params.weights.layout, params.routing.pairs, multiprocessors);
   allow_shared_bytes<direct_kernel>(sizeof(Shared), device);
-  launch<Overlap::kEarly>(direct_kernel, Grid{shape.clusters.value() << shape.log2_cluster, 1 << shape.log2_cluster},
-                          kThreads, sizeof(Shared), stream, params, shape);
+  launch<Overlap::kEarly>(direct_kernel, Grid{shape.ctas(), 1 << shape.log2_cluster}, kThreads, sizeof(Shared), stream,
+                          params, shape);
 }
 
 }  // namespace fp8moe::sm90::direct

@@ -30,11 +30,12 @@ struct ScheduleShape {
   Divisor clusters;
   int log2_cluster;
   int prefetching_ctas;
+
+  int ctas() const { return clusters.value() << log2_cluster; }
 };
 
 // An SM holds two CTAs, and can draw about three times its share of the memory's bandwidth.
-inline ScheduleShape choose_schedule(int gemm, const WeightLayout& layout, int pairs, int multiprocessors) {
-  const int tiles = tiles_of(layout);
+inline ScheduleShape choose_schedule(int gemm, int tiles, int k_blocks, int pairs, int multiprocessors) {
   int clusters = tiles, log2_cluster = 0;
   if (gemm == 0) {
     clusters = std::min<int64_t>(int64_t{tiles} * pairs, 2 * multiprocessors);
@@ -42,12 +43,13 @@ inline ScheduleShape choose_schedule(int gemm, const WeightLayout& layout, int p
   } else {
     while (log2_cluster < kLog2MaxCluster && 10 * tiles << log2_cluster < 9 * multiprocessors) ++log2_cluster;
   }
-  return {gemm,
-          Divisor(tiles),
-          Divisor(layout.matrix.k_blocks()),
-          Divisor(clusters),
-          log2_cluster,
-          gemm == 0 && layout.gated && log2_cluster == 0 ? multiprocessors : 0};
+  return {gemm, Divisor(tiles), Divisor(k_blocks), Divisor(clusters), log2_cluster};
+}
+
+inline ScheduleShape choose_schedule(int gemm, const WeightLayout& layout, int pairs, int multiprocessors) {
+  ScheduleShape shape = choose_schedule(gemm, tiles_of(layout), layout.matrix.k_blocks(), pairs, multiprocessors);
+  if (gemm == 0 && layout.gated && shape.log2_cluster == 0) shape.prefetching_ctas = multiprocessors;
+  return shape;
 }
 
 struct Tile {

@@ -19,7 +19,7 @@ struct Teams {
   int count;
 
   // For one warp, with a lane for each pair.
-  FP8MOE_DEVICE void form(const Params& params) {
+  FP8MOE_DEVICE void form(const Pairs& params) {
     const uint32_t pair = threadIdx.x % 32, token = pair / params.top_k, first_of_token = token * params.top_k.value();
     int expert = -1;
     float weight = 1.0f;

@@ -86,9 +86,10 @@ template <int kCount>
 FP8MOE_DEVICE void activate_all(const Activation& activation, float (&gate)[kCount], float (&up)[kCount]) {
   if (activation.kind == ActivationKind::kSilu && activation.limit == INFINITY) [[likely]]
     return activate({ActivationKind::kSilu, INFINITY, activation.alpha}, gate, up);
-  using Few = float[8];
+  constexpr int kFew = std::min(kCount, 8);
+  using Few = float[kFew];
 #pragma unroll
-  for (int i = 0; i < kCount; i += std::extent_v<Few>)
+  for (int i = 0; i < kCount; i += kFew)
     activate(activation, reinterpret_cast<Few&>(gate[i]), reinterpret_cast<Few&>(up[i]));
 }
 

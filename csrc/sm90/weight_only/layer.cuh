@@ -20,7 +20,7 @@ FP8MOE_DEVICE void compute_item(const LayerParams& params, int gemm, Slot& slot,
   } else {
     sum_over_k<Decoder, Scalar::kFp16, kTokens>(params, slot.work, thread, stage, shared, sums);
   }
-  bool has_results = !warp_uniform(slot.work.is_spare);
+  bool has_results = true;
   if constexpr (kTokens <= kNarrowRows) {
     if (warp_uniform(slot.work.splits) > 1) [[unlikely]] {
       has_results = join_splits<kTokens / kTokenBlock * kFragments>(
@@ -32,10 +32,11 @@ FP8MOE_DEVICE void compute_item(const LayerParams& params, int gemm, Slot& slot,
 }
 
 // Each item gets the smallest tile that holds its rows.
-template <class Decoder, int kTokens = kMinTileRows>
+template <class Decoder, int kTokens = kTokenBlock>
 FP8MOE_DEVICE void compute_rows(int rows, auto&&... item) {
   if constexpr (kTokens < kWeightOnlyRows) {
-    if (rows > kTokens) return compute_rows<Decoder, kTokens + WeightOnlyTiling::kRowGranule>(rows, item...);
+    if (rows > kTokens)
+      return compute_rows<Decoder, round_up(kTokens + 1, WeightOnlyTiling::kRowGranule)>(rows, item...);
   }
   compute_item<Decoder, kTokens>(item...);
 }
@@ -85,8 +86,7 @@ template <class Decoder>
 void launch_layer_kernel(LayerParams params, int device, Stream stream) {
   params.stages = count_stages<Decoder>(params.schedule.tile_rows);
   allow_shared_bytes<layer_kernel<Decoder>>(sizeof(Shared), device);
-  launch<Overlap::kEarly>(layer_kernel<Decoder>, {params.schedule.ctas, params.schedule.cluster}, kThreads,
-                          sizeof(Shared), stream, params);
+  launch<Overlap::kEarly>(layer_kernel<Decoder>, {params.schedule.ctas}, kThreads, sizeof(Shared), stream, params);
 }
 
 }  // namespace fp8moe::sm90::weight_only

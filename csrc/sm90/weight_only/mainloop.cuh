@@ -3,25 +3,14 @@
 #pragma once
 
 #include "ptx/wgmma_half.cuh"
-#include "sm80/sums.cuh"
+#include "sm90/weight_only/chunk.cuh"
 #include "sm90/weight_only/shared.cuh"
 
 namespace fp8moe::sm90::weight_only {
 
-using sm80::kFragments;
-using sm80::kGroupRows;
-using sm80::kTokenBlock;
-
 static_assert(kWeightOnlyRows <= ptx::kMostHalfColumns && kTileSlabs == kMathWarps);
 
-template <int kTokens>
-struct WarpTile {
-  static constexpr int kWarpBlocks = kTokens / kTokenBlock;
-  static constexpr int kWarpSlabs = 1;
-};
-
-template <int kTokens>
-using Sums = sm80::Sums<WarpTile<kTokens>>;
+constexpr int kFewTokens = 16;  // that take mma.sync
 
 template <int kTokens>
 FP8MOE_DEVICE void pin_sums(Sums<kTokens>& sums) {
@@ -38,9 +27,9 @@ FP8MOE_DEVICE void finish_products(Sums<kTokens>& sums) {
 // A step is decoded while those before it are multiplied. No wgmma is in flight at the end of a chunk, where the other
 // warpgroup fills the gap: ptxas would hold that one's registers from the start of the kernel.
 template <class Decoder, Scalar kType, int kTokens>
+  requires(kTokens > kFewTokens)
 FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
                               Shared& shared, Sums<kTokens>& sums) {
-  constexpr bool kHasUnits = Decoder::kScaling == sm80::Scaling::kFloat;
   const uint32_t start = ptx::shared_address(shared.bytes);
   const auto offsets = sm80::SlabOffsets::of<Decoder>(start + thread / 32 * Decoder::kBlockBytes, thread % 32);
   const int k_begin = warp_uniform(work.k_begin), k_end = warp_uniform(work.k_end);
@@ -53,10 +42,10 @@ FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint3
       stage.wait_this_lap(shared.stage_full);
       if (is_gathered) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // cp.async wrote what wgmma reads
     }
-    slab[0].load(weights_of_stage<Decoder>(params, stage.index()), offsets, step, step % (kHasUnits ? 2 : 4) == 0);
+    slab[0].load(weights_of_stage<Decoder>(params, stage.index()), offsets, step, starts_scales<Decoder>(step));
   };
 
-  sm80::SumUnits<Decoder, WarpTile<kTokens>, kTokens / kTokenBlock> units;
+  SumUnits<Decoder, kTokens> units;
   read(0);
   int chunk = k_begin;
 #pragma unroll 1
@@ -71,12 +60,11 @@ FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint3
         slab[0].template decode<kType>(step, fragment, weights[fragment]);
         ptx::pin(weights[fragment]);
       }
-      if constexpr (kHasUnits) {
+      if constexpr (kHasUnits<Decoder>) {
         if (step == 2) finish_products<kTokens>(sums);  // always, as ptxas cannot follow a wait that may be skipped
-        if (step % 2 == 0 && (((2 * chunk + step / 2) & (period - 1)) == 0 || (step == 0 && chunk == k_begin)))
-          units.change(slab, sums);
+        if (step % 2 == 0 && starts_period(chunk, step, k_begin, period)) units.change(slab, sums);
       }
-      if (step == 0 || (kHasUnits && step == 2)) pin_sums<kTokens>(sums);
+      if (step == 0 || (kHasUnits<Decoder> && step == 2)) pin_sums<kTokens>(sums);
       if (step + 1 < sm80::kSteps) read(step + 1);
       ptx::wgmma_begin();
 #pragma unroll
@@ -84,14 +72,37 @@ FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint3
         ptx::wgmma_half<kType, kTokens>([&](int block) { return sums[block][0][fragment]; }, weights[fragment],
                                         ptx::matrix_descriptor(tokens + 2 * step, kChunkBytes));
       }
-      if (step == sm80::kSteps - 1 || (kHasUnits && step == 1)) ptx::wgmma_commit();
+      if (step == sm80::kSteps - 1 || (kHasUnits<Decoder> && step == 1)) ptx::wgmma_commit();
     }
     stage.advance();
     if (++chunk < k_end) read(0);
     finish_products<kTokens>(sums);
     empty.arrive();
   } while (chunk < k_end);
-  if constexpr (kHasUnits) units.remove(sums);
+  if constexpr (kHasUnits<Decoder>) units.remove(sums);
+}
+
+template <class Decoder, Scalar kType, int kTokens>
+  requires(kTokens <= kFewTokens)
+FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
+                              Shared& shared, Sums<kTokens>& sums) {
+  using Operands = Chunk<Decoder, kTokens>;
+  const uint32_t start = ptx::shared_address(shared.bytes), token_row = start + Operands::token_offset(thread % 32);
+  const auto offsets = sm80::SlabOffsets::of<Decoder>(start + thread / 32 * Decoder::kBlockBytes, thread % 32);
+  const int k_begin = warp_uniform(work.k_begin), k_end = warp_uniform(work.k_end);
+  const int period = params.gemms[warp_uniform(work.gemm)].weights.scale_period;
+  SumUnits<Decoder, kTokens> units;
+  int chunk = k_begin;
+#pragma unroll 1
+  do {
+    stage.wait_this_lap(shared.stage_full);
+    const Operands operands(weights_of_stage<Decoder>(params, stage.index()), offsets,
+                            token_row + tokens_of_stage(params, stage.index()));
+    shared.stage_empty[stage.index()].arrive();
+    stage.advance();
+    operands.template multiply<kType>(chunk, k_begin, period, units, sums);
+  } while (++chunk < k_end);
+  if constexpr (kHasUnits<Decoder>) units.remove(sums);
 }
 
 // For a warpgroup whose panel lies past the matrix's last.

@@ -34,14 +34,14 @@ class WeightStream {
     }
   }
 
-  FP8MOE_DEVICE void load_block(int /*chunk*/, bool multicasts, uint32_t stage, Shared& shared) {
+  FP8MOE_DEVICE void load_block(int /*chunk*/, bool /*multicasts*/, uint32_t stage, Shared& shared) {
     const uint32_t bytes[kPanels] = {slabs_[0] * Decoder::kBlockBytes, slabs_[1] * Decoder::kBlockBytes};
     uint8_t* const target = shared.bytes + weights_of_stage<Decoder>(params_, stage);
     ptx::Mbarrier& full = shared.stage_full[stage];
     if (ptx::elect_one()) {
       full.arrive_expecting(bytes[0] + bytes[1]);
-      load_panel(0, multicasts, target, panels_[0], bytes[0], full, policy_);
-      if (bytes[1]) load_panel(1, multicasts, target + bytes[0], panels_[1], bytes[1], full, policy_);
+      ptx::copy_bulk(target, panels_[0], bytes[0], full, policy_);
+      if (bytes[1]) ptx::copy_bulk(target + bytes[0], panels_[1], bytes[1], full, policy_);
     }
     panels_[0] += bytes[0], panels_[1] += bytes[1];
   }
@@ -58,8 +58,8 @@ class WeightStream {
 template <class Decoder>
 FP8MOE_DEVICE void load_weights(const LayerParams& params, Shared& shared) {
   int* const tickets = params.plan.counters + kTicketCounter + (params.schedule.gemms[0].column_tiles == 0);
-  draw_and_load<WeightOnlyTiling, true>(params, tickets, StageCursor(params), shared,
-                                        [&](const Work& work) { return WeightStream<Decoder>(params, work); });
+  draw_and_load<WeightOnlyTiling, false>(params, tickets, StageCursor(params), shared,
+                                         [&](const Work& work) { return WeightStream<Decoder>(params, work); });
 }
 
 }  // namespace fp8moe::sm90::weight_only

@@ -1,0 +1,85 @@
+// A slab's chunk times a few tokens, by mma.sync. There decoding sets the pace, and warps that need not wait for each
+// other or for wgmma do it twice as fast. Both instructions give the same bits.
+#pragma once
+
+#include "sm80/sums.cuh"
+#include "sm90/weight_only/arguments.h"
+
+namespace fp8moe::sm90::weight_only {
+
+using sm80::kFragments;
+using sm80::kGroupRows;
+using sm80::kTokenBlock;
+
+template <int kTokens>
+struct WarpTile {
+  static constexpr int kWarpBlocks = kTokens / kTokenBlock;
+  static constexpr int kWarpSlabs = 1;
+};
+
+template <int kTokens>
+using Sums = sm80::Sums<WarpTile<kTokens>>;
+
+template <class Decoder, int kTokens>
+using SumUnits = sm80::SumUnits<Decoder, WarpTile<kTokens>, kTokens / kTokenBlock>;
+
+template <class Decoder>
+constexpr bool kHasUnits = Decoder::kScaling == sm80::Scaling::kFloat;
+
+template <class Decoder>
+FP8MOE_DEVICE constexpr bool starts_scales(int step) {
+  return step % (kHasUnits<Decoder> ? 2 : sm80::kSteps) == 0;
+}
+
+// Whether float scales may change at an even step. They do wherever a sum starts.
+FP8MOE_DEVICE bool starts_period(int chunk, int step, int first_chunk, int period) {
+  return ((2 * chunk + step / 2) & (period - 1)) == 0 || (step == 0 && chunk == first_chunk);
+}
+
+template <class Decoder, int kTokens>
+class Chunk {
+ public:
+  // Where a lane reads among swizzled token rows.
+  static FP8MOE_DEVICE uint32_t token_offset(uint32_t lane, uint32_t rows = kTokenBlock) {
+    return swizzled_offset(lane % rows, lane / 8, kChunkBytes);
+  }
+
+  FP8MOE_DEVICE Chunk(uint32_t block, const sm80::SlabOffsets& offsets, uint32_t token_row) {
+#pragma unroll
+    for (int step = 0; step < sm80::kSteps; ++step) {
+      if (step > 0) slabs_[step][0] = slabs_[step - 1][0];
+      slabs_[step][0].load(block, offsets, step, starts_scales<Decoder>(step));
+#pragma unroll
+      for (int i = 0; i < kBlocks && step % 2 == 0; ++i) {
+        ptx::load_matrices((token_row ^ step * 2 * kVectorBytes) + i * kTokenBlock * kChunkBytes, tokens_[step][i],
+                           tokens_[step + 1][i]);
+      }
+    }
+  }
+
+  template <Scalar kType>
+  FP8MOE_DEVICE void multiply(int chunk, int first_chunk, int period, SumUnits<Decoder, kTokens>& units,
+                              Sums<kTokens>& sums) const {
+#pragma unroll
+    for (int step = 0; step < sm80::kSteps; ++step) {
+      if constexpr (kHasUnits<Decoder>) {
+        if (step % 2 == 0 && starts_period(chunk, step, first_chunk, period)) units.change(slabs_[step], sums);
+      }
+#pragma unroll
+      for (int fragment = 0; fragment < kFragments; ++fragment) {
+        uint32_t weights[4];
+        slabs_[step][0].template decode<kType>(step, fragment, weights);
+#pragma unroll
+        for (int i = 0; i < kBlocks; ++i) ptx::mma<kType>(sums[i][0][fragment], weights, tokens_[step][i]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kBlocks = kTokens / kTokenBlock;
+
+  sm80::PackedSlab<Decoder> slabs_[sm80::kSteps][1];
+  uint32_t tokens_[sm80::kSteps][kBlocks][2];
+};
+
+}  // namespace fp8moe::sm90::weight_only
