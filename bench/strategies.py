@@ -36,7 +36,9 @@ def alternatives(layer: ColdLayer, tokens: int) -> dict[str, Forced]:
     found |= {"prefetch": Forced(prefetches=1), "no-prefetch": Forced(prefetches=0)}
     found |= {f"tile{rows}": Forced(tile_rows=rows) for rows in smaller_tiles if 2 * rows >= mean_rows}
     if tokens > 64:
-        found |= {"pairs": Forced(cluster=2), "single": Forced(cluster=1), "after": Forced(leaving_ctas=0)}
+        found["after"] = Forced(leaving_ctas=0)
+        if layer.multiplies_in_fp8():
+            found |= {"pairs": Forced(cluster=2), "single": Forced(cluster=1)}
         for share in (3, 6):
             found[f"beside1/{share}"] = Forced(cluster=1, leaving_ctas=multiprocessors // share, discards_rows=1)
     return found

@@ -17,6 +17,8 @@ CUDA_BIN = Path(os.environ.get("CUDA_HOME", "/"), "bin")
 HOPPER = "sm_90a"
 # Patterns for mangled names.
 SM80, SM80_LAYER, SM90_LAYER = "_ZN6fp8moe4sm80", "_ZN6fp8moe4sm80.*layer_kernel", "_ZN6fp8moe4sm90.*layer_kernel"
+FP8_LAYER, A16_LAYER = f"(?!.*weight_only){SM90_LAYER}", "_ZN6fp8moe4sm9011weight_only.*layer_kernel"
+A16_DIRECT = "_ZN6fp8moe4sm9011weight_only.*direct_kernel"
 QUANTIZER = "_ZN6fp8moe5quant.*(group|square|row|matrix)_kernel"
 MAY_SPILL = f"{SM80_LAYER}.*(Medium|Fp8Blocks.*Wide)"  # these need every register that they can have
 
@@ -64,7 +66,7 @@ def sample_of_sm80_layers(files: list[dict[str, str]]) -> list[str]:
 
 
 @pytest.fixture(scope="module")
-def kernels(stacks: dict[str, list[dict[str, str]]]) -> Kernels:
+def listings(stacks: dict[str, list[dict[str, str]]]) -> dict[tuple[str, str], str]:
     """Disassembly is slow. One arch gives a sample of sm80's layer kernels and all the rest; the others, one kernel."""
     main_arch = HOPPER if HOPPER in stacks else min(stacks)
     found = {}
@@ -72,11 +74,15 @@ def kernels(stacks: dict[str, list[dict[str, str]]]) -> Kernels:
         sample = sample_of_sm80_layers(files)
         wanted = {*sample, *named(f"(?!{SM80_LAYER})", files)} if arch == main_arch else {sample[0]}
         for _, text in dump("--dump-sass", "--gpu-architecture", arch, "--function", ",".join(wanted)):
-            for listing in text.split("Function : ")[1:]:
-                opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", listing)
-                found[arch, listing.split()[0]] = set(opcodes)
-        assert all("EXIT" in found.get((arch, name), ()) for name in wanted), "cuobjdump's listing was not understood"
+            found |= {(arch, listing.split()[0]): listing for listing in text.split("Function : ")[1:]}
+        assert all("EXIT" in found.get((arch, name), "") for name in wanted), "cuobjdump's listing was not understood"
     return found
+
+
+@pytest.fixture(scope="module")
+def kernels(listings: dict[tuple[str, str], str]) -> Kernels:
+    opcode = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)")
+    return {kernel: set(opcode.findall(listing)) for kernel, listing in listings.items()}
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +131,6 @@ def test_sm80_kernels_use_nothing_on_hopper_that_an_a100_lacks(hopper_kernels):
 @pytest.mark.parametrize(
     "opcode",
     [
-        pytest.param(r"QGMMA\..*E4M3", id="fp8-wgmma"),
         pytest.param("UBLKCP", id="bulk-copy"),
         pytest.param("LDGSTS", id="cp.async"),
         pytest.param("USETMAXREG", id="setmaxnreg"),
@@ -136,8 +141,23 @@ def test_every_sm90_layer_kernel_uses(opcode, hopper_kernels):
     assert using(opcode, layers) == set(layers)
 
 
-def test_no_sm90_layer_kernel_uses_mma_sync(hopper_kernels):
-    assert not using("HMMA", only(SM90_LAYER, hopper_kernels))
+def test_fp8_layer_kernels_use_only_fp8_wgmma(hopper_kernels):
+    layers = only(FP8_LAYER, hopper_kernels)
+    assert using(r"QGMMA\..*E4M3", layers) == set(layers)
+    assert not using("HMMA|HGMMA", layers)
+
+
+def test_weight_only_layer_kernels_have_every_width_of_wgmma(hopper_kernels):
+    layers = only(A16_LAYER, hopper_kernels)
+    wanted = {f"HGMMA.64x{tokens}x16.F32{suffix}" for tokens in range(32, 161, 16) for suffix in ("", ".BF16")}
+    assert len(layers) == len(DECODERS)
+    assert all(wanted <= opcodes for opcodes in layers.values())
+
+
+def test_weight_only_wgmmas_are_not_serialized(listings, hopper_kernels):
+    """Short of registers, ptxas waits for each one, and says so only in an informational message."""
+    for kernel in only(A16_LAYER, hopper_kernels):
+        assert listings[kernel].count("WARPGROUP.DEPBAR") <= listings[kernel].count("HGMMA") / 4, kernel
 
 
 def test_every_arch_has_every_quantizer(stacks):
@@ -160,7 +180,7 @@ def test_stack_frames_are_absent_or_tiny(stacks):
 def test_copies_with_a_cache_hint_are_legal(stacks):
     """ptxas can give them an odd register for their 64-bit descriptor, which faults only when it runs."""
     for arch, files in stacks.items():
-        names = ",".join(named(f"{SM80_LAYER}.*Narrow", files))
+        names = ",".join(named(f"{SM80_LAYER}.*Narrow|{A16_DIRECT}", files))
         listing = "".join(text for _, text in dump("--dump-sass", "--gpu-architecture", arch, "--function", names))
         copies = re.findall(r"LDGSTS.*", listing)
         assert copies and not [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)], arch

@@ -1,9 +1,10 @@
 """Forces every path through sm90's weight-only kernels, for each decoder, scale period and 16-bit type.
 
-An item is up to 160 tokens times two panels of four slabs, with a compiled loop for each 16 tokens. K goes in chunks
-of 64 through a ring of 5 to 8 stages, and is split in calls of up to 64 tokens.
+An item is up to 160 tokens times two panels of four slabs, with a compiled loop for 8 tokens and for each multiple of
+16. K goes in chunks of 64 through a ring of 5 to 16 stages, and is split in calls of up to 64 tokens.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import pytest
@@ -23,7 +24,8 @@ from cases import (
     random_tokens,
     random_weight,
 )
-from forcing import PLAIN, SCHEDULES, batch_with, check_one_call, check_waves_in_one_workspace, forced, gpu_layer
+from forcing import PLAIN, batch_with, check_one_call, check_waves_in_one_workspace, forced, gpu_layer
+from forcing import SCHEDULES as ALL_SCHEDULES
 from fp8moe.backends.sm90 import Forced
 from oracle import assert_close, assert_same_bits
 
@@ -53,19 +55,19 @@ BIASES = ("w13", "w2")
 LONG_K = 2136  # 33 chunks and a part, which no split divides evenly
 
 # For two experts: the fullest and the emptiest tile of each loop, and then experts that are cut in two to five.
-EACH_LOOP = [*([rows, rows - 15] for rows in range(16, 161, 16)), [161, 320], [321, 0], [177, 700]]
+EACH_LOOP = [[8, 1], [16, 9], *([rows, rows - 15] for rows in range(32, 161, 16)), [161, 320], [321, 0], [177, 700]]
 # A call that may split K, and one with tiles of three sizes that may not.
 FEW_AND_MANY = [[3, 0, 20], [170, 33, 1]]
 FEW_ROWS = [[0, 1, 0], [5, 0, 9], [16, 17, 1], [0, 0, 64], [30, 1, 33]]
-# Experts with no tile, one and several, so that CTA pairs meet the same weights and different ones.
+# Experts with no tile, one and several.
 COUNTS = [0, 1, 16, 17, 33, 64, 97, 128, 160, 161, 320, 321, 500]
+SCHEDULES = {"plain": PLAIN, "beside": ALL_SCHEDULES["beside"], "discard": ALL_SCHEDULES["discard"]}
 SAME_BITS = {
     **SCHEDULES,
-    **{f"tiles of {rows}": PLAIN._replace(tile_rows=rows) for rows in (16, 32, 64, 128)},
-    "small pairs": SCHEDULES["pairs"]._replace(tile_rows=32),
+    **{f"tiles of {rows}": PLAIN._replace(tile_rows=rows) for rows in (16, 32, 48, 128)},
     "prefetch": PLAIN._replace(prefetches=1),
     "no prefetch": PLAIN._replace(prefetches=0),
-    "long runs": PLAIN._replace(long_runs=1),
+    "what only FP8 has": PLAIN._replace(cluster=2, long_runs=1),
     "chosen": Forced(),
 }
 
@@ -160,7 +162,7 @@ def test_batch_invariance_across_loops(name):
 
 @pytest.mark.parametrize("kind", DECODERS)
 @pytest.mark.parametrize(
-    ("hidden", "intermediate", "activation"), [(512, 384, "silu"), (1000, 200, "silu"), (320, 328, "relu2")]
+    ("hidden", "intermediate", "activation"), [(512, 384, "silu"), (1000, 200, "silu"), (256, 328, "relu2")]
 )
 def test_schedules_give_the_same_bits(hidden, intermediate, activation, kind):
     layer = gpu_layer(len(COUNTS), hidden, intermediate, kind, activation=activation, biases=BIASES)
@@ -188,14 +190,14 @@ def test_many_waves_back_to_back_in_one_workspace(schedule, kind):
 
 
 @pytest.mark.parametrize("kind", ["fp8_block", "nvfp4"])
-@pytest.mark.parametrize("counts", [[5, 0, 9], [500, 161, 33]], ids=["split", "pairs"])
+@pytest.mark.parametrize("counts", [[5, 0, 9], [500, 161, 33]], ids=["split", "whole"])
 def test_a_gemm_in_dirty_scratch_writes_only_its_rows(counts, kind):
     weight, rows, counts = random_weight(3, 600, LONG_K, kind, device="cuda"), sum(counts), int32(counts).cuda()
     packed, x = SM90_A16.prepare_weight(weight), random_tokens(rows + 20, LONG_K, device="cuda")
     x[rows:] = torch.nan
     out = dirty((len(x), 600), x.dtype, "cuda")
     workspace = dirty(packed.workspace_bytes(len(x)), torch.uint8, "cuda")
-    descriptor = [*packed.descriptor(), *(SCHEDULES["pairs"] if rows > 64 else PLAIN)]
+    descriptor = packed.descriptor()
     torch.ops.fp8moe.grouped_gemm(x, None, packed.tensors(), descriptor, counts, out, workspace)
     assert_close(out[:rows], oracle.grouped_gemm(x[:rows], weight, counts), SM90_A16.gemm_bound)
     assert_same_bits(out[rows:], dirty((20, 600), x.dtype, "cuda"))
@@ -207,10 +209,12 @@ def check_direct(layer):
         x, weights, ids = random_batch(layer, tokens, top_k, device="cuda")
         ids[-1, 1::4], weights[-1, 1::4] = layer.experts, torch.nan
         on_input, label = case % 3 == 2, f"{tokens} tokens, top {top_k}"
-        inputs = [fp8moe.quantize(x, "fp8_group")] if case == 3 else [x.to(dtype) for dtype in HALF_DTYPES]
-        expected = oracle.fused_moe(inputs[0], layer, weights, ids, weight_on_input=on_input)
-        for each in inputs:
-            assert_close(run(each, weights, ids, on_input), expected, SM90_A16.layer_bound, label)
+        expected = oracle.fused_moe(x, layer, weights, ids, weight_on_input=on_input)
+        for dtype in HALF_DTYPES:
+            assert_close(run(x.to(dtype), weights, ids, on_input), expected, SM90_A16.layer_bound, label)
+    quantized = fp8moe.quantize(x, "fp8_group")  # which needs the plan's side job, even when direct is forced
+    assert_close(run(quantized, weights, ids), oracle.fused_moe(quantized, layer, weights, ids), SM90_A16.layer_bound)
+    assert not run(x, weights, torch.full_like(ids, -1)).any()
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -227,6 +231,19 @@ def test_the_direct_kernel_with_different_decoders(kind, w2_kind, activation):
     check_direct(gpu_layer(9, 1000, 200, kind, w2_kind=w2_kind, activation=activation))
 
 
+@pytest.mark.parametrize("kind", ["fp8_block", "nvfp4"])
+@pytest.mark.parametrize("tokens", [2, 12, 300], ids=["direct", "split", "whole"])
+def test_an_expert_that_overflows_spoils_only_its_own_tokens(tokens, kind):
+    layer = gpu_layer(3, 520, 200, kind, biases=BIASES)
+    x, weights, _ = random_batch(layer, tokens, 1, device="cuda")
+    ids = (torch.arange(tokens, device="cuda") % 2)[:, None]
+    clean = fp8moe.fused_moe(x, SM90_A16.prepare(layer), weights, ids)
+    huge = layer.w13_bias.index_fill(0, ids[1], 1e38)
+    y = fp8moe.fused_moe(x, SM90_A16.prepare(dataclasses.replace(layer, w13_bias=huge)), weights, ids)
+    assert not y[1::2].isfinite().any()
+    assert_same_bits(y[::2], clean[::2])
+
+
 @pytest.mark.racecheck
 @pytest.mark.parametrize(
     ("strategy", "kind", "w2_kind", "counts"),
@@ -236,12 +253,12 @@ def test_the_direct_kernel_with_different_decoders(kind, w2_kind, activation):
         (PLAIN, "mxfp8", None, [170, 40, 9]),
         (PLAIN, "fp8_group", "mxfp4", [70, 0, 9]),
         (SCHEDULES["beside"], "fp8_channel", None, [140, 40, 20]),
-        (SCHEDULES["pairs"], "nvfp4", None, [200, 40, 0]),
+        (SCHEDULES["discard"], "nvfp4", None, [200, 12, 3]),
     ],
-    ids=["direct", "split", "plain", "two-launches", "beside", "pairs"],
+    ids=["direct", "split", "plain", "two-launches", "beside", "discard"],
 )
 def test_a_short_call_on_each_path(strategy, kind, w2_kind, counts):
-    check_one_call(SM90_A16, gpu_layer(len(counts), 1096, 200, kind, w2_kind=w2_kind), strategy, counts)
+    check_one_call(SM90_A16, gpu_layer(len(counts), 1280, 200, kind, w2_kind=w2_kind), strategy, counts)
 
 
 def test_a_strategy_of_the_wrong_length_is_refused():

@@ -16,7 +16,8 @@ struct HopperCall : CallBase<Workspace> {
   Params params{};
 
   // `forced` is the end of the descriptor: nothing, or a strategy to force.
-  HopperCall(const Operands& operands, const Batch& batch, CallShape needs, std::span<const int64_t> forced)
+  HopperCall(const Operands& operands, const Batch& batch, CallShape needs, std::span<const int64_t> forced,
+             int code_bits = 8)
       : CallBase<Workspace>(operands, with_few_rows_split(needs, batch)),
         multiprocessors(sm90::count_multiprocessors(device)) {
     const Descriptor& layer = operands.descriptor;
@@ -27,7 +28,8 @@ struct HopperCall : CallBase<Workspace> {
                                 layer.fine_scales,
                                 layer.row_scales_only,
                                 multiprocessors,
-                                layer.weight_only};
+                                layer.weight_only,
+                                code_bits};
     require(forced.empty() || forced.size() == sm90::kForcedFields, "descriptor: it is not one of the sm90 back end");
     strategy = forced.empty() ? choose_strategy(problem) : force_strategy(problem, forced.first<sm90::kForcedFields>());
     params.activation = layer.activation;

@@ -10,10 +10,14 @@ namespace {
 using namespace fp8moe::sm90::weight_only;
 
 // Descriptor::extra is each matrix's fields, and then any strategy to force.
-std::span<const int64_t> forced_strategy(const Descriptor& layer) {
+std::span<const int64_t> matrix_fields(const Descriptor& layer) {
   const size_t fields = (layer.hidden_width > 0 ? kGemms : 1) * kMatrixFields;
   require(layer.extra.size() >= fields, "descriptor: expected one made by a pack op");
-  return layer.extra.subspan(fields);
+  return layer.extra.first(fields);
+}
+
+int code_bits(int64_t decoder) {
+  return sm80::with_decoder(decoder_of(decoder), []<class Decoder>(Decoder) { return Decoder::Codes::kBits; });
 }
 
 struct Call : HopperCall<Workspace, LayerParams> {
@@ -21,13 +25,16 @@ struct Call : HopperCall<Workspace, LayerParams> {
 
   HalfTokens tokens;
 
-  Call(const Operands& operands, const Batch& batch)
-      : HopperCall(operands, batch, weight_only_needs(operands, batch), forced_strategy(operands.descriptor)),
+  Call(const Operands& operands, const Batch& batch) : Call(operands, batch, matrix_fields(operands.descriptor)) {}
+
+  Call(const Operands& operands, const Batch& batch, std::span<const int64_t> fields)
+      : HopperCall(operands, batch, weight_only_needs(operands, batch),
+                   operands.descriptor.extra.subspan(fields.size()), code_bits(fields[0])),
         tokens(operands, shape, workspace.input) {
     params.input = tokens.rows;
     const int first_gemm = shape.hidden_width > 0 ? 0 : 1;
     for (int gemm = first_gemm; gemm < kGemms; ++gemm) {
-      const auto [weights, size] = packed_matrix(operands, gemm, operands.descriptor.extra);
+      const auto [weights, size] = packed_matrix(operands, gemm, fields);
       params.gemms[gemm] = {.weights = weights, .order = {size.slabs, size.chunks, kPanelSlabs}};
       params.schedule.gemms[gemm] = {ceil_div(size.slabs, kTileSlabs), size.chunks};
     }

@@ -28,11 +28,13 @@ struct Problem {
   bool row_scales_only;
   int multiprocessors;
   bool weight_only = false;
+  int code_bits = 8;
 };
 
 // Rows are tiled if padding their last strip costs less than FP8 saves on the hidden rows.
-constexpr bool tiles_unsummed_rows(const CallShape& call) {
-  return call.routes && 4 * (round_up(call.output_width, kTileColumns) - call.output_width) <= call.hidden_width;
+constexpr bool tiles_unsummed_rows(const CallShape& call, bool weight_only) {
+  const int padding = round_up(call.output_width, kTileColumns) - call.output_width;
+  return call.routes && 4 * padding <= (weight_only ? 0 : call.hidden_width);
 }
 
 // What the kernels can do for a problem, whether or not it pays.
@@ -43,7 +45,7 @@ constexpr Strategy what_is_possible(const Problem& problem) {
   const int tile_rows = call.splits_k         ? (problem.expert_rows <= kMinTileRows ? kMinTileRows : kNarrowRows)
                         : problem.weight_only ? kWeightOnlyRows
                                               : (problem.fine_scales ? kNarrowRows : kWideRows);
-  const bool is_wide = tile_rows >= kWideRows, is_tiled = tiles_unsummed_rows(call);
+  const bool is_wide = tile_rows >= kWideRows, is_tiled = tiles_unsummed_rows(call, problem.weight_only);
   return {.is_direct = call.routes && !(problem.weight_only && call.converts_input) && !problem.batch_invariant &&
                        !problem.fine_scales && call.tokens <= direct::kMaxTokens && call.rows() <= direct::kMaxPairs,
           .tile_rows = tile_rows,
@@ -64,10 +66,12 @@ constexpr Strategy choose_strategy(const Problem& problem) {
       2 * call.output_width * (call.rows() * call.experts / std::max<int64_t>(problem.id_limit, 1));
   Strategy strategy = what_is_possible(problem);
 
-  // With more to read the layer kernel wins, since it balances its CTAs as it goes.
-  strategy.is_direct &= 3.0 * call.rows() * call.input_width * call.hidden_width <= 512 * kMb;
-  // While the weights' bandwidth is the limit, SMs can be spared. They are needed once the rows outgrow L2.
-  const bool combines_beside = strategy.leaving_ctas > 0 && mean_rows <= kFewRows && unsummed_bytes >= 20 * kMb;
+  // With more to read the FP8 layer kernel wins, since it balances its CTAs as it goes.
+  strategy.is_direct &= problem.weight_only || 3.0 * call.rows() * call.input_width * call.hidden_width <= 512 * kMb;
+  // While the weights' bandwidth is the limit, SMs can be spared. They are needed once the rows outgrow L2. 16-bit
+  // tokens take twice as long to multiply, and 4-bit weights need every SM to decode them.
+  const bool spares_sms = problem.code_bits == 8 && mean_rows <= (problem.weight_only ? kFewRows / 2 : kFewRows);
+  const bool combines_beside = strategy.leaving_ctas > 0 && spares_sms && unsummed_bytes >= 20 * kMb;
   // Pairs pay for experts with more than one tile, which uneven routing gives well below that mean.
   if (combines_beside || mean_rows < kMinTileRows || problem.expert_rows <= kWideRows) strategy.cluster = 1;
   // An eighth of them, and more with more rows to combine for each weight loaded.

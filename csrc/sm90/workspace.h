@@ -23,19 +23,19 @@ class LayerWorkspace : public CommonWorkspace {
     partials = shape.splits_k ? take<float>(kGemms * kPartialFloats) : nullptr;
   }
 
-  void take_results(const CallShape& shape) {
+  void take_results(const CallShape& shape, bool weight_only) {
     pair_hidden =
         take_bf16(std::min<int64_t>(shape.rows(), direct::kMaxPairs), round_up(shape.hidden_width, kLaneValues));
-    unsummed = take_unsummed(shape);
+    unsummed = take_unsummed(shape, weight_only);
   }
 
  private:
   static int strips_of(const CallShape& shape) { return ceil_div(shape.output_width, kTileColumns); }
 
-  StripRows take_unsummed(const CallShape& shape) {
+  StripRows take_unsummed(const CallShape& shape, bool weight_only) {
     const int64_t rows = shape.routes ? shape.rows() : 0;
     const int width = round_up(shape.output_width, kLaneValues);
-    if (!tiles_unsummed_rows(shape)) return {take_bf16(rows, width)};
+    if (!tiles_unsummed_rows(shape, weight_only)) return {take_bf16(rows, width)};
     uint16_t* const data = take<uint16_t>(rows * strips_of(shape) * kTileColumns);
     return {{data, kTileColumns, width, Scalar::kBf16}, rows * kTileColumns, true};
   }
@@ -55,7 +55,7 @@ class Workspace : public LayerWorkspace {
     hidden.rows = round_up(shape.rows(), kVectorFloats);
     hidden.data = take<uint8_t>(hidden.rows * hidden_groups * kGroup);
     hidden.scale = take<float>(hidden.rows * hidden_groups);
-    take_results(shape);
+    take_results(shape, false);
   }
 
   Fp8Rows input;

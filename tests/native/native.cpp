@@ -12,7 +12,8 @@
 #include "plan.h"
 #include "sm80_launch.h"
 #include "sm80_weights.h"
-#include "sm90/workspace.h"
+#include "sm90/weight_only/direct/walk.h"
+#include "sm90/weight_only/workspace.h"
 
 namespace py = pybind11;
 using namespace fp8moe;
@@ -29,6 +30,7 @@ py::array_t<int64_t> offsets(const MatrixLayout& layout) {
 }
 
 // What each CTA of a cluster makes of every ticket, until the schedule says that none is left.
+template <class Tiling>
 std::vector<Work> schedule(const std::vector<int>& counts, std::pair<int, int> first, std::pair<int, int> second,
                            int tile_rows, int ctas, bool splits_k, int cluster, int leaving_ctas) {
   const std::vector<Band> bands = plan_bands(counts, tile_rows);
@@ -38,7 +40,7 @@ std::vector<Work> schedule(const std::vector<int>& counts, std::pair<int, int> f
                             ctas,
                             splits_k,
                             leaving_ctas};
-  const Schedule<Fp8Tiling> tickets(shape, bands.size());
+  const Schedule<Tiling> tickets(shape, bands.size());
   std::vector<Work> all;
   for (Work work; (work = tickets.work(all.size() / cluster, all.size() % cluster, bands.data())).gemm != kGemms;)
     all.push_back(work);
@@ -62,6 +64,34 @@ std::pair<int, std::vector<std::array<int, 4>>> direct_blocks(int gemm, const We
   return {1 << shape.log2_cluster, all};
 }
 
+// The same for the weight-only one, whose tiles are slabs and whose blocks are chunks.
+std::pair<int, std::vector<std::array<int, 4>>> weight_only_direct_blocks(int gemm, int slabs, int chunks, int pairs,
+                                                                          int teams, int multiprocessors) {
+  const direct::ScheduleShape shape = weight_only::choose_direct_schedule(gemm, slabs, chunks, pairs, multiprocessors);
+  std::vector<std::array<int, 4>> all;
+  for (int i = 0; i < shape.ctas() * weight_only::kDirectWarps; ++i) {
+    const int cta = i / weight_only::kDirectWarps;
+    const direct::Schedule own(shape, teams, cta);
+    const weight_only::Stretch stretch(shape, teams, cta, i % weight_only::kDirectWarps);
+    for (int turn = 0; turn < own.tiles; ++turn) {
+      weight_only::Run run = stretch.first_run(own.tile(turn));
+      for (int left = stretch.blocks; left > 0; run = stretch.run_after(run.team, left)) {
+        for (int chunk = run.first_chunk; chunk < run.end_chunk; ++chunk, --left)
+          all.push_back({cta, own.tile(turn).index, run.team, chunk});
+      }
+    }
+  }
+  return {1 << shape.log2_cluster, all};
+}
+
+Strategy weight_only_strategy(int experts, int top_k, int width, int hidden_width, int64_t tokens, bool batch_invariant,
+                              bool is_quantized, int code_bits) {
+  const CallShape call{experts, width,        hidden_width,
+                       width,   tokens,       top_k,
+                       true,    is_quantized, !batch_invariant && tokens <= kNarrowRows};
+  return choose_strategy({call, tokens, experts, batch_invariant, false, false, 132, true, code_bits});
+}
+
 Strategy strategy(int experts, int top_k, int width, int hidden_width, int64_t tokens, bool batch_invariant,
                   bool fine_scales) {
   const CallShape call{
@@ -81,10 +111,9 @@ py::array_t<int64_t> unsummed_offsets(int rows, int width, int hidden_width) {
   return result;
 }
 
-std::map<std::string, int64_t> workspace(int experts, int width, int hidden_width, int64_t tokens, int top_k,
-                                         bool splits_k) {
-  const Workspace space({experts, width, hidden_width, width, tokens, top_k, true, true, splits_k}, nullptr);
-  const auto at = [](const void* pointer) { return int64_t(reinterpret_cast<uintptr_t>(pointer)); };
+int64_t at(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+std::map<std::string, int64_t> regions(const auto& space) {
   return {{"counters", at(space.plan.counters)},
           {"tile_count", at(space.plan.tile_count)},
           {"bands", at(space.plan.bands)},
@@ -93,12 +122,24 @@ std::map<std::string, int64_t> workspace(int experts, int width, int hidden_widt
           {"weight_of_row", at(space.weight_of_row)},
           {"partials", at(space.partials)},
           {"input", at(space.input.data)},
-          {"input_scale", at(space.input.scale)},
           {"hidden", at(space.hidden.data)},
-          {"hidden_scale", at(space.hidden.scale)},
           {"pair_hidden", at(space.pair_hidden.data)},
           {"unsummed", at(space.unsummed.rows.data)},
           {"end", space.bytes()}};
+}
+
+std::map<std::string, int64_t> workspace(int experts, int width, int hidden_width, int64_t tokens, int top_k,
+                                         bool splits_k) {
+  const Workspace space({experts, width, hidden_width, width, tokens, top_k, true, true, splits_k}, nullptr);
+  auto all = regions(space);
+  all.insert({{"input_scale", at(space.input.scale)}, {"hidden_scale", at(space.hidden.scale)}});
+  return all;
+}
+
+std::map<std::string, int64_t> weight_only_workspace(int experts, int width, int hidden_width, int64_t tokens,
+                                                     int top_k) {
+  return regions(
+      weight_only::Workspace({experts, width, hidden_width, width, tokens, top_k, true, true, true}, nullptr));
 }
 
 }  // namespace
@@ -143,7 +184,11 @@ PYBIND11_MODULE(native, module) {
       .def_readonly("cluster", &Strategy::cluster)
       .def_readonly("leaving_ctas", &Strategy::leaving_ctas)
       .def_readonly("long_runs", &Strategy::long_runs);
-  module.def("schedule", &schedule);
+  module.def("schedule", &schedule<Fp8Tiling>);
+  module.def("weight_only_schedule", &schedule<WeightOnlyTiling>);
+  module.def("weight_only_direct_blocks", &weight_only_direct_blocks);
+  module.def("weight_only_strategy", &weight_only_strategy);
+  module.def("weight_only_workspace", &weight_only_workspace);
   module.def("direct_blocks", &direct_blocks);
   module.def("strategy", &strategy);
   module.def("unsummed_offsets", &unsummed_offsets);
@@ -157,7 +202,7 @@ PYBIND11_MODULE(native, module) {
   module.attr("READY_COUNTERS") = kReadyCounters;
   module.attr("MAX_BAND_TILES") = kMaxBandTiles;
 
-  const py::module_ weight_only = module.def_submodule("sm80");
-  sm80::bind_weights(weight_only);
-  sm80::bind_launch(weight_only);
+  const py::module_ portable = module.def_submodule("sm80");
+  sm80::bind_weights(portable);
+  sm80::bind_launch(portable);
 }

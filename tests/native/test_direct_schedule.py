@@ -1,10 +1,22 @@
-"""How the direct kernel shares out a GEMM."""
+"""How the direct kernels share out a GEMM."""
 
 import collections
 import itertools
 import random
 
 import pytest
+
+
+def check_blocks(gemm, cluster, blocks, tiles, teams, k_blocks):
+    everything = itertools.product(range(tiles), range(teams), range(k_blocks))
+    assert sorted(tuple(block[1:]) for block in blocks) == list(everything)
+    owners, sums_of_cta = collections.defaultdict(set), collections.defaultdict(set)
+    for cta, tile, team, _ in blocks:
+        one_sum = (tile, team) if gemm == 0 else tile
+        owners[one_sum].add(cta // cluster)
+        sums_of_cta[cta].add(one_sum)
+    assert all(len(clusters) == 1 for clusters in owners.values())
+    assert cluster == 1 or all(len(sums) == 1 for sums in sums_of_cta.values())  # a cluster can join only once
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -18,15 +30,17 @@ def test_each_block_is_multiplied_once_within_one_cluster(native, gemm, seed):
     cluster, blocks = native.direct_blocks(gemm, layout, pairs, teams, rng.choice([1, 114, 132]))
 
     tiles = -(-matrix.rows // (32 if gated else 64))
-    everything = itertools.product(range(tiles), range(teams), range(matrix.k_blocks()))
-    assert sorted(tuple(block[1:]) for block in blocks) == list(everything)
-    owners, sums_of_cta = collections.defaultdict(set), collections.defaultdict(set)
-    for cta, tile, team, _ in blocks:
-        one_sum = (tile, team) if gemm == 0 else tile
-        owners[one_sum].add(cta // cluster)
-        sums_of_cta[cta].add(one_sum)
-    assert all(len(clusters) == 1 for clusters in owners.values())
-    assert cluster == 1 or all(len(sums) == 1 for sums in sums_of_cta.values())  # a cluster can join only once
+    check_blocks(gemm, cluster, blocks, tiles, teams, matrix.k_blocks())
+
+
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("gemm", [0, 1])
+def test_the_same_for_the_weight_only_kernel(native, gemm, seed):
+    rng = random.Random(seed)
+    slabs, chunks, pairs = rng.choice([1, 3, 12, 50, 64, 300]), rng.choice([1, 3, 8, 22]), rng.choice([1, 2, 6, 32])
+    teams = rng.choice([0, 1, pairs, rng.randint(0, pairs)])
+    cluster, blocks = native.weight_only_direct_blocks(gemm, slabs, chunks, pairs, teams, rng.choice([1, 114, 132]))
+    check_blocks(gemm, cluster, blocks, slabs, teams, chunks)
 
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 132, 448, 2**16 + 1, 2**31 - 1])

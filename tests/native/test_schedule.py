@@ -22,7 +22,7 @@ class Case(NamedTuple):
         return [work for work in self.with_spares if not work.is_spare]
 
 
-@pytest.fixture(params=range(90))
+@pytest.fixture(params=range(130))
 def case(request, native):
     rng = random.Random(request.param)
     largest = rng.choice([1, 16, 64, 300, 7000])
@@ -36,7 +36,11 @@ def case(request, native):
     cluster = 2 if tile_rows == 128 and rng.random() < 0.6 else 1
     leaving = rng.choice([0, 5]) if cluster == 1 else 0
     ctas = rng.choice([16, 114, 132, 500])
-    works = native.schedule(counts, first, second, tile_rows, ctas, splits_k, cluster, leaving)
+    schedule = native.schedule
+    if request.param >= 90:
+        schedule, cluster = native.weight_only_schedule, 1
+        tile_rows = tile_rows if splits_k else rng.choice([48, 160, 160])
+    works = schedule(counts, first, second, tile_rows, ctas, splits_k, cluster, leaving)
     return Case(counts, (first, second), tile_rows, splits_k, cluster, works)
 
 
@@ -88,6 +92,15 @@ def test_split_tiles_fit_their_scratch_in_the_order_of_k(case, native):
 def test_the_plan_has_room_for_every_token_tile(case, native):
     room = native.max_token_tiles(sum(case.counts), len(case.counts), case.tile_rows)
     assert max(work.token_tile for work in case.works) < room
+
+
+@pytest.mark.parametrize("rows", [161, 320, 321, 1000, 3681])
+def test_weight_only_tiles_share_an_experts_rows_evenly(native, rows):
+    works = native.weight_only_schedule([rows], (0, 0), (1, 4), 160, 132, False, 1, 0)
+    granules = [-(-work.rows // 16) for work in works]
+    assert len(works) == -(-rows // 160)
+    assert sum(granules) == -(-rows // 16)
+    assert max(granules) - min(granules) <= 1
 
 
 def test_no_rows_give_no_work(native):

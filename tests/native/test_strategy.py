@@ -26,3 +26,13 @@ def test_each_regime_gets_its_own_strategy(native):
     assert decode.is_direct
     assert middle.leaving_ctas > 0
     assert (prefill.cluster, prefill.long_runs) == (2, True)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_only_what_the_weight_only_kernels_can_do(native, layer):
+    for tokens, invariant, quantized, bits in itertools.product(TOKENS, (False, True), (False, True), (4, 8)):
+        chosen = native.weight_only_strategy(*layer, tokens, invariant, quantized, bits)
+        assert chosen.is_direct == (tokens <= 4 and tokens * layer[1] <= 32 and not invariant and not quantized)
+        assert chosen.tile_rows in ((160,) if invariant or tokens > 64 else (16, 64))
+        assert chosen.cluster == 1 and not chosen.long_runs
+        assert not chosen.leaving_ctas or (bits == 8 and layer[2] % 256 == 0)

@@ -9,11 +9,8 @@ LAYERS = [(64, 6, 2048, 1408), (160, 6, 5120, 192), (8, 2, 4096, 14336), (512, 1
 TOKENS = [1, 2, 16, 17, 64, 65, 1000, 8192, 2**20]
 
 
-@pytest.mark.parametrize("tokens", TOKENS)
-@pytest.mark.parametrize(("experts", "top_k", "hidden", "intermediate"), LAYERS)
-def test_regions_are_aligned_and_hold_what_kernels_write(native, experts, top_k, hidden, intermediate, tokens):
-    starts = native.workspace(experts, hidden, intermediate, tokens, top_k, True)
-    rows, groups, hidden_groups = tokens * top_k, -(-hidden // 128), -(-intermediate // 128)
+def check_regions(native, starts, experts, top_k, hidden, intermediate, tokens, /, **own):
+    rows = tokens * top_k
     tiles = native.max_token_tiles(rows, experts, 16)
     needs = {
         "counters": 4 * (native.READY_COUNTERS + tiles + -(-hidden // 256)),
@@ -23,16 +20,34 @@ def test_regions_are_aligned_and_hold_what_kernels_write(native, experts, top_k,
         "token_of_row": 4 * rows,
         "weight_of_row": 4 * rows,
         "partials": 2 * native.SPLIT_ROWS * 256 * 4,
-        "input": tokens * groups * 128,
-        "input_scale": tokens * groups * 4,
-        "hidden": rows * hidden_groups * 128,
-        "hidden_scale": rows * hidden_groups * 4,
+        **own,
         "pair_hidden": min(rows, 32) * -(-intermediate // 8) * 16,
         "unsummed": rows * -(-hidden // 8) * 16,
     }
     for name, following in itertools.pairwise(sorted(starts, key=starts.get)):
         assert starts[name] % 256 == 0
         assert starts[following] - starts[name] >= needs[name], name
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_regions_are_aligned_and_hold_what_kernels_write(native, layer, tokens):
+    experts, top_k, hidden, intermediate = layer
+    groups, hidden_groups = tokens * -(-hidden // 128), tokens * top_k * -(-intermediate // 128)
+    starts = native.workspace(experts, hidden, intermediate, tokens, top_k, True)
+    own = {"input": 128 * groups, "input_scale": 4 * groups, "hidden": 128 * hidden_groups}
+    check_regions(native, starts, *layer, tokens, hidden_scale=4 * hidden_groups, **own)
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("layer", [*LAYERS, (32, 4, 2880, 2880)])
+def test_weight_only_regions_and_their_documented_bound(native, layer, tokens):
+    experts, top_k, hidden, intermediate = layer
+    rows, row_bytes, hidden_row_bytes = tokens * top_k, -(-hidden // 8) * 16, -(-intermediate // 64) * 128
+    starts = native.weight_only_workspace(experts, hidden, intermediate, tokens, top_k)
+    check_regions(native, starts, *layer, tokens, input=tokens * row_bytes, hidden=rows * hidden_row_bytes)
+    bound = rows * (row_bytes + hidden_row_bytes) + tokens * row_bytes + 32 * 2**20
+    assert starts["end"] <= bound + 16 * max(rows - 10**6, 0)
 
 
 @pytest.mark.parametrize(("experts", "top_k", "hidden", "intermediate"), LAYERS)

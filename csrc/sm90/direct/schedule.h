@@ -34,11 +34,13 @@ struct ScheduleShape {
   int ctas() const { return clusters.value() << log2_cluster; }
 };
 
-// An SM holds two CTAs, and can draw about three times its share of the memory's bandwidth.
-inline ScheduleShape choose_schedule(int gemm, int tiles, int k_blocks, int pairs, int multiprocessors) {
+// An SM holds two CTAs, of which the first GEMM takes `first_gemm_ctas`. It can draw about three times its share of the
+// memory's bandwidth.
+inline ScheduleShape choose_schedule(int gemm, int tiles, int k_blocks, int pairs, int multiprocessors,
+                                     int first_gemm_ctas) {
   int clusters = tiles, log2_cluster = 0;
   if (gemm == 0) {
-    clusters = std::min<int64_t>(int64_t{tiles} * pairs, 2 * multiprocessors);
+    clusters = std::min<int64_t>(int64_t{tiles} * pairs, first_gemm_ctas * multiprocessors);
     if (3 * clusters < multiprocessors) log2_cluster = kLog2MaxCluster;
   } else {
     while (log2_cluster < kLog2MaxCluster && 10 * tiles << log2_cluster < 9 * multiprocessors) ++log2_cluster;
@@ -47,7 +49,7 @@ inline ScheduleShape choose_schedule(int gemm, int tiles, int k_blocks, int pair
 }
 
 inline ScheduleShape choose_schedule(int gemm, const WeightLayout& layout, int pairs, int multiprocessors) {
-  ScheduleShape shape = choose_schedule(gemm, tiles_of(layout), layout.matrix.k_blocks(), pairs, multiprocessors);
+  ScheduleShape shape = choose_schedule(gemm, tiles_of(layout), layout.matrix.k_blocks(), pairs, multiprocessors, 2);
   if (gemm == 0 && layout.gated && shape.log2_cluster == 0) shape.prefetching_ctas = multiprocessors;
   return shape;
 }

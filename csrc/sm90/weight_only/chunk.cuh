@@ -1,5 +1,5 @@
-// A slab's chunk times a few tokens, by mma.sync. There decoding sets the pace, and warps that need not wait for each
-// other or for wgmma do it twice as fast. Both instructions give the same bits.
+// A slab's chunk times a few tokens, by mma.sync. There decoding sets the pace, and warps need not wait for each
+// other or for wgmma. Both instructions give the same bits.
 #pragma once
 
 #include "sm80/sums.cuh"

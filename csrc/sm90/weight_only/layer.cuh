@@ -10,7 +10,7 @@
 
 namespace fp8moe::sm90::weight_only {
 
-// Each size has an epilogue of its own: ptxas serializes the wgmmas if sums of different sizes meet in shared code.
+// Each size has an epilogue of its own, which runs straight through.
 template <class Decoder, int kTokens>
 FP8MOE_DEVICE void compute_item(const LayerParams& params, int gemm, Slot& slot, StageCursor& stage, Shared& shared) {
   const uint32_t thread = ptx::thread_index();
@@ -42,7 +42,7 @@ FP8MOE_DEVICE void compute_rows(int rows, auto&&... item) {
 }
 
 template <class Decoder>
-FP8MOE_DEVICE void compute(const LayerParams& params, int warpgroup, Shared& shared) {
+FP8MOE_DEVICE void compute(const LayerParams& params, int /*warpgroup*/, Shared& shared) {
   StageCursor stage(params);
   for (Cursor<kSlots> cursor;; cursor.advance()) {
     cursor.wait_this_lap(shared.slot_full);
@@ -51,7 +51,7 @@ FP8MOE_DEVICE void compute(const LayerParams& params, int warpgroup, Shared& sha
     const int gemm = warp_uniform(work.gemm);
     if (gemm == kGemms) return;
     stage.at = warp_uniform(stage.at), stage.parity = warp_uniform(stage.parity);
-    const int first_slab = work.column_tile * kTileSlabs + warpgroup * kPanelSlabs;
+    const int first_slab = work.column_tile * kTileSlabs + ptx::thread_index() / kWarpgroupThreads * kPanelSlabs;
     if (warp_uniform(first_slab >= params.gemms[gemm].order.slabs && work.splits == 1)) {
       skip_stages(work, stage, shared);
     } else {

@@ -24,12 +24,13 @@ FP8MOE_DEVICE void finish_products(Sums<kTokens>& sums) {
   pin_sums<kTokens>(sums);
 }
 
-// A step is decoded while those before it are multiplied. No wgmma is in flight at the end of a chunk, where the other
-// warpgroup fills the gap: ptxas would hold that one's registers from the start of the kernel.
+// A warpgroup decodes a chunk while the other multiplies. Float scales may change in the middle, so they take half a
+// chunk at a time. No wgmma is in flight at the end: ptxas would hold its registers from the start of the kernel.
 template <class Decoder, Scalar kType, int kTokens>
   requires(kTokens > kFewTokens)
 FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
                               Shared& shared, Sums<kTokens>& sums) {
+  constexpr int kBatch = kHasUnits<Decoder> ? sm80::kSteps / 2 : sm80::kSteps;
   const uint32_t start = ptx::shared_address(shared.bytes);
   const auto offsets = sm80::SlabOffsets::of<Decoder>(start + thread / 32 * Decoder::kBlockBytes, thread % 32);
   const int k_begin = warp_uniform(work.k_begin), k_end = warp_uniform(work.k_end);
@@ -53,26 +54,27 @@ FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint3
     const uint32_t tokens = (start + tokens_of_stage(params, stage.index())) / 16;
     ptx::Mbarrier& empty = shared.stage_empty[stage.index()];
 #pragma unroll
-    for (int step = 0; step < sm80::kSteps; ++step) {
-      uint32_t weights[kFragments][4];
+    for (int first = 0; first < sm80::kSteps; first += kBatch) {
+      uint32_t weights[kBatch * kFragments][4];
 #pragma unroll
-      for (int fragment = 0; fragment < kFragments; ++fragment) {
-        slab[0].template decode<kType>(step, fragment, weights[fragment]);
-        ptx::pin(weights[fragment]);
+      for (int i = 0; i < kBatch * kFragments; ++i) {
+        const int step = first + i / kFragments;
+        if (step > 0 && i % kFragments == 0) read(step);
+        slab[0].template decode<kType>(step, i % kFragments, weights[i]);
+        ptx::pin(weights[i]);
       }
       if constexpr (kHasUnits<Decoder>) {
-        if (step == 2) finish_products<kTokens>(sums);  // always, as ptxas cannot follow a wait that may be skipped
-        if (step % 2 == 0 && starts_period(chunk, step, k_begin, period)) units.change(slab, sums);
+        if (first > 0) finish_products<kTokens>(sums);  // always, as ptxas cannot follow a wait that may be skipped
+        if (starts_period(chunk, first, k_begin, period)) units.change(slab, sums);
       }
-      if (step == 0 || (kHasUnits<Decoder> && step == 2)) pin_sums<kTokens>(sums);
-      if (step + 1 < sm80::kSteps) read(step + 1);
+      pin_sums<kTokens>(sums);
       ptx::wgmma_begin();
 #pragma unroll
-      for (int fragment = 0; fragment < kFragments; ++fragment) {
-        ptx::wgmma_half<kType, kTokens>([&](int block) { return sums[block][0][fragment]; }, weights[fragment],
-                                        ptx::matrix_descriptor(tokens + 2 * step, kChunkBytes));
+      for (int i = 0; i < kBatch * kFragments; ++i) {
+        ptx::wgmma_half<kType, kTokens>([&](int block) { return sums[block][0][i % kFragments]; }, weights[i],
+                                        ptx::matrix_descriptor(tokens + 2 * (first + i / kFragments), kChunkBytes));
       }
-      if (step == sm80::kSteps - 1 || (kHasUnits<Decoder> && step == 1)) ptx::wgmma_commit();
+      ptx::wgmma_commit();
     }
     stage.advance();
     if (++chunk < k_end) read(0);
@@ -92,16 +94,21 @@ FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint3
   const int k_begin = warp_uniform(work.k_begin), k_end = warp_uniform(work.k_end);
   const int period = params.gemms[warp_uniform(work.gemm)].weights.scale_period;
   SumUnits<Decoder, kTokens> units;
+  // A stage is released on the next trip, when its reads have been used. An arrival does not wait for them, and TMA
+  // could overtake them.
+  uint32_t before = 0;
   int chunk = k_begin;
 #pragma unroll 1
   do {
+    if (chunk > k_begin) shared.stage_empty[before].arrive();
     stage.wait_this_lap(shared.stage_full);
     const Operands operands(weights_of_stage<Decoder>(params, stage.index()), offsets,
                             token_row + tokens_of_stage(params, stage.index()));
-    shared.stage_empty[stage.index()].arrive();
+    before = stage.index();
     stage.advance();
     operands.template multiply<kType>(chunk, k_begin, period, units, sums);
   } while (++chunk < k_end);
+  shared.stage_empty[before].arrive();
   if constexpr (kHasUnits<Decoder>) units.remove(sums);
 }
 

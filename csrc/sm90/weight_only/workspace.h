@@ -13,7 +13,7 @@ class Workspace : public LayerWorkspace {
     // bf16 whatever the tokens are, since a product of gate and up can leave fp16's range.
     if (shape.hidden_width > 0)
       hidden = {take<uint8_t>(shape.rows() * ceil_div(shape.hidden_width, kChunk) * kChunkBytes), shape.rows()};
-    take_results(shape);
+    take_results(shape, true);
   }
 
   HalfRows input;

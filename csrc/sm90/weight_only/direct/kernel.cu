@@ -23,6 +23,7 @@ __global__ void __launch_bounds__(kDirectThreads, 2)
   // The second GEMM starts only when the first is past this wait, so it can read the routing at once.
   shape.gemm == 0 ? ptx::wait_for_previous_kernel() : ptx::let_next_kernel_start();
   if (warp == 0) shared.teams.form(params.pairs);
+  if (threadIdx.x == 32 && shape.gemm == 0 && cluster == 1) prefetch_first_tile<Decoder>(params, shape);
   __syncthreads();
   const int teams = __shfl_sync(~0u, shared.teams.count, 0);
   const direct::Schedule schedule(shape, teams, blockIdx.x);
@@ -36,7 +37,7 @@ __global__ void __launch_bounds__(kDirectThreads, 2)
     Totals totals = {};
     Run run = stretch.first_run(tile);
 #pragma unroll 1
-    for (int left = stretch.blocks; left > 0; run = stretch.run_after(run, left)) {
+    for (int left = stretch.blocks; left > 0; run = stretch.run_after(run.team, left)) {
       add_run<Decoder, kType>(params, shape.gemm, shared.teams, run, ring, totals);
       left -= run.end_chunk - run.first_chunk;
     }
@@ -56,8 +57,8 @@ void launch_as(const DirectParams& params, const direct::ScheduleShape& shape, i
 }  // namespace
 
 void launch_direct(int gemm, const DirectParams& params, int multiprocessors, int device, Stream stream) {
-  const direct::ScheduleShape shape = direct::choose_schedule(gemm, params.order.slabs, params.order.chunks,
-                                                              params.pairs.routing.pairs, multiprocessors);
+  const direct::ScheduleShape shape = choose_direct_schedule(gemm, params.order.slabs, params.order.chunks,
+                                                             params.pairs.routing.pairs, multiprocessors);
   sm80::with_decoder(params.weights.decoder, [&]<class Decoder>(Decoder) {
     params.input.type == Scalar::kBf16 ? launch_as<Decoder, Scalar::kBf16>(params, shape, device, stream)
                                        : launch_as<Decoder, Scalar::kFp16>(params, shape, device, stream);

@@ -8,6 +8,11 @@ namespace fp8moe::sm90::weight_only {
 constexpr int kLog2DirectWarps = 3;
 constexpr int kDirectWarps = 1 << kLog2DirectWarps;
 
+// The first GEMM leaves half of each SM to the second, whose CTAs then spread evenly.
+inline direct::ScheduleShape choose_direct_schedule(int gemm, int slabs, int chunks, int pairs, int multiprocessors) {
+  return direct::choose_schedule(gemm, slabs, chunks, pairs, multiprocessors, 1);
+}
+
 // Consecutive chunks of one team.
 struct Run {
   int team;
@@ -33,10 +38,8 @@ class Stretch {
     return {tile.first_team + first_team_, first_chunk_, std::min(first_chunk_ + blocks, +chunks_)};
   }
 
-  // `left` is what `run` leaves of the stretch.
-  FP8MOE_HOST_DEVICE Run run_after(const Run& run, int left) const {
-    return {run.team + 1, 0, std::min(left, +chunks_)};
-  }
+  // With `left` blocks of the stretch to go.
+  FP8MOE_HOST_DEVICE Run run_after(int team, int left) const { return {team + 1, 0, std::min(left, +chunks_)}; }
 
   int blocks;
 
