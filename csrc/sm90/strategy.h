@@ -69,14 +69,15 @@ constexpr Strategy choose_strategy(const Problem& problem) {
   // With more to read the FP8 layer kernel wins, since it balances its CTAs as it goes.
   strategy.is_direct &= problem.weight_only || 3.0 * call.rows() * call.input_width * call.hidden_width <= 512 * kMb;
   // While the weights' bandwidth is the limit, SMs can be spared. They are needed once the rows outgrow L2. 16-bit
-  // tokens take twice as long to multiply, and 4-bit weights need every SM to decode them.
-  const bool spares_sms = problem.code_bits == 8 && mean_rows <= (problem.weight_only ? kFewRows / 2 : kFewRows);
-  const bool combines_beside = strategy.leaving_ctas > 0 && spares_sms && unsummed_bytes >= 20 * kMb;
+  // tokens take longer to multiply, so there both limits are tighter.
+  const bool pays_beside = problem.weight_only ? mean_rows <= kFewRows / 3 && unsummed_bytes >= 48 * kMb
+                                               : mean_rows <= kFewRows && unsummed_bytes >= 20 * kMb;
+  const bool combines_beside = strategy.leaving_ctas > 0 && pays_beside;
   // Pairs pay for experts with more than one tile, which uneven routing gives well below that mean.
   if (combines_beside || mean_rows < kMinTileRows || problem.expert_rows <= kWideRows) strategy.cluster = 1;
-  // An eighth of them, and more with more rows to combine for each weight loaded.
-  strategy.leaving_ctas =
-      combines_beside ? std::min<int>(strategy.leaving_ctas, problem.multiprocessors * (32 + mean_rows) / 256) : 0;
+  // An eighth of them, and more with more rows to combine for each weight loaded, unless decoding FP4 needs them.
+  const int64_t spared = problem.multiprocessors * (32 + (problem.code_bits == 8 ? mean_rows : 0)) / 256;
+  strategy.leaving_ctas = combines_beside ? std::min<int64_t>(strategy.leaving_ctas, spared) : 0;
   strategy.discards_rows &= combines_beside || (unsummed_bytes >= 6 * kMb && unsummed_bytes < 64 * kMb);
   // With more rows than this, quantizing them keeps DRAM busy.
   strategy.prefetches = call.rows() <= call.experts * kFewRows;

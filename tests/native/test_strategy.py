@@ -35,4 +35,4 @@ def test_only_what_the_weight_only_kernels_can_do(native, layer):
         assert chosen.is_direct == (tokens <= 4 and tokens * layer[1] <= 32 and not invariant and not quantized)
         assert chosen.tile_rows in ((160,) if invariant or tokens > 64 else (16, 64))
         assert chosen.cluster == 1 and not chosen.long_runs
-        assert not chosen.leaving_ctas or (bits == 8 and layer[2] % 256 == 0)
+        assert not chosen.leaving_ctas or layer[2] % 256 == 0
