@@ -70,8 +70,9 @@ class SourceRow {
 };
 
 // A warp packs one row. No word or scale holds anything of another row, so pieces may meet anywhere.
+// Without a stated number of blocks for each SM, ptxas spills to fit more of them.
 template <class Decoder>
-__global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ PackParams params) {
+__global__ void __launch_bounds__(kThreads, 4) pack_kernel(const __grid_constant__ PackParams params) {
   using Codes = Decoder::Codes;
   using Layout = BlockCodes<Codes>;
   const int expert = blockIdx.y, row = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
