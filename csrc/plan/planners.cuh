@@ -4,6 +4,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "common/bands.h"
+#include "common/reduce.cuh"
 #include "common/routing.cuh"
 
 namespace fp8moe {
@@ -28,14 +29,10 @@ FP8MOE_DEVICE T scan_experts(T (&values)[kThreadExperts]) {
 }
 
 FP8MOE_DEVICE void write_most_rows(const PerExpert& rows, int* most_rows) {
-  __shared__ int warp_most[kPlanThreads / 32];
   int most = 0;
 #pragma unroll
   for (int i = 0; i < kThreadExperts; ++i) most = max(most, rows[i]);
-  most = __reduce_max_sync(~0u, most);
-  if (threadIdx.x % 32 == 0) warp_most[threadIdx.x / 32] = most;
-  __syncthreads();
-  most = __reduce_max_sync(~0u, warp_most[threadIdx.x % (kPlanThreads / 32)]);
+  most = block_maximum(most);
   if (threadIdx.x == 0) *most_rows = most;
 }
 

@@ -36,10 +36,9 @@ constexpr int kMostHalfColumns = 160;
 // d[64, kColumns] += a[64, 16] b[kColumns, 16]^T. `sums(i)` points to a thread's four sums of the i-th 8 columns.
 template <Scalar kType, int kColumns, class Sums>
 FP8MOE_DEVICE void wgmma_half(Sums sums, const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kColumns % 16 == 0 && kColumns <= kMostHalfColumns);
+  static_assert(kColumns % 16 == 0 && kColumns >= 32 && kColumns <= kMostHalfColumns);
   float unused[4] = {};
   const auto d = [&](int i) { return 8 * i < kColumns ? sums(i) : unused; };
-  FP8MOE_WIDTH(16);
   FP8MOE_WIDTH(32);
   FP8MOE_WIDTH(48);
   FP8MOE_WIDTH(64);

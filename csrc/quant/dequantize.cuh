@@ -2,20 +2,15 @@
 #pragma once
 
 #include "common/convert.cuh"
+#include "quant/minifloats.h"
 
 namespace fp8moe {
-
-// By moving bits into an fp16, since an A100 has no FP8 conversion.
-FP8MOE_DEVICE float e4m3_value(uint32_t code) {
-  if ((code & 0x7f) == 0x7f) return NAN;
-  return unpack_pair<Scalar::kFp16>((code & 0x80) << 8 | (code & 0x7f) << 7).x * 256.0f;
-}
 
 FP8MOE_DEVICE void dequantize_lane(const Fp8Rows& input, const HalfRows& output, int row, int column) {
   const uint2 codes = *reinterpret_cast<const uint2*>(input.data + int64_t{row} * input.stride + column);
   const float scale = input.scale[row * input.scale_row_stride + uint32_t(column) / kGroup * input.scale_group_stride];
   const auto pair = [&](uint32_t two) {
-    return pack_pair<Scalar::kBf16>(e4m3_value(two) * scale, e4m3_value(two >> 8) * scale);
+    return pack_pair<Scalar::kBf16>(quant::Fp8::decode(two) * scale, quant::Fp8::decode(two >> 8) * scale);
   };
   uint16_t* target = static_cast<uint16_t*>(output.data) + row * output.stride + column;
   *reinterpret_cast<uint4*>(target) = {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "common/reduce.cuh"
 #include "quant/readers.cuh"
 #include "quant/scaling.h"
 
@@ -13,16 +14,6 @@ FP8MOE_DEVICE uint32_t patch_maximum(const Piece (&pieces)[kPatchPieces]) {
 #pragma unroll
   for (const Piece& piece : pieces) largest = max(largest, piece.maximum());
   return largest;
-}
-
-// A kernel may call this once.
-FP8MOE_DEVICE uint32_t block_maximum(uint32_t largest) {
-  __shared__ uint32_t of_warp[32];
-  const uint32_t lane = threadIdx.x % 32;
-  largest = __reduce_max_sync(~0u, largest);
-  if (lane == 0) of_warp[threadIdx.x / 32] = largest;
-  __syncthreads();
-  return __reduce_max_sync(~0u, lane < blockDim.x / 32 ? of_warp[lane] : 0);
 }
 
 // The given scale of a patch's matrix, or the one that its maximum implies, which the first thread also stores.
