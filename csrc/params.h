@@ -16,8 +16,8 @@ constexpr int kVectorBytes = 16;               // kernels move rows in aligned p
 constexpr int kLaneValues = kVectorBytes / 2;  // one such piece of 16-bit values
 constexpr int kGemms = 2;                      // of a layer
 
-// Whether a kernel may start before the one ahead of it ends, which takes Hopper or later.
-enum class Overlap { kNone, kEarly };
+// Whether a kernel may start before the one ahead of it ends, which takes code compiled for Hopper or later.
+enum class Overlap { kNone, kEarly, kEarlyIfAble };
 
 enum class Scalar : int { kBf16, kFp16, kFp32, kInt32, kInt64 };
 

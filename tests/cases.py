@@ -28,15 +28,24 @@ class Target:
     backend: str
     device: str
     weight_only: bool = False
+    fp4_activations: bool = False
 
     @property
     def layer_bound(self):
+        if self.fp4_activations:
+            return oracle.FP4_LAYER
         return oracle.WEIGHT_ONLY_LAYER if self.weight_only else oracle.FP8_LAYER
 
     @property
     def gemm_bound(self):
         """For 16-bit rows."""
+        if self.fp4_activations:
+            return oracle.FP4_GEMM
         return oracle.TIGHT if self.weight_only else oracle.FP8_GEMM
+
+    @property
+    def options(self):
+        return {"backend": self.backend, "weight_only": self.weight_only, "fp4_activations": self.fp4_activations}
 
     def put(self, value):
         """Moves tensors, QTensors and containers of them to the device. Other values pass through."""
@@ -47,12 +56,11 @@ class Target:
         return value.to(self.device) if isinstance(value, (torch.Tensor, QTensor)) else value
 
     def prepare(self, layer, **options):
-        options = {"weight_only": self.weight_only, **options}
         weights = self.put(layer.weights())
-        return fp8moe.prepare_experts(**weights, activation=layer.activation, backend=self.backend, **options)
+        return fp8moe.prepare_experts(**weights, activation=layer.activation, **(self.options | options))
 
     def prepare_weight(self, weight):
-        return fp8moe.prepare_weight(self.put(weight), backend=self.backend, weight_only=self.weight_only)
+        return fp8moe.prepare_weight(self.put(weight), **self.options)
 
 
 REFERENCE = Target("reference", "cpu")
@@ -60,6 +68,8 @@ WEIGHT_ONLY_REFERENCE = Target("reference", "cpu", weight_only=True)
 SM80 = Target("sm80", "cuda", weight_only=True)
 SM90 = Target("sm90", "cuda")
 SM90_A16 = Target("sm90", "cuda", weight_only=True)
+TRITON = Target("triton", "cuda")
+TRITON_FP4 = Target("triton", "cuda", fp4_activations=True)
 
 
 @dataclasses.dataclass(frozen=True)

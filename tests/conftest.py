@@ -10,13 +10,14 @@ import torch
 
 import fp8moe.device
 import fp8moe.ops
-from cases import REFERENCE, SM80, SM90, SM90_A16, WEIGHT_ONLY_REFERENCE
+from cases import REFERENCE, SM80, SM90, SM90_A16, TRITON, WEIGHT_ONLY_REFERENCE
 from machines import HEALTHY, SHARED_KB
 
 MARKERS = {
     "gpu": "needs a GPU of capability 8.0 or more",
     "sm80": "runs the sm80 back end, and needs no other in the build; implies gpu",
     "sm90": "runs the sm90 back end, so needs capability 9.0 exactly; implies gpu",
+    "triton": "runs the triton back end, so needs capability 8.9 or more; implies gpu",
     "compile": "runs torch.compile or opcheck",
     "large": "too heavy for compute-sanitizer: real model sizes, many GB, or a fresh process",
     "racecheck": "a few short calls on each path through the kernels, for the slowest sanitizers",
@@ -24,6 +25,7 @@ MARKERS = {
 ON_SM80 = pytest.param(SM80, marks=pytest.mark.sm80, id="sm80")
 ON_SM90 = pytest.param(SM90, marks=pytest.mark.sm90, id="sm90")
 ON_SM90_A16 = pytest.param(SM90_A16, marks=pytest.mark.sm90, id="sm90a16")
+ON_TRITON = pytest.param(TRITON, marks=pytest.mark.triton, id="triton")
 
 
 def pytest_addoption(parser):
@@ -37,7 +39,7 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    if item.get_closest_marker("sm80") or item.get_closest_marker("sm90"):
+    if any(item.get_closest_marker(backend) for backend in ("sm80", "sm90", "triton")):
         item.add_marker("gpu")
 
 
@@ -48,6 +50,8 @@ def pytest_runtest_setup(item):
     capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
     if item.get_closest_marker("sm90") and capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("triton") and capability < (8, 9):
+        pytest.skip("needs a GPU with FP8 tensor cores")
     if capability < (8, 0):
         pytest.skip("needs a GPU of capability 8.0 or more")
 
@@ -90,13 +94,13 @@ def shared_kb_option(request, limit_shared_memory):
         limit_shared_memory(kb)
 
 
-@pytest.fixture(params=[pytest.param(REFERENCE, id="reference"), ON_SM80, ON_SM90, ON_SM90_A16])
+@pytest.fixture(params=[pytest.param(REFERENCE, id="reference"), ON_SM80, ON_SM90, ON_SM90_A16, ON_TRITON])
 def target(request):
     """Runs a test on every back end, and on both of sm90's families of kernels."""
     return request.param
 
 
-@pytest.fixture(params=[ON_SM80, ON_SM90, ON_SM90_A16])
+@pytest.fixture(params=[ON_SM80, ON_SM90, ON_SM90_A16, ON_TRITON])
 def gpu_target(request):
     return request.param
 

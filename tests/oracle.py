@@ -124,6 +124,9 @@ class Bound(NamedTuple):
 # Two roundings to e4m3 cost about 0.045, and the rows of small layers scatter around that.
 FP8_LAYER = Bound(row=0.12, overall=0.07)
 FP8_GEMM = Bound(row=0.05, overall=0.035)
+# One rounding to NVFP4 costs about 0.1.
+FP4_LAYER = Bound(row=0.35, overall=0.2)
+FP4_GEMM = Bound(row=0.16, overall=0.11)
 # The hidden values, the unsummed rows and the result are each rounded to bf16, which costs about 0.0017 a time.
 WEIGHT_ONLY_LAYER = Bound(row=0.012, overall=0.006)
 # Only the result is rounded, and on a weight-only back end also tokens that arrive quantized.

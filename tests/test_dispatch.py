@@ -11,7 +11,18 @@ import pytest
 
 import fp8moe
 import oracle
-from cases import FORMATS, SM80, Target, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
+from cases import (
+    FORMATS,
+    SM80,
+    TRITON,
+    Target,
+    int32,
+    random_batch,
+    random_layer,
+    random_tokens,
+    random_weight,
+    run_fused,
+)
 from fp8moe import dispatch, ops
 from fp8moe.descriptor import Flags
 from fp8moe.problem import Options, experts_problem, weight_problem
@@ -88,13 +99,14 @@ def test_hopper_gets_sm90s_weight_only_kernels_and_says_why(machine, kind, w2_ki
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (10, 0), (10, 3), (12, 0), (12, 1)], ids=str)
-def test_other_gpus_get_sm80_and_tell_it_their_shared_memory(machine, capability):
+def test_other_gpus_get_triton_for_their_native_formats_and_otherwise_sm80(machine, capability):
     machine(capability)
+    native = FORMATS[:4] if capability == (8, 9) else set(FORMATS) - {"nvfp4"} if capability >= (10, 0) else []
     for kind in FORMATS:
         for weight_only in (None, True, False):
             case = problem(kind, weight_only=weight_only, batch_invariant=True)
-            backend = dispatch.choose(case, "auto")
-            assert (backend.name, backend.layout(case).descriptor.extra[0]) == ("sm80", 1024 * SHARED_KB[capability])
+            assert dispatch.choose(case, "auto").name == ("triton" if kind in native and not weight_only else "sm80")
+            assert dispatch.choose(case, "sm80").layout(case).descriptor.extra[0] == 1024 * SHARED_KB[capability]
     with pytest.raises(RuntimeError, match=r"sm90: it needs capability 9\.0.*Test GPU"):
         dispatch.choose(problem(), "sm90")
 
@@ -240,7 +252,7 @@ def test_auto_explains_its_choice(target):
     weights = target.put(random_layer().weights())
     experts = fp8moe.prepare_experts(**weights, weight_only=target.weight_only)
     has_sm90 = not dispatch.BACKENDS["sm90"].refusals(experts_problem(**weights, options=Options()), forced=False)
-    expected = "sm90" if target == SM80 and has_sm90 else target.backend
+    expected = "sm90" if target in (SM80, TRITON) and has_sm90 else target.backend
     assert experts.backend == expected
     assert experts.explain().startswith(f"{expected}: ")
     assert ("16-bit activations" in experts.explain()) == target.weight_only
@@ -250,7 +262,7 @@ def test_auto_explains_its_choice(target):
 @pytest.mark.gpu
 def test_the_reference_runs_on_a_gpu_only_when_forced():
     layer, forced = random_layer(2, kind="nvfp4"), Target("reference", "cuda")
-    assert fp8moe.prepare_experts(**forced.put(layer.weights())).backend in ("sm80", "sm90")
+    assert fp8moe.prepare_experts(**forced.put(layer.weights())).backend != "reference"
     experts = forced.prepare(layer, weight_only=True)
     x, weights, ids = random_batch(layer, 5)
     assert_close(run_fused(forced, experts, x, weights, ids), oracle.fused_moe(x, layer, weights, ids), TIGHT)
@@ -278,6 +290,8 @@ oracle.assert_close(y, oracle.fused_moe(x, layer, weights, ids), target.layer_bo
 def test_fork_after_import_with_no_compiler_and_no_jit(target):
     path = os.pathsep.join([str(Path(fp8moe.__file__).parents[1]), str(Path(__file__).parent), *sys.path])
     environment = {**os.environ, "PATH": "", "PYTHONPATH": path}
+    if target == TRITON:  # Triton builds its launchers with the C compiler
+        environment["PATH"] = os.environ["PATH"]
     if target.device == "cpu" or not ops.build().ptx_archs:  # a build that was asked for PTX may depend on it
         environment["CUDA_DISABLE_PTX_JIT"] = "1"
     command = [sys.executable, "-c", FORK_AFTER_IMPORT, target.backend, target.device, str(target.weight_only)]

@@ -96,7 +96,7 @@ def test_counted_ops():
         ({"weight_only": "yes"}, TypeError, "weight_only: .*got 'yes'"),
         ({"backend": "cutlass"}, ValueError, "backend: .*'auto'.*got 'cutlass'"),
         ({"backend": "sm80"}, RuntimeError, "(?s:.*)sm80: .*the weights are on cpu"),
-        ({"backend": "triton"}, NotImplementedError, "backend: 'triton' is not in this release"),
+        ({"backend": "triton"}, RuntimeError, "(?s:.*)triton: .*the weights are on cpu"),
         ({"backend": "sm90"}, RuntimeError, "(?s:.*)sm90: .*the weights are on cpu"),
         ({"fp4_activations": True}, RuntimeError, "(?s:.*)reference: .*fp4_activations=False"),
     ],

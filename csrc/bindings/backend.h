@@ -33,5 +33,6 @@ struct NativeBackend {
 extern const NativeBackend kSm80Backend;
 extern const NativeBackend kSm90Backend;
 extern const NativeBackend kSm90WeightOnlyBackend;
+extern const NativeBackend kTritonBackend;
 
 }  // namespace fp8moe::bindings

@@ -8,7 +8,7 @@
 
 namespace fp8moe::bindings {
 
-enum class Backend : int64_t { kReference, kSm90, kSm80 };
+enum class Backend : int64_t { kReference, kSm90, kSm80, kTriton };
 
 struct Descriptor {
   Backend backend;
@@ -21,6 +21,7 @@ struct Descriptor {
   bool fine_scales;
   bool row_scales_only;
   bool weight_only;
+  bool staged_hidden;
   std::span<const int64_t> extra;  // the back end's own
 
   static Descriptor parse(const std::vector<int64_t>& fields) {
@@ -36,6 +37,7 @@ struct Descriptor {
             .fine_scales = bool(fields[8] & 2),
             .row_scales_only = bool(fields[8] & 8),
             .weight_only = bool(fields[8] & 16),
+            .staged_hidden = bool(fields[8] & 32),
             .extra = std::span(fields).subspan(9)};
   }
 };

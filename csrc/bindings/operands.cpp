@@ -16,7 +16,8 @@ CallShape call_shape(const Descriptor& layer, int64_t tokens, int64_t top_k) {
           .top_k = int(top_k),
           .routes = layer.hidden_width > 0,
           .converts_input = true,
-          .splits_k = !layer.batch_invariant};
+          .splits_k = !layer.batch_invariant,
+          .stages_hidden = layer.staged_hidden};
 }
 
 Shape check_operands(const Operands& operands, int dimensions, bool is_layer, size_t matrix_tensors) {

@@ -1,10 +1,9 @@
-// Registers the CUDA kernels of torch.ops.fp8moe. Python defines the schemas, and runs the back ends that are not here.
+// Registers the CUDA kernels of torch.ops.fp8moe. Python defines the schemas, and runs the reference back end.
 #include <cuda_runtime_api.h>
 #include <torch/csrc/stable/library.h>
 
-#include <array>
-
 #include "bindings/backend.h"
+#include "bindings/python_ops.h"
 
 namespace fp8moe::bindings {
 namespace {
@@ -13,15 +12,10 @@ using Tensors = std::vector<Tensor>;
 using Integers = std::vector<int64_t>;
 using OptionalTensor = std::optional<Tensor>;
 
-template <class... Arguments>
-void call_python(const char* op, const Arguments&... arguments) {
-  std::array<StableIValue, sizeof...(Arguments)> stack{torch::stable::detail::from(arguments)...};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(op, "", stack.data(), TORCH_ABI_VERSION));
-}
-
 // Null for a back end that Python runs.
 const NativeBackend* native_backend(const Descriptor& descriptor) {
   if (descriptor.backend == Backend::kSm80) return &kSm80Backend;
+  if (descriptor.backend == Backend::kTriton) return &kTritonBackend;
 #ifdef FP8MOE_WITH_SM90
   if (descriptor.backend == Backend::kSm90) return descriptor.weight_only ? &kSm90WeightOnlyBackend : &kSm90Backend;
 #endif
@@ -65,7 +59,7 @@ void grouped_gemm(const Tensor& x, const OptionalTensor& x_scale, const Tensors&
 int64_t workspace_bytes(const Integers& fields, int64_t tokens, int64_t top_k) {
   const Descriptor descriptor = Descriptor::parse(fields);
   const NativeBackend* backend = native_backend(descriptor);
-  require(backend, "descriptor: expected one for the sm80 or sm90 back end");
+  require(backend, "descriptor: expected one for the sm80, sm90 or triton back end");
   return backend->workspace_bytes(descriptor, tokens, top_k);
 }
 

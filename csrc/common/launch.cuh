@@ -37,13 +37,20 @@ struct Grid {
   int cluster = 1;
 };
 
-// Under Overlap::kEarly the kernel must call ptx::wait_for_previous_kernel() before it touches what that one uses.
+// Asks the code and not the GPU, which may be running an older arch's PTX.
+inline bool can_start_early(auto* kernel) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion >= 90;
+}
+
+// A kernel that may start early must call ptx::wait_for_previous_kernel() before it touches what that one uses.
 template <Overlap kOverlap, class... Params>
 void launch(void (*kernel)(Params...), Grid grid, int threads, size_t shared_bytes, cudaStream_t stream,
             const Params&... params) {
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{dim3(grid.blocks), dim3(threads), shared_bytes, stream, attributes, 0};
-  if (kOverlap == Overlap::kEarly) {
+  if (kOverlap == Overlap::kEarly || (kOverlap == Overlap::kEarlyIfAble && can_start_early(kernel))) {
     attributes[config.numAttrs++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                      .val = {.programmaticStreamSerializationAllowed = 1}};
   }

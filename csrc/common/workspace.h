@@ -17,6 +17,7 @@ struct CallShape {
   bool routes;
   bool converts_input;  // to the type that the GEMM reads
   bool splits_k;
+  bool stages_hidden;  // in 16 bits, for another kernel to quantize
 
   constexpr int64_t rows() const { return tokens * top_k; }
 };

@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(32 * kWarps, kSlots == 2 ? 6 : 8)
     const float weight = params.weights.data ? load_float<From::kL2>(params.weights, pair) : 1.0f;
     own_weight = own_row >= 0 ? weight : 0.0f;
   }
-  if constexpr (kOverlap == Overlap::kEarly) {
+  if constexpr (kOverlap != Overlap::kNone) {
     ptx::let_next_kernel_start();
     if (params.strips_done) wait_for_strips(params, first_strip, kStrips);
     // What follows in the stream waits only for this kernel, which therefore must not end before the GEMM's.
@@ -133,5 +133,6 @@ void launch_combine(const CombineParams& params, Stream stream) {
 
 template void launch_combine<Overlap::kNone>(const CombineParams&, Stream);
 template void launch_combine<Overlap::kEarly>(const CombineParams&, Stream);
+template void launch_combine<Overlap::kEarlyIfAble>(const CombineParams&, Stream);
 
 }  // namespace fp8moe

@@ -11,7 +11,7 @@ template <Overlap kOverlap, class Planner, class SideJob>
 __global__ void __launch_bounds__(kPlanThreads, 2)
     plan_kernel(const __grid_constant__ Planner planner, const __grid_constant__ SideJob side_job,
                 const int planning_blocks) {
-  if constexpr (kOverlap == Overlap::kEarly) {
+  if constexpr (kOverlap != Overlap::kNone) {
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();  // only now, because the GEMM kernel reads the routing before its own wait
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "common/reduce.cuh"
 #include "quant/group.cuh"
 
 namespace fp8moe {
@@ -54,16 +55,11 @@ class QuantizeRows {
   }
 
   FP8MOE_DEVICE uint32_t largest_of_row(const uint4 (&values)[kSpanVectors], uint32_t first_warp) const {
-    __shared__ uint32_t of_warp[kWarps];
     uint32_t largest = 0;
 #pragma unroll
     for (const uint4& vector : values)
       largest = max(largest, largest_magnitude({vector.x, vector.y, vector.z, vector.w}));
-    largest = __reduce_max_sync(~0u, largest);
-    const uint32_t lane = threadIdx.x % 32;
-    if (lane == 0) of_warp[threadIdx.x / 32] = largest;
-    __syncthreads();
-    return __reduce_max_sync(~0u, lane < kWarps && lane - first_warp < spans_.value() ? of_warp[lane] : 0);
+    return team_maximum<kWarps>(largest, first_warp, spans_.value());
   }
 
   QuantizeRowsParams params_;

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fp8moe.activation import KINDS, Activation
 
-BACKEND_IDS = ("reference", "sm90", "sm80")
+BACKEND_IDS = ("reference", "sm90", "sm80", "triton")
 
 
 class Flags(enum.IntFlag):
@@ -18,6 +18,7 @@ class Flags(enum.IntFlag):
     ROUND_ACTIVATIONS = 4  # reference
     ROW_SCALES_ONLY = 8  # sm90: no scale of w13 changes along K
     WEIGHT_ONLY = 16  # sm90: the kernels with 16-bit activations
+    STAGED_HIDDEN = 32  # triton: a kernel of its own quantizes the hidden values
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,11 @@ class Gpu:
     capability: tuple[int, int]
     shared_bytes: int  # the most that a block can opt in to
 
+    @property
+    def arch(self) -> int:
+        """What follows sm_ in its name."""
+        return 10 * self.capability[0] + self.capability[1]
+
     def __str__(self) -> str:
         return f"{self.name} (capability {self.capability[0]}.{self.capability[1]})"
 

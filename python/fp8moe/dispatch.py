@@ -1,44 +1,59 @@
 """Chooses a back end for a problem, and packs the problem for it."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from fp8moe import probation
 from fp8moe.backends.base import Backend, Layout, Packing
 from fp8moe.backends.reference import Reference
 from fp8moe.backends.sm80 import Sm80
 from fp8moe.backends.sm90 import Sm90
+from fp8moe.backends.triton import Triton
 from fp8moe.checks import check_choice
 from fp8moe.problem import Problem
 from fp8moe.screening import screen
 
-_FASTEST_FIRST: tuple[Backend, ...] = (Sm90(), Sm80(), Reference())
+_FASTEST_FIRST: tuple[Backend, ...] = (Sm90(), Triton(), Sm80(), Reference())
 BACKENDS = {backend.name: backend for backend in _FASTEST_FIRST}
-_UNRELEASED = ("triton",)
 
 
 def choose(problem: Problem, requested: str) -> Backend:
-    if requested in _UNRELEASED:
-        raise NotImplementedError(f"backend: {requested!r} is not in this release, which has {', '.join(BACKENDS)}")
+    """By what is known already. It compiles nothing and runs nothing."""
     check_choice("backend", requested, ("auto", *BACKENDS))
-    candidates = _FASTEST_FIRST if requested == "auto" else (BACKENDS[requested],)
     lines = []
-    for backend in candidates:
-        reasons = backend.refusals(problem, forced=requested != "auto")
+    for backend in BACKENDS.values() if requested == "auto" else (BACKENDS[requested],):
+        reasons = _objections(backend, problem, forced=requested != "auto")
         if not reasons:
             return backend
         lines += [f"  {backend.name}: {reason}" for reason in reasons]
     raise RuntimeError("\n".join([f"backend={requested!r} cannot run {problem}:", *lines]))
 
 
+def choose_proven(problem: Problem, requested: str) -> Backend:
+    """The first choice whose kernels load and, on a kind of GPU that is new to them, agree with the reference."""
+    while True:
+        backend = choose(problem, requested)
+        failure = probation.examine(backend, problem)
+        if failure is None:
+            return backend
+        if requested == "auto":
+            warnings.warn(f"fp8moe passes over its {backend.name} back end: {failure}", RuntimeWarning, stacklevel=4)
+
+
+def _objections(backend: Backend, problem: Problem, forced: bool) -> list[str]:
+    return backend.refusals(problem, forced) or probation.known_failures(backend, problem)
+
+
 def explain(problem: Problem, requested: str, chosen: Backend, packing: Packing) -> str:
     """Why `chosen` runs the problem, and why each other back end does not."""
     why = "the fastest back end that can run" if requested == "auto" else "requested for"
     lines = [f"{chosen.name}: {why} {problem}", f"  {packing.summary}"]
-    for other in _FASTEST_FIRST:
+    for other in BACKENDS.values():
         if other is not chosen:
-            reasons = other.refusals(problem, forced=False) or [f"it could run this, but backend={requested!r}"]
+            reasons = _objections(other, problem, forced=False) or [f"it could run this, but backend={requested!r}"]
             lines += [f"not {other.name}: {reason}" for reason in reasons]
     return "\n".join(lines)
 

@@ -22,9 +22,12 @@ class PackedWeight(Prepared):
         self._update(weight_problem(weight, self._options))
 
 
-def prepare_weight(weight: Weights, *, backend: str = "auto", weight_only: bool | None = None) -> PackedWeight:
+def prepare_weight(
+    weight: Weights, *, backend: str = "auto", weight_only: bool | None = None, fp4_activations: bool = False
+) -> PackedWeight:
     """Checks and packs an [N, K] or [E, N, K] weight, or a sequence of them joined along N."""
-    return PackedWeight(weight_problem(weight, Options(weight_only=weight_only)), backend)
+    options = Options(weight_only=weight_only, fp4_activations=fp4_activations)
+    return PackedWeight(weight_problem(weight, options), backend)
 
 
 def grouped_gemm(

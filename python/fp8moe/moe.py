@@ -50,6 +50,7 @@ def prepare_experts(
     `w13` is [E, 2I, H], the gate rows and then the up rows, or the pair (gate, up); for relu2 it is [E, I, H].
     `w2` is [E, H, I]. `weight_only=True` keeps activations in 16 bits, False allows FP8, and None takes the faster.
     Values are packed as they are, except that Hopper re-bases MXFP8 for FP8 activations; `explain()` gives the error.
+    `fp4_activations` rounds the activations of NVFP4 weights to NVFP4, which costs accuracy.
     With `batch_invariant`, a token's bits do not depend on the rest of its batch.
     """
     if not isinstance(activation, Activation):

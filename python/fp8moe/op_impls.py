@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8moe import arguments, dispatch, ops
 from fp8moe.activation import Activation
-from fp8moe.backends import reference
+from fp8moe.backends import reference, triton
 from fp8moe.descriptor import Descriptor
 from fp8moe.formats import QTensor, from_storage
 from fp8moe.problem import Options, Problem, experts_problem, weight_problem
@@ -122,15 +122,15 @@ def _read_pack_experts(
 
 
 def _read_pack_weight(
-    weights: list[QTensor], backend: str = "auto", weight_only: bool | None = None
+    weights: list[QTensor], backend: str = "auto", weight_only: bool | None = None, fp4_activations: bool = False
 ) -> tuple[Problem, str]:
-    return weight_problem(weights, Options(weight_only=weight_only)), backend
+    return weight_problem(weights, Options(weight_only=weight_only, fp4_activations=fp4_activations)), backend
 
 
 def _register_pack_op(name: str, read: Callable[..., tuple[Problem, str]]) -> None:
     def kernel(*args: Any, fake: bool = False) -> tuple[list[Tensor], Tensor]:
         problem, requested = read(_qtensors(*args[:5]), *args[5:])
-        backend = dispatch.choose(problem, requested)
+        backend = dispatch.choose_proven(problem, requested)
         if fake:
             layout = backend.layout(problem)
             fields = len(layout.descriptor.encode())
@@ -149,3 +149,4 @@ _register_run_op("masked_moe", _masked_moe)
 _register_run_op("grouped_gemm", _grouped_gemm)
 _register_pack_op("pack_experts", _read_pack_experts)
 _register_pack_op("pack_weight", _read_pack_weight)
+ops.LIBRARY.impl("_triton_gemm", triton.launch_gemm, "CUDA")

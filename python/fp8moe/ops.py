@@ -15,7 +15,7 @@ _BUFFERS = "Tensor(a!) out, Tensor(b!)? workspace"
 _ROUTING = "Tensor topk_weights, Tensor topk_ids, Tensor? expert_map, float output_scale, bool weight_on_input"
 _COUNTED = f"({_OPERANDS}, Tensor counts, {_BUFFERS}) -> ()"
 _WEIGHTS = "Tensor[] data, Tensor[] scales, Tensor?[] global_scales, str formats, int[] blocks"
-_CHOICE = 'str backend="auto", bool? weight_only=None'
+_CHOICE = 'str backend="auto", bool? weight_only=None, bool fp4_activations=False'
 _PACKED = "(Tensor[] packed, Tensor descriptor)"
 _STORED = "Tensor data, Tensor scale, Tensor? global_scale, str format, int block"
 _QUANTIZED = "Tensor? given_scale=None, str? rounding=None, bool swizzle=False) -> Tensor[]"
@@ -38,7 +38,7 @@ _SCHEMAS = {
     **{python_twin(name): schema for name, schema in _RUN_SCHEMAS.items()},
     "pack_experts": (
         f'({_WEIGHTS}, Tensor? w13_bias=None, Tensor? w2_bias=None, str activation="silu", float? limit=None, '
-        f"float? alpha=None, {_CHOICE}, bool fp4_activations=False, bool batch_invariant=False) -> {_PACKED}"
+        f"float? alpha=None, {_CHOICE}, bool batch_invariant=False) -> {_PACKED}"
     ),
     "pack_weight": f"({_WEIGHTS}, {_CHOICE}) -> {_PACKED}",
     "quantize": f"(Tensor tensor, str format, {_QUANTIZED}",
@@ -62,6 +62,10 @@ _SCHEMAS = {
         "int panel_slabs, Tensor(a!) data, Tensor(b!) row_scale) -> ()"
     ),
     "_sm90_pack": "(Tensor source, Tensor(a!) packed) -> ()",
+    "_triton_gemm": (
+        "(Tensor codes, Tensor swizzled_scales, int mainloop, int tile_rows, int most_programs, int stream, "
+        "int[] words) -> ()"
+    ),
     "_workspace_bytes": "(int[] descriptor, int tokens, int top_k) -> int",
     "_build_info": "() -> int[]",
 }

@@ -12,7 +12,7 @@ class Prepared:
     """Holds no reference to the tensors it was made from, and no state that a call changes."""
 
     def __init__(self, problem: Problem, requested: str) -> None:
-        backend = dispatch.choose(problem, requested)
+        backend = dispatch.choose_proven(problem, requested)
         self.backend = backend.name
         self.device = problem.device
         self._requested = requested

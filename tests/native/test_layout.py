@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cases import random_weight
-from fp8moe.backends import sm90, sm90_tables
+from fp8moe.backends import panel_tables, sm90
 from fp8moe.problem import Matrix
 
 SIZES = [(1, 1), (8, 64), (88, 2048), (128, 128), (192, 192), (257, 129), (300, 88), (704, 320)]
@@ -61,7 +61,7 @@ def test_python_allocates_what_the_kernels_index(native, rows, depth, gated):
     weights = Matrix(name="w", pieces=(random_weight(2, rows * (1 + gated), depth, "fp8_channel"),), gated=gated)
     matrix = native.MatrixLayout(rows, depth)
     tiles = native.WeightLayout(matrix, gated).tiles()
-    block_scale, _, row_scale, _ = sm90_tables.table_specs(weights, fine=False)
+    block_scale, _, row_scale, _ = panel_tables.table_specs(weights, fine=False)
     assert sm90._data_spec(weights).shape == (2, 1 + gated, matrix.bytes())
     assert block_scale.shape == (2, tiles, matrix.k_blocks(), 4)
     assert row_scale.shape == (2, tiles * 256)

@@ -42,6 +42,9 @@ class Backend(Protocol):
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
         """Everything that keeps this back end from taking the problem, each with its remedy."""
 
+    def load_kernels(self, problem: Problem) -> None:
+        """Compiles the kernels that are not in the binary, and raises if they cannot serve the GPU."""
+
     def layout(self, problem: Problem) -> Layout:
         """For callers that have no values. Raises where the values would decide."""
 

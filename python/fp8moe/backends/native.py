@@ -5,6 +5,8 @@ import torch
 from fp8moe import device, ops
 from fp8moe.descriptor import Descriptor
 
+OLDEST_ARCH = 80
+_MAJORS_WITH_MACHINE_CODE = (8, 9, 10, 12)
 _FIRST_DRIVER_FOR_CUDA = {12: 525, 13: 580}
 # Hopper's code is built as sm_90a, which no later GPU runs, even as PTX.
 _ARCH_SPECIFIC = 90
@@ -14,12 +16,18 @@ def workspace_bytes(descriptor: Descriptor, tokens: int, top_k: int) -> int:
     return int(torch.ops.fp8moe._workspace_bytes.default(descriptor.encode(), tokens, top_k))
 
 
+def portable_build_refusals(gpu: device.Gpu) -> list[str]:
+    """For the kernels that are compiled for every arch."""
+    major = gpu.capability[0]
+    return build_refusals(gpu, f"{major}.0" if major in _MAJORS_WITH_MACHINE_CODE else "8.0+PTX", OLDEST_ARCH)
+
+
 def build_refusals(gpu: device.Gpu, arch_to_add: str, oldest_arch: int) -> list[str]:
     """Why `gpu` cannot run kernels that are compiled for `oldest_arch` and later. `arch_to_add` would serve it."""
     build = ops.build()
     if isinstance(build, str):
         return [build]
-    own = 10 * gpu.capability[0] + gpu.capability[1]
+    own = gpu.arch
     usable = {arch for arch in range(oldest_arch, own + 1) if arch != _ARCH_SPECIFIC or arch == own}
     has_machine_code = any(arch in usable and arch // 10 == own // 10 for arch in build.archs)
     has_ptx = any(arch in usable for arch in build.ptx_archs)

@@ -29,6 +29,9 @@ class Reference:
             reasons.append("it does not round activations to FP4; pass fp4_activations=False")
         return reasons
 
+    def load_kernels(self, problem: Problem) -> None:
+        pass
+
     def layout(self, problem: Problem) -> Layout:
         extra = []
         for matrix in problem.matrices:

@@ -13,8 +13,6 @@ from fp8moe.backends.base import Layout, Packing
 from fp8moe.descriptor import Descriptor, Flags
 from fp8moe.problem import Problem
 
-_OLDEST_ARCH = 80
-_MAJORS_WITH_MACHINE_CODE = (8, 9, 10, 12)
 _LEAST_SHARED_KB = 99
 _PANEL_SLABS = 1  # each warp streams a slab of its own
 
@@ -27,6 +25,9 @@ class Sm80:
         if problem.options.fp4_activations:
             reasons.append("it keeps activations in 16 bits; pass fp4_activations=False")
         return reasons
+
+    def load_kernels(self, problem: Problem) -> None:
+        pass
 
     def layout(self, problem: Problem) -> Layout:
         gpu = device.describe(problem.device)
@@ -47,12 +48,9 @@ def _machine_refusals(where: torch.device) -> list[str]:
     gpu = device.describe(where)
     if gpu is None:
         return [f"it runs on an NVIDIA GPU, and the weights are on {where}"]
-    if gpu.capability < divmod(_OLDEST_ARCH, 10):
+    if gpu.arch < native.OLDEST_ARCH:
         return [f"it needs capability 8.0 (an A100) or later, and {where} is {gpu}"]
-    major = gpu.capability[0]
-    reasons = native.build_refusals(
-        gpu, f"{major}.0" if major in _MAJORS_WITH_MACHINE_CODE else "8.0+PTX", _OLDEST_ARCH
-    )
+    reasons = native.portable_build_refusals(gpu)
     if gpu.shared_bytes < _LEAST_SHARED_KB * 1024:
         reasons.append(
             f"it needs a GPU with {_LEAST_SHARED_KB} KB of shared memory a block, and {where} is {gpu} with "

@@ -1,7 +1,7 @@
 """The Hopper back end, which has two families of wgmma kernels.
 
 FP8 weights times FP8 activations: each matrix packs as five tensors, its bytes, in the order that the binary chooses,
-and the four of `sm90_tables`. MXFP8 is re-based on the way.
+and the four of `panel_tables`. MXFP8 is re-based on the way.
 
 Any weights times 16-bit activations: the operand is that of `weight_only`.
 """
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fp8moe import device
-from fp8moe.backends import native, sm90_rebasing, sm90_tables, weight_only
+from fp8moe.backends import native, panel_tables, sm90_rebasing, weight_only
 from fp8moe.backends.base import Layout, Packing, TensorSpec
 from fp8moe.backends.sm80_decoders import SLAB_ROWS
 from fp8moe.backends.sm90_rebasing import ERROR_LIMIT, Rebasing
@@ -27,7 +27,7 @@ _ARCH = 90
 _FP8_FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor", sm90_rebasing.FORMAT)
 _ROW_MULTIPLE = 8
 _COLUMN_MULTIPLE = 64
-_PANEL_SLABS = sm90_tables.PANEL_ROWS // SLAB_ROWS
+_PANEL_SLABS = panel_tables.PANEL_ROWS // SLAB_ROWS
 _REBASING = "re-basing MXFP8 to one scale a row"
 
 
@@ -53,6 +53,9 @@ class Sm90:
         if problem.options.fp4_activations:
             reasons.append("Hopper has no FP4 tensor cores; pass fp4_activations=False")
         return reasons
+
+    def load_kernels(self, problem: Problem) -> None:
+        pass
 
     def layout(self, problem: Problem) -> Layout:
         if _why_weight_only(problem):
@@ -115,7 +118,7 @@ def _weight_only_packing(problem: Problem, why: str) -> Packing:
 
 def _fp8_layout(problem: Problem) -> Layout:
     fine = _uses_fine_scales(problem)
-    specs = [spec for m in problem.matrices for spec in (_data_spec(m), *sm90_tables.table_specs(m, fine))]
+    specs = [spec for m in problem.matrices for spec in (_data_spec(m), *panel_tables.table_specs(m, fine))]
     flags = Flags.FINE_SCALES if fine else Flags.NONE
     if len(problem.matrices) == 2 and all(piece.format != "fp8_block" for piece in problem.matrices[0].pieces):
         flags |= Flags.ROW_SCALES_ONLY
@@ -138,7 +141,7 @@ def _fp8_packing(problem: Problem, rebasing: Rebasing) -> Packing:
 
 
 def _uses_fine_scales(problem: Problem) -> bool:
-    return any(sm90_tables.needs_fine_scales(matrix) for matrix in problem.matrices)
+    return any(panel_tables.needs_fine_scales(matrix) for matrix in problem.matrices)
 
 
 def _data_spec(matrix: Matrix) -> TensorSpec:
@@ -154,7 +157,7 @@ def _pack_fp8(problem: Problem, rebasing: Rebasing, packed: Sequence[Tensor]) ->
         data, *tables = packed[i * per_matrix : (i + 1) * per_matrix]
         for part, target in enumerate(data.unbind(1)):
             _pack_part(matrix, part, rebasing, target)
-        sm90_tables.fill_tables(rebasing.scaled[i], fine, tables)
+        panel_tables.fill_tables(rebasing.scaled[i], fine, tables)
 
 
 def _pack_part(matrix: Matrix, part: int, rebasing: Rebasing, target: Tensor) -> None:

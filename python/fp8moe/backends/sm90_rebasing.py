@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8moe.backends import sm90_tables
+from fp8moe.backends import panel_tables
 from fp8moe.formats import QTensor
 from fp8moe.minifloats import E4M3, decode_e8m0
 from fp8moe.problem import Matrix, Problem
@@ -84,7 +84,7 @@ class Rebasing:
             for piece, start, end in matrix.spans()
         )
         scaled = dataclasses.replace(matrix, pieces=pieces)
-        error, index = errors.masked_fill_(sm90_tables.vanishing_rows(scaled), 1.0).flatten().max(0)
+        error, index = errors.masked_fill_(panel_tables.vanishing_rows(scaled), 1.0).flatten().max(0)
         return scaled, torch.stack([error.double(), index.double()])
 
     def _measure_piece(self, piece: QTensor, errors: Tensor) -> QTensor:

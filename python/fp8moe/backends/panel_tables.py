@@ -1,4 +1,4 @@
-"""The scale and bias tables that sm90's FP8 kernels read, in plain torch.
+"""The scale and bias tables that sm90's FP8 kernels and the Triton kernels read, in plain torch.
 
 A matrix is cut into tiles of two 128-row panels. A gated tile pairs 128 gate rows with the same up rows; any other
 tile is 256 consecutive rows. Per-row tables are in tile order, [E, tiles * 256], with zeros in the padding.
@@ -27,9 +27,10 @@ PANELS = 2
 K_BLOCK = 128
 FINE_K_BLOCK = 32
 COARSE_ENTRY = 4  # floats: 16 bytes, the least that a bulk copy moves
+_SCALED_ALONG_K = ("fp8_block", "fp8_group")
 
 
-def _tiles(matrix: Matrix) -> int:
+def tile_count(matrix: Matrix) -> int:
     return ceil_div(matrix.part_rows, PANEL_ROWS * PANELS // matrix.parts)
 
 
@@ -41,15 +42,15 @@ def _scales_each_row(matrix: Matrix, piece: QTensor, start: int, end: int) -> bo
     """A per-tensor scale that changes inside a panel goes by row too, which is cheaper than fine mode."""
     if piece.format == "fp8_tensor":
         return not _on_panel_edges(matrix, (start, end))
-    return piece.format != "fp8_block"
+    return piece.format not in _SCALED_ALONG_K
 
 
 def needs_fine_scales(matrix: Matrix) -> bool:
     """Whether some panel meets more than one block scale within 128 of K."""
     return any(
-        piece.block != (PANEL_ROWS, K_BLOCK) or not _on_panel_edges(matrix, (*range(start, end, PANEL_ROWS), end))
+        piece.grid.height != PANEL_ROWS or not _on_panel_edges(matrix, (*range(start, end, PANEL_ROWS), end))
         for piece, start, end in matrix.spans()
-        if piece.format == "fp8_block"
+        if piece.format in _SCALED_ALONG_K
     )
 
 
@@ -75,7 +76,7 @@ def vanishing_rows(matrix: Matrix) -> Tensor:
 
 
 def _grid_rows(piece: QTensor) -> int:
-    return piece.grid.shape[0] if piece.format == "fp8_block" else 1
+    return piece.grid.shape[0] if piece.format in _SCALED_ALONG_K else 1
 
 
 def _grid_shape(matrix: Matrix, k_block: int) -> tuple[int, int, int]:
@@ -87,9 +88,9 @@ def table_specs(matrix: Matrix, fine: bool) -> list[TensorSpec]:
     """block_scale, scale_row, row_scale and bias."""
 
     def per_row(present: bool, dtype: torch.dtype) -> TensorSpec:
-        return TensorSpec((matrix.experts, _tiles(matrix) * PANELS * PANEL_ROWS if present else 0), dtype)
+        return TensorSpec((matrix.experts, tile_count(matrix) * PANELS * PANEL_ROWS if present else 0), dtype)
 
-    coarse_shape = (matrix.experts, _tiles(matrix), ceil_div(matrix.columns, K_BLOCK), COARSE_ENTRY)
+    coarse_shape = (matrix.experts, tile_count(matrix), ceil_div(matrix.columns, K_BLOCK), COARSE_ENTRY)
     return [
         TensorSpec(_grid_shape(matrix, FINE_K_BLOCK) if fine else coarse_shape, torch.float32),
         per_row(fine, torch.int32),
@@ -103,18 +104,18 @@ def fill_tables(matrix: Matrix, fine: bool, tables: Sequence[Tensor]) -> None:
     block_scale, scale_row, row_scale, bias = tables
     if fine:
         _fill_grid(matrix, FINE_K_BLOCK, block_scale)
-        scale_row.copy_(_tile_order(matrix, _grid_row_of_each_row(matrix)))
+        scale_row.copy_(tile_order(matrix, _grid_row_of_each_row(matrix)))
     else:
         _fill_coarse(matrix, block_scale)
     if row_scale.numel():
-        row_scale.copy_(_tile_order(matrix, _row_scales(matrix)))
+        row_scale.copy_(tile_order(matrix, _row_scales(matrix)))
     if matrix.bias is not None:
-        bias.copy_(_tile_order(matrix, matrix.bias))
+        bias.copy_(tile_order(matrix, matrix.bias))
 
 
-def _tile_order(matrix: Matrix, values: Tensor) -> Tensor:
+def tile_order(matrix: Matrix, values: Tensor) -> Tensor:
     """[n, rows] to [n, tiles * 256]."""
-    tiles, rows_in_tile = _tiles(matrix), PANEL_ROWS * PANELS // matrix.parts
+    tiles, rows_in_tile = tile_count(matrix), PANEL_ROWS * PANELS // matrix.parts
     by_part = values.reshape(len(values), matrix.parts, matrix.part_rows)
     padded = torch.nn.functional.pad(by_part, (0, tiles * rows_in_tile - matrix.part_rows))
     return padded.reshape(len(values), matrix.parts, tiles, rows_in_tile).transpose(1, 2).flatten(1)
@@ -126,8 +127,8 @@ def _fill_grid(matrix: Matrix, k_block: int, grid: Tensor) -> None:
     grid.zero_()
     targets = grid[:, :, :columns].split([_grid_rows(piece) for piece in matrix.pieces], 1)
     for (piece, start, end), target in zip(matrix.spans(), targets, strict=True):
-        if piece.format == "fp8_block":
-            repeats = piece.block[1] // k_block
+        if piece.format in _SCALED_ALONG_K:
+            repeats = piece.grid.width // k_block
             target.copy_(decode_scale(piece.scale).repeat_interleave(repeats, 2)[:, :, :columns])
         elif _scales_each_row(matrix, piece, start, end):
             target.copy_(_common_factor(matrix)[:, :, None])
@@ -139,7 +140,7 @@ def _grid_row_of_each_row(matrix: Matrix) -> Tensor:
     """[1, rows]."""
     first, indices = 0, []
     for piece in matrix.pieces:
-        height = piece.block[0] if piece.format == "fp8_block" else piece.shape[1]
+        height = piece.grid.height if piece.format in _SCALED_ALONG_K else piece.shape[1]
         indices.append(first + torch.arange(piece.shape[1], device=matrix.device) // height)
         first += _grid_rows(piece)
     return torch.cat(indices)[None]
@@ -150,7 +151,7 @@ def _fill_coarse(matrix: Matrix, block_scale: Tensor) -> None:
     _fill_grid(matrix, K_BLOCK, grid)
     # A leading row of zeros serves a panel that is all padding.
     grid = torch.nn.functional.pad(grid, (0, 0, 1, 0))
-    panel_grid_rows = _tile_order(matrix, _grid_row_of_each_row(matrix) + 1)[0, ::PANEL_ROWS]
+    panel_grid_rows = tile_order(matrix, _grid_row_of_each_row(matrix) + 1)[0, ::PANEL_ROWS]
     block_scale.zero_()
     for panel in range(PANELS):
         block_scale[..., panel] = grid[:, panel_grid_rows[panel::PANELS]]

@@ -1,0 +1,238 @@
+// The triton back end's calls. The plan, the quantizers and the combine are CUDA kernels, and Python launches the
+// GEMMs.
+#include "bindings/layer_ops.h"
+#include "bindings/python_ops.h"
+#include "quant/arguments.h"
+#include "triton/tiles.h"
+#include "triton/workspace.h"
+
+namespace fp8moe::bindings {
+namespace {
+
+using namespace fp8moe::triton;
+
+constexpr int kTensors = 6;        // of a matrix: codes, swizzled scales, block_scale, scale_row, row_scale and bias
+constexpr int kGroupsToSplit = 2;  // the least of K that is worth a program
+
+// These are the groups of python/fp8moe/kernels/arguments.py, field for field. Each field is one 64-bit word.
+struct KernelArguments {
+  struct {
+    const Band* bands;
+    const int* tile_count;
+    int* arrivals;
+    float* partials;
+    int64_t most_splits;
+  } plan;
+  struct Tokens {
+    const void* codes;
+    const void* scales;
+    const float* factors;
+    const int* gather;
+    const float* input_weight;
+    int64_t stride, scale_row_stride, scale_group_stride;
+  } tokens;
+  struct {
+    const void *block_scale, *scale_row, *row_scale, *bias;
+    int64_t scale_rows, rows, is_gated, column_tiles, groups;
+  } weights;
+  struct Results {
+    void* data;
+    void* scales;
+    int64_t stride, width, is_fp16;
+  } results;
+  struct {
+    int64_t kind = -1, limit, alpha;
+  } activation;
+};
+
+struct Gemm {
+  Mainloop mainloop;
+  int first_tensor;
+  const int* gather;
+  const float* input_weight;
+  KernelArguments arguments;
+};
+
+KernelArguments::Tokens tokens_of(const Fp8Rows& rows) {
+  return {.codes = rows.data,
+          .scales = rows.scale,
+          .stride = rows.stride / kVectorBytes,
+          .scale_row_stride = rows.scale_row_stride,
+          .scale_group_stride = rows.scale_group_stride};
+}
+
+KernelArguments::Results results_in(const HalfRows& rows) {
+  return {rows.data, nullptr, rows.stride / kLaneValues, rows.width / kLaneValues, rows.type == Scalar::kFp16};
+}
+
+Fp8Rows as_groups(const BlockScaledRows& rows) {
+  return {rows.codes, reinterpret_cast<float*>(rows.scales), uint32_t(rows.width / kGroup), 1, uint32_t(rows.width),
+          rows.width};
+}
+
+KernelArguments::Tokens tokens_of(const BlockScaledRows& rows, Mainloop mainloop, bool has_factors) {
+  if (has_float_scales(mainloop)) return tokens_of(as_groups(rows));
+  const int bytes = mainloop == Mainloop::kNvfp4 ? rows.width / 2 : rows.width;
+  return {.codes = rows.codes,
+          .scales = rows.scales,
+          .factors = has_factors || mainloop == Mainloop::kNvfp4 ? rows.factors : nullptr,
+          .stride = bytes / kVectorBytes};
+}
+
+QuantizeJobs quantize_jobs(Mainloop mainloop, const HalfRows& input, const BlockScaledRows& output, int rows) {
+  if (has_float_scales(mainloop)) return {.groups = {.input = input, .output = as_groups(output), .rows = rows}};
+  return {.blocks = {.input = input, .output = output, .is_nvfp4 = mainloop == Mainloop::kNvfp4, .rows = rows}};
+}
+
+QuantizeJobs within_counts(QuantizeJobs jobs, const CountParams& count) {
+  if (count.capacity) {
+    jobs.groups.counts = jobs.blocks.counts = count.counts;
+    jobs.groups.capacity = jobs.blocks.capacity = count.capacity;
+  }
+  return jobs;
+}
+
+Mainloop mainloop_of(const Descriptor& layer, size_t matrix) {
+  const size_t matrices = layer.hidden_width > 0 ? kGemms : 1;
+  require(layer.extra.size() > matrices && layer.extra[matrix] >= 0 && layer.extra[matrix] <= int(Mainloop::kNvfp4),
+          "descriptor: expected one made by a pack op");
+  return Mainloop(layer.extra[matrix]);
+}
+
+CallShape needs_of(const Operands& operands, const Batch& batch) {
+  CallShape needs = call_shape(operands.descriptor, batch.tokens, batch.top_k);
+  needs.routes = batch.kind == Batch::Kind::kRouted;
+  needs.converts_input = !operands.x_scale || !has_float_scales(mainloop_of(operands.descriptor, 0));
+  return needs;
+}
+
+// Descriptor::extra is each matrix's mainloop, and then the token tiles that a call may use.
+struct Call : CallBase<Workspace> {
+  static constexpr int kMatrixTensors = kTensors;
+
+  const std::vector<Tensor>& packed;
+  int matrices;
+  VectorRows x;
+  std::optional<QuantizedRows> quantized;
+  QuantizeJobs for_input{}, for_hidden{};
+  struct {
+    Plan plan;
+    Gemm gemms[kGemms];  // a plain weight's is the first
+  } params{};
+
+  Call(const Operands& operands, const Batch& batch)
+      : CallBase(operands, needs_of(operands, batch)),
+        packed(operands.packed),
+        matrices(shape.hidden_width > 0 ? kGemms : 1),
+        x(operands.x, operands.x_scale ? kGroup : kVectorBytes) {
+    const Descriptor& layer = operands.descriptor;
+    params.plan = workspace.plan;
+    // A masked call's capacity says little of its counts, which are those of decoding.
+    const float mean_rows = batch.kind == Batch::Kind::kMasked
+                                ? 2.0f * kMinTileRows
+                                : float(shape.rows()) / std::max<int64_t>(batch.id_limit, 1);
+    params.plan.tile_rows = choose_tile_rows(layer.extra.subspan(matrices), mean_rows, batch.expert_rows);
+    require(params.plan.tile_rows >= kMinTileRows, "descriptor: expected one made by a pack op");
+
+    if (matrices == 1) {
+      add_gemm(operands, 0, layer.output_width, layer.input_width, false);
+    } else {
+      add_gemm(operands, 0, layer.hidden_width, layer.input_width, layer.activation.kind != ActivationKind::kRelu2);
+      add_gemm(operands, 1, layer.output_width, layer.hidden_width, false);
+      connect_gemms(layer.activation);
+    }
+    connect_input(operands.x_scale);
+    params.gemms[matrices - 1].arguments.results = results_in(shape.routes ? workspace.unsummed : out.half_rows());
+  }
+
+  void run(const SortParams& sort, const CombineParams& combine) {
+    launch_plan(sort, for_input, stream);
+    for_hidden.blocks.bands = params.plan.bands, for_hidden.blocks.tile_count = params.plan.tile_count;
+    launch_gemms(for_hidden);
+    launch_combine<Overlap::kEarlyIfAble>(combine, stream);
+  }
+
+  void run(const CountParams& count) {
+    launch_plan(count, within_counts(for_input, count), stream);
+    launch_gemms(within_counts(for_hidden, count));
+  }
+
+ private:
+  void add_gemm(const Operands& operands, int index, int outputs, int depth, bool is_gated) {
+    Gemm& gemm = params.gemms[index];
+    gemm.mainloop = mainloop_of(operands.descriptor, index);
+    gemm.first_tensor = index * kTensors;
+    const auto table = [&](int tensor, ScalarType type, int64_t per_expert, bool is_optional) {
+      return packed_table(operands, gemm.first_tensor + tensor, type, per_expert, is_optional);
+    };
+    const bool is_float = has_float_scales(gemm.mainloop), is_fine = gemm.mainloop == Mainloop::kFp8Fine;
+    const int64_t groups = ceil_div(depth, kGroup), tiles = ceil_div(outputs, is_gated ? kPanelRows : kTileColumns);
+    const int64_t rows = is_gated ? tiles * kPanelRows + outputs : outputs, columns = tiles * kTileColumns;
+    const int64_t group_bytes = gemm.mainloop >= Mainloop::kMxfp4 ? kGroup / 2 : kGroup;
+    const int64_t group_scales = kGroup / (gemm.mainloop == Mainloop::kNvfp4 ? quant::kNvfp4Width : quant::kMxWidth);
+    const int64_t scale_rows = is_fine ? packed[gemm.first_tensor + 2].size(1) : tiles;
+    table(0, ScalarType::Byte, groups * rows * group_bytes, false);
+    table(1, ScalarType::Byte, groups * columns * group_scales, is_float);
+    gemm.arguments.weights = {table(2, ScalarType::Float, scale_rows * groups * 4, !is_float),
+                              table(3, ScalarType::Int, columns, !is_fine),
+                              table(4, ScalarType::Float, columns, true),
+                              table(5, ScalarType::Float, columns, true),
+                              scale_rows,
+                              rows,
+                              is_gated,
+                              tiles,
+                              groups};
+    gemm.arguments.plan = {params.plan.bands, params.plan.tile_count, params.plan.counters + index * kMaxPrograms,
+                           workspace.partials, shape.splits_k ? groups / kGroupsToSplit : 1};
+  }
+
+  void connect_input(const std::optional<Tensor>& x_scale) {
+    Gemm& first = params.gemms[0];
+    if (x_scale) quantized.emplace(x, *x_scale, shape.tokens);
+    if (!shape.converts_input) {
+      first.arguments.tokens = tokens_of(quantized->rows);
+      return;
+    }
+    for_input = quantize_jobs(first.mainloop, quantized ? HalfRows{} : x.half_rows(), workspace.input, shape.tokens);
+    if (quantized) for_input.blocks.quantized = quantized->rows;
+    first.arguments.tokens = tokens_of(workspace.input, first.mainloop, quantized.has_value());
+  }
+
+  void connect_gemms(const Activation& activation) {
+    auto& [first, second] = params.gemms;
+    const BlockScaledRows& hidden = workspace.hidden;
+    first.arguments.activation = {int(activation.kind), std::bit_cast<int>(activation.limit),
+                                  std::bit_cast<int>(activation.alpha)};
+    second.arguments.tokens = tokens_of(hidden, second.mainloop, false);
+    if (shape.stages_hidden) {
+      first.arguments.results = results_in(workspace.staged);
+      for_hidden = quantize_jobs(second.mainloop, workspace.staged, hidden, shape.rows());
+    } else {
+      first.arguments.results = {hidden.codes, hidden.scales, hidden.width / kVectorBytes, hidden.width / kVectorBytes};
+    }
+  }
+
+  void launch_gemms(const QuantizeJobs& between) {
+    launch_gemm(params.gemms[0]);
+    if (matrices == 1) return;
+    if (shape.stages_hidden) launch_quantize(between, stream);
+    launch_gemm(params.gemms[1]);
+  }
+
+  void launch_gemm(Gemm& gemm) {
+    gemm.arguments.tokens.gather = gemm.gather, gemm.arguments.tokens.input_weight = gemm.input_weight;
+    const auto words = std::bit_cast<std::array<int64_t, sizeof(KernelArguments) / sizeof(int64_t)>>(gemm.arguments);
+    const int64_t token_tiles = max_token_tiles(shape.rows(), shape.experts, params.plan.tile_rows);
+    const int64_t items =
+        token_tiles * gemm.arguments.weights.column_tiles * std::max<int64_t>(gemm.arguments.plan.most_splits, 1);
+    call_python("fp8moe::_triton_gemm", packed[gemm.first_tensor], packed[gemm.first_tensor + 1],
+                int64_t(gemm.mainloop), int64_t{params.plan.tile_rows}, std::min<int64_t>(items, kMaxPrograms),
+                reinterpret_cast<int64_t>(stream), std::vector<int64_t>(words.begin(), words.end()));
+  }
+};
+
+}  // namespace
+
+const NativeBackend kTritonBackend = LayerOps<Call>::kBackend;
+
+}  // namespace fp8moe::bindings

@@ -1,0 +1,126 @@
+"""The back end for Blackwell and Ada: Triton GEMMs between the binary's plan, quantize and combine kernels.
+
+The operand is that of `triton_packing`. The descriptor's extra integers are each matrix's mainloop, and then the token
+tiles that a call may use.
+"""
+
+import functools
+from typing import Any
+
+from fp8moe import device
+from fp8moe.backends import native, panel_tables, triton_packing
+from fp8moe.backends.base import Layout, Packing
+from fp8moe.checks import either
+from fp8moe.descriptor import Descriptor, Flags
+from fp8moe.kernels import variants
+from fp8moe.kernels.variants import FP8, FP8_FINE, MAINLOOPS, MXFP4, MXFP8, NVFP4, Mainloop
+from fp8moe.problem import Matrix, Problem
+
+_ADA, _HOPPER = 89, 90
+_ARCHS = (_ADA, _HOPPER, 100, 103, 120, 121)
+_BLOCK_SCALED = {mainloop.name: mainloop for mainloop in (MXFP8, MXFP4, NVFP4)}
+_SUMMARIES = {
+    FP8: "FP8 activations with float scales",
+    FP8_FINE: "FP8 activations with fine float scales, which are slower: the scales change inside a 128x128 block",
+    MXFP8: "MXFP8 activations",
+    MXFP4: "MXFP8 activations",
+    NVFP4: "NVFP4 activations",
+}
+
+
+class Triton:
+    name = "triton"
+
+    def refusals(self, problem: Problem, forced: bool) -> list[str]:
+        return _machine_refusals(problem, forced) + _format_refusals(problem)
+
+    def load_kernels(self, problem: Problem) -> None:
+        from fp8moe.kernels import launching  # Triton is slow to import, and no other back end needs it
+
+        for mainloop, tokens, quantizes in kernels_for(problem):
+            launching.load(problem.device, mainloop, tokens, quantizes)
+
+    def layout(self, problem: Problem) -> Layout:
+        mainloops = _mainloops(problem)
+        flags = Flags.STAGED_HIDDEN if len(mainloops) == 2 and not _fuses_quantizing(mainloops) else Flags.NONE
+        descriptor = problem.descriptor(self.name, flags, [*map(MAINLOOPS.index, mainloops), *_token_tiles(problem)])
+        return Layout(descriptor, triton_packing.tensor_specs(problem, mainloops))
+
+    def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
+        mainloops = _mainloops(problem)
+        summary = f"Triton kernels on {' and '.join(dict.fromkeys(_SUMMARIES[mainloop] for mainloop in mainloops))}"
+        return Packing(self.layout(problem), summary, functools.partial(triton_packing.pack, problem, mainloops))
+
+    def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
+        return native.workspace_bytes(descriptor, tokens, top_k)
+
+
+def launch_gemm(*arguments: Any) -> None:
+    from fp8moe.kernels import launching
+
+    launching.launch_gemm(*arguments)
+
+
+def kernels_for(problem: Problem) -> list[tuple[Mainloop, int, bool]]:
+    """Every kernel that a call of any size can launch: its mainloop, its token tile, and whether it quantizes."""
+    mainloops = _mainloops(problem)
+    return [
+        (mainloop, tokens, i == 0 and _fuses_quantizing(mainloops))
+        for i, mainloop in enumerate(mainloops)
+        for tokens in _token_tiles(problem)
+    ]
+
+
+def _machine_refusals(problem: Problem, forced: bool) -> list[str]:
+    gpu = device.describe(problem.device)
+    if gpu is None:
+        return [f"it runs on an NVIDIA GPU, and the weights are on {problem.device}"]
+    if gpu.arch not in _ARCHS:
+        return [f"it needs capability {either(arch / 10 for arch in _ARCHS)}, and {problem.device} is {gpu}"]
+    if gpu.arch == _HOPPER and not forced:
+        return ['on Hopper it is for checking, as the other back ends are faster; pass backend="triton" to run it']
+    reasons = native.portable_build_refusals(gpu)
+    if gpu.arch == _ADA and any(mainloop.scale_width for mainloop in _mainloops(problem)):
+        reasons.append(f"{gpu} has no block-scaled tensor cores, so it takes the fp8_* formats only")
+    return reasons
+
+
+def _format_refusals(problem: Problem) -> list[str]:
+    options, reasons = problem.options, []
+    if options.weight_only:
+        reasons.append("it quantizes activations; pass weight_only=None")
+    has_nvfp4 = NVFP4 in _mainloops(problem)
+    if has_nvfp4 and not options.fp4_activations:
+        reasons.append("NVFP4 tensor cores take FP4 activations, which cost accuracy; pass fp4_activations=True")
+    if options.fp4_activations and not has_nvfp4:
+        reasons.append("only nvfp4 weights meet FP4 activations; pass fp4_activations=False")
+    for matrix in problem.matrices:
+        formats = dict.fromkeys(piece.format for piece in matrix.pieces)
+        if len(formats) > 1 and formats.keys() & _BLOCK_SCALED:
+            reasons.append(
+                f"only the fp8_* formats can share a matrix, and {matrix.name} joins {' and '.join(formats)}; "
+                "fp8moe.quantize converts them to one format, at the cost of a second rounding"
+            )
+    return reasons
+
+
+def _mainloop(matrix: Matrix) -> Mainloop:
+    return _BLOCK_SCALED.get(matrix.pieces[0].format) or (FP8_FINE if panel_tables.needs_fine_scales(matrix) else FP8)
+
+
+def _mainloops(problem: Problem) -> list[Mainloop]:
+    return [_mainloop(matrix) for matrix in problem.matrices]
+
+
+def _fuses_quantizing(mainloops: list[Mainloop]) -> bool:
+    """A GEMM writes only the format of its own tokens. Never NVFP4, whose row scale needs every tile of the row."""
+    return len(mainloops) == 2 and NVFP4 not in mainloops and mainloops[0].scale_width == mainloops[1].scale_width
+
+
+def _token_tiles(problem: Problem) -> list[int]:
+    """Both GEMMs follow one plan, so they share a tile."""
+    if problem.options.batch_invariant:
+        return [variants.INVARIANT_TOKENS]
+    gpu = device.describe(problem.device)
+    assert gpu is not None  # or it was refused
+    return sorted(set.intersection(*(set(variants.tiles(mainloop, gpu)) for mainloop in _mainloops(problem))))

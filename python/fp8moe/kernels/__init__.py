@@ -1,0 +1,1 @@
+"""The Triton kernels. Only `variants` and `arguments` can be imported without Triton."""

@@ -1,0 +1,135 @@
+"""Small random problems, and how far a back end is from the reference on them."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8moe import ops
+from fp8moe.activation import Activation
+from fp8moe.backends.base import Backend
+from fp8moe.backends.reference import Reference
+from fp8moe.formats import FORMATS, GROUP, QTensor, ScaleGrid
+from fp8moe.minifloats import E4M3, E8M0_BIAS, encode_e2m1, encode_e4m3
+from fp8moe.problem import Matrix, Options, Problem
+
+LEAST_SIZE = 512  # several tiles along N, and enough of K to split
+_EXPERTS = 3
+_MEAN_ROWS = (3, 20, 48, 150)  # of an expert: between them they reach each back end's every tile
+
+
+class PieceSketch(NamedTuple):
+    format: str
+    block: tuple[int, int]
+    rows: int
+
+
+class MatrixSketch(NamedTuple):
+    name: str
+    pieces: tuple[PieceSketch, ...]
+    columns: int
+    has_bias: bool
+    gated: bool
+
+
+class Probe(NamedTuple):
+    """A small problem without its values."""
+
+    matrices: tuple[MatrixSketch, ...]
+    options: Options
+    device: torch.device
+
+
+def probe_like(problem: Problem) -> Probe:
+    """It runs the same kernels: no back end's choice depends on more of a size than its remainder by 128."""
+
+    def resized(size: int) -> int:
+        return LEAST_SIZE + size % GROUP
+
+    def sketch(matrix: Matrix) -> MatrixSketch:
+        parts = matrix.parts if len(matrix.pieces) == 1 else 1
+        pieces = (PieceSketch(p.format, p.block, parts * resized(p.shape[1] // parts)) for p in matrix.pieces)
+        return MatrixSketch(matrix.name, (*pieces,), resized(matrix.columns), matrix.bias is not None, matrix.gated)
+
+    # A tight clamp would magnify rounding into a failure.
+    options = dataclasses.replace(problem.options, activation=Activation(problem.options.activation.kind))
+    return Probe((*map(sketch, problem.matrices),), options, problem.device)
+
+
+def error_limit(backend: Backend, options: Options) -> float:
+    """Well above what rounding the activations costs. Reading a wrong scale or row costs about 1."""
+    if options.fp4_activations:
+        return 0.45
+    return 0.02 if options.weight_only or backend.name == "sm80" else 0.15
+
+
+@torch.inference_mode()
+def worst_error(backend: Backend, probe: Probe) -> float:
+    """The largest relative error of any result row, against the reference on the CPU. It may be NaN."""
+    exact = _results(Reference(), probe._replace(options=Options(probe.options.activation), device=torch.device("cpu")))
+    errors = [
+        (got.cpu().float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+        for got, expected in zip(_results(backend, probe), exact, strict=True)
+    ]
+    return torch.cat(errors).max().item()
+
+
+def random_problem(probe: Probe) -> Problem:
+    random, matrices = _Random(probe.device), []
+    for sketch in probe.matrices:
+        pieces = (*(random.weight(piece, sketch.columns) for piece in sketch.pieces),)
+        bias = random.normal(_EXPERTS, sum(piece.rows for piece in sketch.pieces)).to(probe.device)
+        matrices.append(Matrix(sketch.name, pieces, bias if sketch.has_bias else None, sketch.gated))
+    return Problem((*matrices,), probe.options)
+
+
+def _results(backend: Backend, probe: Probe) -> Iterator[Tensor]:
+    problem, random = random_problem(probe), _Random(probe.device)
+    packing = backend.plan(problem)
+    packed, descriptor = packing.layout.allocate(probe.device), packing.layout.descriptor
+    packing.write(packed)
+    operand = packed, descriptor.encode()
+    for rows in _MEAN_ROWS:
+        x = random.normal(_EXPERTS * rows, descriptor.input_width).to(probe.device, torch.bfloat16)
+        out = x.new_zeros(len(x), descriptor.output_width)
+        counts = torch.full((_EXPERTS,), rows, dtype=torch.int32, device=probe.device)
+        if not descriptor.intermediate:
+            ops.grouped_gemm(x, None, *operand, counts, out, None)
+            yield out
+            continue
+        stacked = (_EXPERTS, rows, -1)
+        ops.masked_moe(x.view(stacked), None, *operand, counts, out.view(stacked), None)
+        yield out
+        # Two slots a token, so half as many tokens.
+        x, out = x[: len(x) // 2], torch.zeros_like(out[: len(x) // 2])
+        ids = torch.arange(2 * len(x), dtype=torch.int32, device=probe.device).view(-1, 2) % _EXPERTS
+        ops.fused_moe(x, None, *operand, random.sizes(*ids.shape).to(probe.device), ids, None, 1.0, False, out, None)
+        yield out
+
+
+class _Random:
+    """Gives the same values for every device, and leaves torch's own generator alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._generator = device, torch.Generator("cpu").manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+
+    def sizes(self, *shape: int) -> Tensor:
+        return self.normal(*shape).clamp(-1.5, 1.5).exp2()
+
+    def weight(self, piece: PieceSketch, columns: int) -> QTensor:
+        spec = FORMATS[piece.format]
+        data = (encode_e4m3 if spec.data_dtype == E4M3 else encode_e2m1)(self.normal(_EXPERTS, piece.rows, columns))
+        scale = self.sizes(_EXPERTS, *ScaleGrid(piece.format, piece.rows, columns, piece.block).stored_shape)
+        gain, global_scale = 0.7 * columns**-0.5, None
+        if spec.has_global_scale:
+            scale, global_scale = encode_e4m3(scale), gain * self.sizes(_EXPERTS)
+        elif spec.can_swizzle:
+            scale = ((gain * scale).log2().round() + E8M0_BIAS).to(torch.uint8)
+        else:
+            scale *= gain
+        return QTensor(data, scale, piece.format, global_scale, block=piece.block).to(self._device)
