@@ -50,7 +50,7 @@ def float_scaled_sums(
     else:
         # As a vector, since Triton loads only those ahead of their use.
         entry = (expert.to(tl.int64) * weights.column_tiles + column_tile) * weights.groups * 4
-        first_scales = weights.block_scale + entry + tl.zeros((TOKENS,), tl.int32)
+        first_scales = weights.block_scale + entry + tl.zeros((TOKENS if LEAD else PANEL,), tl.int32)
         second_scales = first_scales + 1
 
     first, second = _zero_sums(TOKENS, LEAD), _zero_sums(TOKENS, LEAD)
@@ -159,7 +159,7 @@ def _add_scaled(
         scale = x_scale[:, None] * (w_scale[None, :] if IS_FINE else w_scale[:, None])
         products = tl.dot(x, w.T)
     else:
-        scale = x_scale[None, :] * (w_scale[:, None] if IS_FINE else w_scale[None, :])
+        scale = x_scale[None, :] * w_scale[:, None]
         products = tl.dot(w, x.T)
     return sums + products * scale
 
