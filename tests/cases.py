@@ -6,6 +6,7 @@ They are drawn on the CPU unless a test asks otherwise, so every back end sees t
 import dataclasses
 import math
 
+import pytest
 import torch
 
 import fp8moe
@@ -70,6 +71,13 @@ SM90 = Target("sm90", "cuda")
 SM90_A16 = Target("sm90", "cuda", weight_only=True)
 TRITON = Target("triton", "cuda")
 TRITON_FP4 = Target("triton", "cuda", fp4_activations=True)
+
+
+def triton_for(*kinds):
+    """The target for these weights. Skips the test on a GPU that has no tensor cores for them."""
+    if torch.cuda.get_device_capability() == (8, 9) and set(kinds) & {"mxfp8", "mxfp4", "nvfp4"}:
+        pytest.skip("Ada has no block-scaled tensor cores")
+    return TRITON_FP4 if "nvfp4" in kinds else TRITON
 
 
 @dataclasses.dataclass(frozen=True)

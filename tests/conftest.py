@@ -10,6 +10,7 @@ import torch
 
 import fp8moe.device
 import fp8moe.ops
+import fp8moe.probation
 from cases import REFERENCE, SM80, SM90, SM90_A16, TRITON, WEIGHT_ONLY_REFERENCE
 from machines import HEALTHY, SHARED_KB
 
@@ -77,7 +78,13 @@ def limit_shared_memory(monkeypatch):
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def untried(monkeypatch):
+    """No back end has been tried yet, and what this test finds is forgotten."""
+    monkeypatch.setattr(fp8moe.probation, "_failures", {})
+
+
+@pytest.fixture
+def machine(monkeypatch, untried):
     """A function that makes every device pass for a described GPU, for the rest of the test."""
 
     def describe(capability=(9, 0), build=HEALTHY, shared_kb=None):

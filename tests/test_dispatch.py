@@ -13,7 +13,6 @@ import fp8moe
 import oracle
 from cases import (
     FORMATS,
-    SM80,
     TRITON,
     Target,
     int32,
@@ -109,6 +108,43 @@ def test_other_gpus_get_triton_for_their_native_formats_and_otherwise_sm80(machi
             assert dispatch.choose(case, "sm80").layout(case).descriptor.extra[0] == 1024 * SHARED_KB[capability]
     with pytest.raises(RuntimeError, match=r"sm90: it needs capability 9\.0.*Test GPU"):
         dispatch.choose(problem(), "sm90")
+
+
+@pytest.mark.parametrize("capability", [(10, 0), (10, 3), (12, 0)], ids=str)
+def test_nvfp4_meets_fp4_activations_only_when_asked(machine, capability):
+    machine(capability)
+    assert "not triton: NVFP4 tensor cores take FP4 activations, which cost accuracy" in explain(problem("nvfp4"))
+    assert "Triton kernels on NVFP4 activations" in explain(problem("nvfp4", fp4_activations=True))
+
+
+@pytest.mark.parametrize(
+    ("capability", "options", "message"),
+    [
+        ((8, 6), {}, r"it needs capability 8\.9, .*Test GPU"),
+        ((8, 9), {"kind": "mxfp8"}, "no block-scaled tensor cores"),
+        ((8, 9), {"w2_kind": "mxfp4"}, "no block-scaled tensor cores"),
+        ((10, 0), {"weight_only": True}, "it quantizes activations"),
+        ((10, 0), {"kind": "mxfp4", "fp4_activations": True}, "only nvfp4 weights meet FP4 activations"),
+    ],
+)
+def test_what_triton_refuses(machine, capability, options, message):
+    machine(capability)
+    with pytest.raises(RuntimeError, match=f"triton: .*{message}"):
+        dispatch.choose(problem(**options), "triton")
+
+
+def test_triton_joins_only_float_scaled_formats(machine):
+    machine((10, 0))
+    fp8, channel, mx = (random_weight(2, 32, 128, kind).to("meta") for kind in ("fp8_block", "fp8_channel", "mxfp8"))
+    assert dispatch.choose(weight_problem([fp8, channel], Options()), "auto").name == "triton"
+    with pytest.raises(RuntimeError, match="triton: .*weight joins fp8_block and mxfp8"):
+        dispatch.choose(weight_problem([fp8, mx], Options()), "auto")
+
+
+def test_hopper_gets_triton_only_by_name(machine):
+    machine()
+    assert "not triton: on Hopper it is for checking" in explain(problem())
+    assert dispatch.choose(problem(), "triton").name == "triton"
 
 
 @pytest.mark.parametrize(
@@ -252,7 +288,7 @@ def test_auto_explains_its_choice(target):
     weights = target.put(random_layer().weights())
     experts = fp8moe.prepare_experts(**weights, weight_only=target.weight_only)
     has_sm90 = not dispatch.BACKENDS["sm90"].refusals(experts_problem(**weights, options=Options()), forced=False)
-    expected = "sm90" if target in (SM80, TRITON) and has_sm90 else target.backend
+    expected = "sm90" if has_sm90 else target.backend
     assert experts.backend == expected
     assert experts.explain().startswith(f"{expected}: ")
     assert ("16-bit activations" in experts.explain()) == target.weight_only

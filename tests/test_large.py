@@ -7,7 +7,19 @@ import torch
 
 import fp8moe
 import oracle
-from cases import KINDS, SM80, SM90, SM90_A16, int32, random_batch, random_layer, random_tokens, random_weight
+from cases import (
+    KINDS,
+    SM80,
+    SM90,
+    SM90_A16,
+    TRITON,
+    TRITON_FP4,
+    int32,
+    random_batch,
+    random_layer,
+    random_tokens,
+    random_weight,
+)
 from oracle import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.large
@@ -54,8 +66,14 @@ def test_grouped_gemm_past_2_to_the_31(gpu_target):
     assert_close(ends(y), oracle.grouped_gemm(ends(x), weight, int32([8, 8])), gpu_target.gemm_bound)
 
 
-@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4"])
-@pytest.mark.parametrize("target", [on(*each) for each in WEIGHT_ONLY.items()])
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [
+        *(on(f"{name}-{kind}", target, kind) for name, target in WEIGHT_ONLY.items() for kind in ("nvfp4", "mxfp4")),
+        on("triton-nvfp4", TRITON_FP4, "nvfp4"),
+        on("triton-mxfp4", TRITON, "mxfp4"),
+    ],
+)
 def test_four_bit_weights_past_2_to_the_31_bytes(target, kind):
     weight, x = random_weight(66, 8192, 8192, kind, device="cuda"), random_tokens(16, 8192, device="cuda")
     counts = int32([8, *[0] * 64, 8])
@@ -77,6 +95,8 @@ def stored_bytes(weight):
             for kind in KINDS
         ),
         *(on(f"sm90-{kind}", SM90, kind, 1.02) for kind in ("fp8_block", "fp8_channel", "mxfp8")),
+        *(on(f"triton-{kind}", TRITON, kind, 1.02) for kind in ("fp8_block", "fp8_channel", "mxfp8", "mxfp4")),
+        on("triton-nvfp4", TRITON_FP4, "nvfp4", 1.02),
     ],
 )
 def test_memory(target, kind, growth):

@@ -7,8 +7,6 @@ import fp8moe
 import oracle
 from calls import check_fused, check_gemm, check_masked
 from cases import (
-    TRITON,
-    TRITON_FP4,
     dirty,
     int32,
     random_batch,
@@ -16,6 +14,7 @@ from cases import (
     random_tokens,
     random_weight,
     run_fused,
+    triton_for,
     with_codes,
 )
 from fp8moe import Activation
@@ -29,12 +28,6 @@ EACH_TILE = [[1, 0, 12, 5], [33, 17, 0, 40], [70, 64, 3, 65], [131, 300, 3, 129]
 BOTH = ("w13", "w2")
 
 
-def target_for(*kinds):
-    if torch.cuda.get_device_capability() == (8, 9) and set(kinds) & set(BLOCK_SCALED):
-        pytest.skip("Ada has no block-scaled tensor cores")
-    return TRITON_FP4 if "nvfp4" in kinds else TRITON
-
-
 def exact_tokens(rows, columns):
     """Rows that MXFP8 and NVFP4 both hold exactly: e2m1 values, with a 6 and a power of two for each 16."""
     values = torch.tensor(oracle.E2M1)[torch.randint(8, (rows, columns))] * (2 * torch.randint(2, (rows, columns)) - 1)
@@ -44,7 +37,7 @@ def exact_tokens(rows, columns):
 
 
 def check_exactly(kind, weight, calls):
-    target = target_for(kind)
+    target = triton_for(kind)
     packed = target.prepare_weight(weight)
     for counts in calls:
         x = exact_tokens(sum(counts), oracle.pieces(weight)[0].shape[-1])
@@ -76,7 +69,7 @@ def test_the_last_round_of_tiles_is_split_along_k(kind):
 
 @pytest.mark.parametrize("kind", BLOCK_SCALED)
 def test_every_code_is_read_exactly(kind):
-    target = target_for(kind)
+    target = triton_for(kind)
     weight = with_codes(random_weight(1, 256, 32, kind), torch.arange(256)[None, :, None] + torch.arange(32))
     if kind == "nvfp4":
         weight.global_scale.fill_(0.25)
@@ -87,7 +80,7 @@ def test_every_code_is_read_exactly(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_sixteen_bit_rows(kind):
-    check_gemm(target_for(kind), random_weight(4, 200, 330, kind), EACH_TILE)
+    check_gemm(triton_for(kind), random_weight(4, 200, 330, kind), EACH_TILE)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -103,7 +96,7 @@ def test_sixteen_bit_rows(kind):
     ids=["plain", "ragged", "long", "relu2", "huge-hidden"],
 )
 def test_layers(kind, options):
-    target, layer = target_for(kind), random_layer(kind=kind, **options)
+    target, layer = triton_for(kind), random_layer(kind=kind, **options)
     check_fused(target, layer, EACH_TILE)
     check_fused(target, layer, EACH_TILE[:1], weight_on_input=True)
     check_masked(target, layer, EACH_TILE)
@@ -123,7 +116,7 @@ def test_layers(kind, options):
     ids="-".join,
 )
 def test_each_matrix_has_its_own_format(kinds):
-    target, layer = target_for(*kinds), random_layer(4, 328, 200, kinds[0], w2_kind=kinds[1])
+    target, layer = triton_for(*kinds), random_layer(4, 328, 200, kinds[0], w2_kind=kinds[1])
     check_fused(target, layer, EACH_TILE)
     check_masked(target, layer, EACH_TILE[:2])
 
@@ -131,7 +124,7 @@ def test_each_matrix_has_its_own_format(kinds):
 @pytest.mark.parametrize("kind", BLOCK_SCALED)
 @pytest.mark.parametrize("format", ["fp8_group", "fp8_channel", "fp8_tensor"])
 def test_quantized_tokens(kind, format):
-    target, layer = target_for(kind), random_layer(3, 328, 256, kind)
+    target, layer = triton_for(kind), random_layer(3, 328, 256, kind)
     experts = target.prepare(layer)
     x, weights, ids = random_batch(layer, 90)
     x = fp8moe.quantize(x, format)
@@ -146,7 +139,7 @@ def test_quantized_tokens(kind, format):
 def test_quantized_tokens_whose_scales_share_a_mantissa_are_not_rounded_again(format, rounding):
     weight, counts = random_weight(2, 136, 328, "mxfp8"), int32([5, 70])
     x = fp8moe.quantize(random_tokens(75, 328), format, rounding=rounding)
-    y = fp8moe.grouped_gemm(x.to("cuda"), target_for("mxfp8").prepare_weight(weight), counts.cuda())
+    y = fp8moe.grouped_gemm(x.to("cuda"), triton_for("mxfp8").prepare_weight(weight), counts.cuda())
     assert_close(y, oracle.grouped_gemm(x, weight, counts), TIGHT)
 
 
@@ -154,7 +147,7 @@ def test_quantized_tokens_whose_scales_share_a_mantissa_are_not_rounded_again(fo
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("tokens", [6, 300])
 def test_a_bad_token_is_not_finite_and_changes_no_other(kind, poison, tokens):
-    target, layer = target_for(kind), random_layer(4, 328, 200, kind)
+    target, layer = triton_for(kind), random_layer(4, 328, 200, kind)
     experts, (x, weights, ids) = target.prepare(layer), random_batch(layer, tokens)
     x[2] = 0
     clean = run_fused(target, experts, x, weights, ids)
@@ -167,7 +160,7 @@ def test_a_bad_token_is_not_finite_and_changes_no_other(kind, poison, tokens):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_batch_invariance(kind):
-    target, layer = target_for(kind), random_layer(4, 1024, 256, kind)
+    target, layer = triton_for(kind), random_layer(4, 1024, 256, kind)
     experts, batch = target.prepare(layer, batch_invariant=True), random_batch(layer, 400)
     whole = run_fused(target, experts, *batch)
     for part in (slice(7, 8), slice(100, 140)):
@@ -176,7 +169,7 @@ def test_batch_invariance(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_graph_sees_new_tokens_and_updated_weights(kind):
-    target, (old, new) = target_for(kind), (random_layer(4, 328, 200, kind, biases=BOTH) for _ in range(2))
+    target, (old, new) = triton_for(kind), (random_layer(4, 328, 200, kind, biases=BOTH) for _ in range(2))
     experts, batch = target.prepare(old), target.put(random_batch(old, 9))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = run_fused(target, experts, *batch)
@@ -189,7 +182,7 @@ def test_a_graph_sees_new_tokens_and_updated_weights(kind):
 
 @pytest.mark.parametrize("kind", ["fp8_block", "nvfp4"])
 def test_calls_of_any_size_compile_nothing(kind, monkeypatch):
-    target, layer = target_for(kind), random_layer(kind=kind)
+    target, layer = triton_for(kind), random_layer(kind=kind)
     experts = target.prepare(layer)
     monkeypatch.setattr("triton.compile", lambda *_: pytest.fail("compiled during a call"))
     for tokens in (1, 16, 17, 100, 333, 4096):

@@ -103,6 +103,11 @@ class Build:
         machine_code, ptx = tuple(arch for arch in archs if arch > 0), tuple(-arch for arch in archs if arch < 0)
         return cls(runtime_version, driver_version, machine_code, ptx)
 
+    @property
+    def targets(self) -> str:
+        names = [*(f"sm_{arch}" for arch in self.archs), *(f"compute_{arch}" for arch in self.ptx_archs)]
+        return ", ".join(names) or "no GPU"
+
 
 def _load_binary() -> str | None:
     """Returns why the binary is unusable, if it is. Loading does not initialise CUDA."""

@@ -11,11 +11,11 @@ from fp8moe import ops
 from fp8moe.activation import Activation
 from fp8moe.backends.base import Backend
 from fp8moe.backends.reference import Reference
-from fp8moe.formats import FORMATS, GROUP, QTensor, ScaleGrid
+from fp8moe.formats import DEFAULT_BLOCK, FORMATS, GROUP, QTensor, ScaleGrid
 from fp8moe.minifloats import E4M3, E8M0_BIAS, encode_e2m1, encode_e4m3
 from fp8moe.problem import Matrix, Options, Problem
 
-LEAST_SIZE = 512  # several tiles along N, and enough of K to split
+_LEAST_SIZE = 512  # several tiles along N, and enough of K to split
 _EXPERTS = 3
 _MEAN_ROWS = (3, 20, 48, 150)  # of an expert: between them they reach each back end's every tile
 
@@ -42,11 +42,17 @@ class Probe(NamedTuple):
     device: torch.device
 
 
+def layer_probe(format: str, options: Options, device: torch.device, block: tuple[int, int] = DEFAULT_BLOCK) -> Probe:
+    w13 = MatrixSketch("w13", (PieceSketch(format, block, 2 * _LEAST_SIZE),), _LEAST_SIZE, has_bias=True, gated=True)
+    w2 = MatrixSketch("w2", (PieceSketch(format, block, _LEAST_SIZE),), _LEAST_SIZE, has_bias=True, gated=False)
+    return Probe((w13, w2), options, device)
+
+
 def probe_like(problem: Problem) -> Probe:
     """It runs the same kernels: no back end's choice depends on more of a size than its remainder by 128."""
 
     def resized(size: int) -> int:
-        return LEAST_SIZE + size % GROUP
+        return _LEAST_SIZE + size % GROUP
 
     def sketch(matrix: Matrix) -> MatrixSketch:
         parts = matrix.parts if len(matrix.pieces) == 1 else 1
@@ -80,7 +86,8 @@ def random_problem(probe: Probe) -> Problem:
     random, matrices = _Random(probe.device), []
     for sketch in probe.matrices:
         pieces = (*(random.weight(piece, sketch.columns) for piece in sketch.pieces),)
-        bias = random.normal(_EXPERTS, sum(piece.rows for piece in sketch.pieces)).to(probe.device)
+        # Small, so that it hides no error in the products.
+        bias = 0.1 * random.normal(_EXPERTS, sum(piece.rows for piece in sketch.pieces)).to(probe.device)
         matrices.append(Matrix(sketch.name, pieces, bias if sketch.has_bias else None, sketch.gated))
     return Problem((*matrices,), probe.options)
 

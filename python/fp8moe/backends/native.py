@@ -34,11 +34,10 @@ def build_refusals(gpu: device.Gpu, arch_to_add: str, oldest_arch: int) -> list[
     remedy = f"rebuild fp8moe with {arch_to_add} in TORCH_CUDA_ARCH_LIST"
     reasons = _driver_refusals(build)
     if not has_machine_code and not has_ptx:
-        built = [*(f"sm_{arch}" for arch in build.archs), *(f"compute_{arch}" for arch in build.ptx_archs)]
-        reasons.append(f"the kernels were built for {', '.join(built) or 'no GPU'}; to run them on {gpu}, {remedy}")
+        reasons.append(f"the kernels were built for {build.targets}; to run them on {gpu}, {remedy}")
     elif not has_machine_code and not reasons and build.driver_version < build.runtime_version:
         # An older driver of the same major version runs machine code, but cannot compile a newer toolkit's PTX.
-        needed, supported = _release(build.runtime_version), _release(build.driver_version)
+        needed, supported = cuda_release(build.runtime_version), cuda_release(build.driver_version)
         reasons.append(
             f"{gpu} would run the kernels as PTX from CUDA {needed}, and the driver compiles PTX up to CUDA "
             f"{supported}; update the driver, or {remedy} and a toolkit no newer than the driver"
@@ -58,5 +57,5 @@ def _driver_refusals(build: ops.Build) -> list[str]:
     ]
 
 
-def _release(version: int) -> str:
+def cuda_release(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"

@@ -9,7 +9,7 @@ tile is 256 consecutive rows. Per-row tables are in tile order, [E, tiles * 256]
     row_scale    a further factor for each row, where there are per-row scales
     bias         if given
 
-MXFP8 has fp8_channel's shapes here. Its values must come from `sm90_rebasing`.
+For sm90, MXFP8 has fp8_channel's shapes here, and its values must come from `sm90_rebasing`.
 """
 
 from collections.abc import Sequence

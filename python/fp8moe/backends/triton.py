@@ -13,7 +13,7 @@ from fp8moe.backends.base import Layout, Packing
 from fp8moe.checks import either
 from fp8moe.descriptor import Descriptor, Flags
 from fp8moe.kernels import variants
-from fp8moe.kernels.variants import FP8, FP8_FINE, MAINLOOPS, MXFP4, MXFP8, NVFP4, Mainloop
+from fp8moe.kernels.variants import FP8, FP8_FINE, MAINLOOPS, MXFP4, MXFP8, NVFP4, Mainloop, Variant
 from fp8moe.problem import Matrix, Problem
 
 _ADA, _HOPPER = 89, 90
@@ -35,10 +35,12 @@ class Triton:
         return _machine_refusals(problem, forced) + _format_refusals(problem)
 
     def load_kernels(self, problem: Problem) -> None:
-        from fp8moe.kernels import launching  # Triton is slow to import, and no other back end needs it
+        from fp8moe.kernels import compiling, launching  # Triton is slow to import, and no other back end needs it
 
-        for mainloop, tokens, quantizes in kernels_for(problem):
-            launching.load(problem.device, mainloop, tokens, quantizes)
+        needed = variants_for(problem)
+        compiling.compile_all(needed, _gpu(problem))
+        for variant in needed:
+            launching.load(problem.device, variant.mainloop, variant.tile.tokens, variant.quantizes)
 
     def layout(self, problem: Problem) -> Layout:
         mainloops = _mainloops(problem)
@@ -61,14 +63,20 @@ def launch_gemm(*arguments: Any) -> None:
     launching.launch_gemm(*arguments)
 
 
-def kernels_for(problem: Problem) -> list[tuple[Mainloop, int, bool]]:
-    """Every kernel that a call of any size can launch: its mainloop, its token tile, and whether it quantizes."""
+def variants_for(problem: Problem) -> list[Variant]:
+    """Every kernel that a call of any size can launch."""
     mainloops = _mainloops(problem)
     return [
-        (mainloop, tokens, i == 0 and _fuses_quantizing(mainloops))
+        Variant(mainloop, variants.tiles(mainloop, _gpu(problem))[tokens], i == 0 and _fuses_quantizing(mainloops))
         for i, mainloop in enumerate(mainloops)
         for tokens in _token_tiles(problem)
     ]
+
+
+def _gpu(problem: Problem) -> device.Gpu:
+    gpu = device.describe(problem.device)
+    assert gpu is not None  # or it was refused
+    return gpu
 
 
 def _machine_refusals(problem: Problem, forced: bool) -> list[str]:
@@ -120,7 +128,6 @@ def _fuses_quantizing(mainloops: list[Mainloop]) -> bool:
 def _token_tiles(problem: Problem) -> list[int]:
     """Both GEMMs follow one plan, so they share a tile."""
     if problem.options.batch_invariant:
-        return [variants.INVARIANT_TOKENS]
-    gpu = device.describe(problem.device)
-    assert gpu is not None  # or it was refused
-    return sorted(set.intersection(*(set(variants.tiles(mainloop, gpu)) for mainloop in _mainloops(problem))))
+        return [variants.MEDIUM]
+    fitting = (set(variants.tiles(mainloop, _gpu(problem))) for mainloop in _mainloops(problem))
+    return sorted(set.intersection(*fitting))

@@ -1,6 +1,8 @@
 """Compiles a variant for a target, with or without a GPU. No argument's value can cause another compilation."""
 
 import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import triton
@@ -13,6 +15,7 @@ from fp8moe.kernels.gemm import grouped_gemm
 from fp8moe.kernels.variants import NVFP4, Mainloop, Variant
 
 PANEL_ROWS = 128
+WARPS = 8
 TENSOR_MEMORY_COLUMNS = 512
 
 
@@ -62,7 +65,6 @@ def constants(variant: Variant, arch: int) -> dict[str, Any]:
         "SPLITS": tile.splits,
         "QUANTIZES": variant.quantizes,
         "ARCH": arch,
-        "LEAD": tile.lead,
         "FLATTEN": tile.flatten,
     }
 
@@ -70,8 +72,14 @@ def constants(variant: Variant, arch: int) -> dict[str, Any]:
 def compile_variant(variant: Variant, arch: int) -> Any:
     tile, signature, fixed = variant.tile, _signature(variant, arch), constants(variant, arch)
     source = ASTSource(grouped_gemm, signature | dict.fromkeys(fixed, "constexpr"), fixed, _alignments(signature))
-    options = {"num_warps": tile.warps, "num_stages": tile.stages if tile.flatten else 1, "launch_pdl": arch >= 90}
+    options = {"num_warps": WARPS, "num_stages": tile.stages if tile.flatten else 1, "launch_pdl": arch >= 90}
     return triton.compile(source, GPUTarget("cuda", arch, 32), options)
+
+
+def compile_all(variants: Iterable[Variant], gpu: Gpu) -> list[Any]:
+    """Leaves them in Triton's cache on disk."""
+    with ThreadPoolExecutor() as executor:  # the compiler releases the GIL
+        return list(executor.map(lambda variant: compile_checked(variant, gpu), dict.fromkeys(variants)))
 
 
 def compile_checked(variant: Variant, gpu: Gpu) -> Any:

@@ -24,7 +24,6 @@ def grouped_gemm(
     SPLITS: tl.constexpr,
     QUANTIZES: tl.constexpr,
     ARCH: tl.constexpr,
-    LEAD: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
     if ARCH >= 90:
@@ -55,12 +54,12 @@ def grouped_gemm(
         sources = load_optional(tokens.token_of_row, rows, rows)
         if FORMAT == "fp8" or FORMAT == "fp8_fine":
             first, second = float_scaled_sums(
-                codes, tokens, weights, sources, expert, column_tile, first_group, end_group, FORMAT, STAGES, ARCH, LEAD
+                codes, tokens, weights, sources, expert, column_tile, first_group, end_group, FORMAT, STAGES, ARCH
             )
         else:
             first, second = block_scaled_sums(
                 codes, swizzled_scales, tokens, weights, sources, expert, column_tile, first_group, end_group,
-                FORMAT, STAGES, ARCH, LEAD,
+                FORMAT, STAGES, ARCH,
             )  # fmt: skip
 
         is_complete = True

@@ -28,7 +28,7 @@ def load(where: torch.device, mainloop: Mainloop, tokens: int, quantizes: bool) 
     gpu = device.describe(where)
     assert gpu is not None  # or it was refused
     variant = Variant(mainloop, variants.tiles(mainloop, gpu)[tokens], quantizes)
-    kernel = compiling.compile_checked(variant, gpu)
+    kernel = compiling.compile_checked(variant, gpu)  # a new object, which loading binds to one device
     with torch.cuda.device(where):
         kernel[1, 1, 1]  # builds the launcher and loads the code, on the current device
     programs = torch.cuda.get_device_properties(where).multi_processor_count * variant.tile.residents

@@ -1,4 +1,7 @@
-"""The loops along K. Each returns a [tokens, 128] sum for both of a tile's panels."""
+"""The loops along K. Each returns a [tokens, 128] sum for both of a tile's panels.
+
+An MMA's left operand needs 64 or 128 rows. Tokens LEAD, and take that side, if there are enough; else the weights do.
+"""
 
 import triton
 import triton.language as tl
@@ -33,11 +36,11 @@ def float_scaled_sums(
     FORMAT: tl.constexpr,
     STAGES: tl.constexpr,
     ARCH: tl.constexpr,
-    LEAD: tl.constexpr,
 ) -> tl.tuple:
     """Each step's products leave the tensor cores and are scaled in fp32, which also keeps the sums accurate."""
     TOKENS: tl.constexpr = sources.shape[0]
     IS_FINE: tl.constexpr = FORMAT == "fp8_fine"
+    LEAD: tl.constexpr = TOKENS >= 64 and not IS_FINE  # a thread holds few of the left side's scales
     STEPS: tl.constexpr = 4 if IS_FINE else 1  # in a group
     DEPTH: tl.constexpr = GROUP // STEPS
     token_codes = _token_codes(tokens, sources, DEPTH)
@@ -61,8 +64,8 @@ def float_scaled_sums(
         first_codes = _load_panel(codes, slab, first_row, weights.rows, DEPTH, ARCH)
         second_codes = _load_panel(codes, slab, first_row + PANEL, weights.rows, DEPTH, ARCH)
         offset = step if IS_FINE else step * 4
-        first = _add_scaled(first, x, x_scale, first_codes, tl.load(first_scales + offset), IS_FINE, LEAD)
-        second = _add_scaled(second, x, x_scale, second_codes, tl.load(second_scales + offset), IS_FINE, LEAD)
+        first = _add_scaled(first, x, x_scale, first_codes, tl.load(first_scales + offset), LEAD)
+        second = _add_scaled(second, x, x_scale, second_codes, tl.load(second_scales + offset), LEAD)
     return _by_token(first, LEAD), _by_token(second, LEAD)
 
 
@@ -80,10 +83,10 @@ def block_scaled_sums(
     FORMAT: tl.constexpr,
     STAGES: tl.constexpr,
     ARCH: tl.constexpr,
-    LEAD: tl.constexpr,
 ) -> tl.tuple:
     """The tensor cores apply both operands' one-byte scales."""
     TOKENS: tl.constexpr = sources.shape[0]
+    LEAD: tl.constexpr = TOKENS >= 128  # with fewer rows on the left, sm_100 silently gets 16-bit MMAs
     WEIGHT_BYTES: tl.constexpr = GROUP if FORMAT == "mxfp8" else GROUP // 2
     TOKEN_BYTES: tl.constexpr = GROUP // 2 if FORMAT == "nvfp4" else GROUP
     SCALES: tl.constexpr = 8 if FORMAT == "nvfp4" else 4
@@ -147,21 +150,13 @@ def _load_panel(
 
 @triton.jit
 def _add_scaled(
-    sums: tl.tensor,
-    x: tl.tensor,
-    x_scale: tl.tensor,
-    w: tl.tensor,
-    w_scale: tl.tensor,
-    IS_FINE: tl.constexpr,
-    LEAD: tl.constexpr,
+    sums: tl.tensor, x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, LEAD: tl.constexpr
 ) -> tl.tensor:
     if LEAD:
-        scale = x_scale[:, None] * (w_scale[None, :] if IS_FINE else w_scale[:, None])
-        products = tl.dot(x, w.T)
+        sums += tl.dot(x, w.T) * (x_scale * w_scale)[:, None]
     else:
-        scale = x_scale[None, :] * w_scale[:, None]
-        products = tl.dot(w, x.T)
-    return sums + products * scale
+        sums += tl.dot(w, x.T) * (x_scale[None, :] * w_scale[:, None])
+    return sums
 
 
 @triton.jit

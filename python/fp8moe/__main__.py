@@ -1,0 +1,3 @@
+from fp8moe.cli import main
+
+raise SystemExit(main())

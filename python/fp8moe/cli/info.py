@@ -1,0 +1,43 @@
+"""Show the GPU, the compiled archs, and the back end that each format gets."""
+
+import warnings
+
+import torch
+
+from fp8moe import dispatch, probes
+from fp8moe.cli import report
+from fp8moe.formats import FORMATS
+from fp8moe.problem import Options
+
+_OPTIONS = {
+    "By default": Options(),
+    "weight_only=True": Options(weight_only=True),
+    "fp4_activations=True": Options(fp4_activations=True),
+}
+_WIDTHS = {"Weights": 11} | dict.fromkeys(_OPTIONS, 20)
+
+
+def run(where: torch.device) -> int:
+    report.print_machine(where)
+    report.print_header(_WIDTHS)
+    notes: list[str] = []
+    for format in FORMATS:
+        cells = [_choice(format, options, where, notes) for options in _OPTIONS.values()]
+        report.print_row(_WIDTHS, [format, *cells])
+    report.print_notes(notes)
+    return 0
+
+
+def _choice(format: str, options: Options, where: torch.device, notes: list[str]) -> str:
+    if options.fp4_activations and format != "nvfp4":
+        return ""
+    problem = probes.random_problem(probes.layer_probe(format, options, where))
+    with warnings.catch_warnings(record=True) as passed_over:
+        warnings.simplefilter("always")
+        try:
+            chosen = dispatch.choose_proven(problem, "auto").name
+        except RuntimeError as refusal:
+            chosen = "none"
+            notes += str(refusal).splitlines()[1:]
+    notes += [str(warning.message) for warning in passed_over]
+    return chosen

@@ -1,0 +1,54 @@
+"""What `info` and `selftest` both print. It is Markdown, to paste into a bug report."""
+
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+
+import torch
+
+from fp8moe import device, ops, probation
+from fp8moe.backends.native import cuda_release
+
+
+def print_machine(where: torch.device) -> None:
+    versions = [f"{package} {_version(package)}" for package in ("fp8moe", "torch", "triton")]
+    print(f"- Software: {', '.join(versions)}, Python {platform.python_version()}")
+    print(f"- Kernels: {_describe_build(ops.build())}")
+    print(f"- GPU: {_describe_gpu(where)}\n")
+
+
+def print_header(widths: dict[str, int]) -> None:
+    print_row(widths, list(widths))
+    print_row(widths, ["-" * width for width in widths.values()])
+
+
+def print_row(widths: dict[str, int], cells: Sequence[str]) -> None:
+    padded = (cell.ljust(width) for cell, width in zip(cells, widths.values(), strict=True))
+    print(f"| {' | '.join(padded)} |", flush=True)
+
+
+def print_notes(notes: Sequence[str]) -> None:
+    """As a code block, since a compiler's message may hold anything."""
+    if notes:
+        print()
+    for note in dict.fromkeys(notes):
+        print(*(f"    {line}" for line in note.splitlines()), sep="\n")
+
+
+def _version(package: str) -> str:
+    return next((found.version for found in metadata.distributions(name=package)), "(not installed)")
+
+
+def _describe_build(build: ops.Build | str) -> str:
+    if isinstance(build, str):
+        return f"none, as {build}"
+    runtime, driver = cuda_release(build.runtime_version), cuda_release(build.driver_version)
+    return f"{build.targets}, built with CUDA {runtime}; the driver supports CUDA {driver}"
+
+
+def _describe_gpu(where: torch.device) -> str:
+    gpu = device.describe(where)
+    if gpu is None:
+        return "torch sees none"
+    trust = "has" if gpu.arch in probation.PROVEN_ARCHS else "has never"
+    return f"{gpu}, {gpu.shared_bytes // 1024} KB of shared memory; fp8moe's test suite {trust} run on this kind"

@@ -1,0 +1,67 @@
+"""Run every back end that the GPU supports against the reference."""
+
+from collections.abc import Iterator
+
+import torch
+
+from fp8moe import dispatch, probes
+from fp8moe.backends.base import Backend
+from fp8moe.cli import report
+from fp8moe.formats import BLOCKS, DEFAULT_BLOCK, FORMATS
+from fp8moe.problem import Options, Problem
+
+_WEIGHTS = {format: (format, DEFAULT_BLOCK) for format in FORMATS} | {"fp8_block 32x32": ("fp8_block", BLOCKS[-1])}
+_ACTIVATIONS = {"16-bit": Options(weight_only=True), "8-bit": Options(), "4-bit": Options(fp4_activations=True)}
+_WIDTHS = {"Back end": 8, "Weights": 15, "Activations": 11, "Error": 6, "Limit": 5, "Result": 11}
+_PASSED, _FAILED, _UNAVAILABLE = "ok", "FAILED", "unavailable"
+
+
+def run(where: torch.device) -> int:
+    report.print_machine(where)
+    report.print_header(_WIDTHS)
+    results: list[str] = []
+    notes: list[str] = []
+    # All are made first, since a kernel's fault would stop any later use of the GPU.
+    cases_of = {
+        backend: [*_cases(backend, where)] for name, backend in dispatch.BACKENDS.items() if name != "reference"
+    }
+    plainest = probes.random_problem(probes.layer_probe("fp8_block", Options(), where))
+    for backend, cases in cases_of.items():
+        if not cases:
+            notes += [f"not {backend.name}: {reason}" for reason in backend.refusals(plainest, forced=True)]
+        for weights, activations, probe, problem in cases:
+            limit = probes.error_limit(backend, probe.options)
+            error, result, cause = _check(backend, probe, problem, limit)
+            report.print_row(_WIDTHS, [backend.name, weights, activations, error, str(limit), result])
+            results.append(result)
+            notes += [f"{backend.name} on {weights}: {type(cause).__name__}: {cause}"] if cause else []
+    report.print_notes(notes)
+    print(f"\n{results.count(_PASSED)} passed, {results.count(_FAILED)} failed")
+    return 0 if _PASSED in results and _FAILED not in results else 1
+
+
+def _cases(backend: Backend, where: torch.device) -> Iterator[tuple[str, str, probes.Probe, Problem]]:
+    for weights, (format, block) in _WEIGHTS.items():
+        layouts = []
+        for activations, options in _ACTIVATIONS.items():
+            probe = probes.layer_probe(format, options, where, block)
+            problem = probes.random_problem(probe)
+            if backend.refusals(problem, forced=True):
+                continue
+            # Options only allow narrower activations. Where nothing uses them, the kernels are those of the last case.
+            if (layout := backend.plan(problem).layout) not in layouts:
+                layouts.append(layout)
+                yield weights, activations, probe, problem
+
+
+def _check(backend: Backend, probe: probes.Probe, problem: Problem, limit: float) -> tuple[str, str, Exception | None]:
+    """Kernels that cannot be compiled are no failure, as dispatch passes over them."""
+    try:
+        backend.load_kernels(problem)
+    except Exception as cause:
+        return "", _UNAVAILABLE, cause
+    try:
+        error = probes.worst_error(backend, probe)
+    except Exception as cause:
+        return "", _FAILED, cause
+    return f"{error:.4f}", _PASSED if error <= limit else _FAILED, None

@@ -1,0 +1,126 @@
+"""`fp8moe info` and `fp8moe selftest`."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fp8moe
+from cases import FORMATS
+from fp8moe import cli, dispatch, probation
+from fp8moe.backends.reference import Reference
+from wrong import Faulty, crash, misplace_an_expert
+
+
+@pytest.fixture
+def run(capsys):
+    """A function from a command's words to its status, its text and its table's rows."""
+
+    def run_command(*words):
+        status, text = cli.main(words), capsys.readouterr().out
+        rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("|")]
+        return status, text, rows[2:]
+
+    return run_command
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture
+def only_backend(no_gpu, machine, monkeypatch):
+    def offer(**faults):
+        machine((10, 0))
+        monkeypatch.setattr(dispatch, "BACKENDS", {"new": Faulty("new", Reference(), **faults)})
+        monkeypatch.setattr("fp8moe.probes._MEAN_ROWS", (3,))
+
+    return offer
+
+
+def test_the_module_runs_as_a_command():
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(Path(fp8moe.__file__).parents[1]), *sys.path]),
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    command = [sys.executable, "-m", "fp8moe", "selftest"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
+    assert result.returncode == 1
+    assert "GPU: torch sees none" in result.stdout and "not sm80: it runs on an NVIDIA GPU" in result.stdout
+
+
+@pytest.mark.parametrize("words", [[], ["inform"], ["info", "--gpu", "99"], ["selftest", "--gpu", "-1"]], ids=str)
+def test_bad_arguments_get_the_usage(capsys, words):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(words)
+    assert "usage: fp8moe" in capsys.readouterr().err
+
+
+def test_info_without_a_gpu(no_gpu, run):
+    status, text, rows = run("info")
+    assert status == 0 and "torch sees none" in text
+    assert [row[:2] for row in rows] == [[format, "reference"] for format in FORMATS]
+
+
+def test_info_shows_the_gpu_the_build_and_what_dispatch_passes_over(no_gpu, machine, monkeypatch, run):
+    def load_kernels(problem):
+        if problem.matrices[0].pieces[0].format == "mxfp4":
+            crash(problem)
+
+    machine((12, 0))
+    assert "has never run on this kind" in cli.report._describe_gpu("cuda")
+    monkeypatch.setattr(probation, "PROVEN_ARCHS", (120,))
+    monkeypatch.setattr(dispatch.BACKENDS["triton"], "load_kernels", load_kernels)
+    _, text, rows = run("info")
+    assert "Test GPU (capability 12.0), 99 KB" in text
+    assert "sm_80, sm_90, sm_100, sm_120, built with CUDA 13.0; the driver supports CUDA 13.1" in text
+    assert rows[-3:] == [
+        ["mxfp8", "triton", "sm80", ""],
+        ["nvfp4", "sm80", "sm80", "triton"],
+        ["mxfp4", "sm80", "sm80", ""],
+    ]
+    assert re.search("passes over its triton back end: .*the driver said no", text)
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected_status", "result"),
+    [
+        ({}, 0, "ok"),
+        ({"fault": misplace_an_expert}, 1, "FAILED"),
+        ({"fault": crash}, 1, "FAILED"),
+        ({"on_load": crash}, 1, "unavailable"),
+    ],
+    ids=["sound", "wrong", "crashes", "does-not-load"],
+)
+def test_selftest_judges_every_format(only_backend, run, faults, expected_status, result):
+    only_backend(**faults)
+    status, text, rows = run("selftest")
+    assert status == expected_status
+    assert {row[1] for row in rows} >= set(FORMATS) and {row[-1] for row in rows} == {result}
+    assert ("the driver said no" in text) == (crash in faults.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_selftest_passes_on_this_gpu(run):
+    status, text, rows = run("selftest")
+    assert status == 0, text
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert {(row[0], row[1]) for row in rows if row[-1] == "ok"} >= {
+            (b, f) for b in ("sm90", "triton", "sm80") for f in FORMATS
+        }
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_info_agrees_with_prepare_experts(run):
+    _, text, rows = run("info")
+    assert torch.cuda.get_device_name() in text
+    for format, chosen, *_ in rows:
+        w13, w2 = (fp8moe.quantize(torch.randn(2, rows, 128, device="cuda"), format) for rows in (256, 128))
+        assert fp8moe.prepare_experts(w13, w2).backend == chosen

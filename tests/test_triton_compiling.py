@@ -1,0 +1,105 @@
+"""Compiles the Triton kernels for the GPUs that they are meant for, with none at hand."""
+
+import dataclasses
+import itertools
+import re
+
+import pytest
+import triton
+
+import fp8moe.device
+from cases import KINDS, random_layer, random_weight
+from fp8moe import dispatch, probation
+from fp8moe.backends.triton import variants_for
+from fp8moe.kernels import compiling, variants
+from fp8moe.kernels.variants import FP8, MXFP8, Variant
+from fp8moe.problem import Options, experts_problem, weight_problem
+from machines import SHARED_KB
+
+FP8_MMA = r"mma\.sync\.aligned\.m16n8k32\S*\.e4m3\.e4m3"
+TCGEN05 = {
+    "fp8": r"tcgen05\.mma\S*\.kind::f8f6f4",
+    "fp8_fine": r"tcgen05\.mma\S*\.kind::f8f6f4",
+    "mxfp8": r"tcgen05\.mma\S*\.kind::mxf8f6f4\.block_scale",
+    "mxfp4": r"tcgen05\.mma\S*\.kind::mxf8f6f4\.block_scale",
+    "nvfp4": r"tcgen05\.mma\S*\.kind::mxf4nvf4\.block_scale",
+}
+NATIVE = {
+    (8, 9): {"fp8": FP8_MMA, "fp8_fine": FP8_MMA},
+    (10, 0): TCGEN05,
+    (10, 3): TCGEN05,
+    (12, 0): {
+        "fp8": FP8_MMA,
+        "fp8_fine": FP8_MMA,
+        "mxfp8": r"mma\.sync\S*\.kind::mxf8f6f4\.block_scale",
+        "nvfp4": r"mma\.sync\S*\.kind::mxf4nvf4\.block_scale",
+    },
+}
+TENSOR_MEMORY_COLUMNS = 512
+RESERVED_BYTES = 1024  # of shared memory, for each block after an SM's first
+
+
+def layer_problem(kind, w2_kind=None, **options):
+    layer = random_layer(1, 128, 128, kind, w2_kind=w2_kind)
+    options = Options(fp4_activations="nvfp4" in (kind, w2_kind), **options)
+    return experts_problem(layer.w13.to("meta"), layer.w2.to("meta"), None, None, options)
+
+
+def variants_that_dispatch_picks():
+    layers = [
+        layer_problem(*kinds, batch_invariant=invariant)
+        for kinds in itertools.product(KINDS, KINDS)
+        for invariant in (False, True)
+    ]
+    weights = [
+        weight_problem(random_weight(1, 128, 128, kind).to("meta"), Options(fp4_activations=kind == "nvfp4"))
+        for kind in KINDS
+    ]
+    taken = [each for each in layers + weights if not dispatch.BACKENDS["triton"].refusals(each, forced=False)]
+    assert max(len(variants_for(each)) for each in taken) <= 6
+    return list(dict.fromkeys(variant for each in taken for variant in variants_for(each)))
+
+
+@pytest.mark.parametrize("capability", NATIVE, ids=str)
+def test_every_variant_is_native_and_fits(machine, capability):
+    machine(capability)
+    picked, native = variants_that_dispatch_picks(), NATIVE[capability]
+    assert len(picked) <= 25
+    # Only MXFP4 on sm_120 is left out. The next test has it.
+    assert {variant.mainloop.name for variant in picked} - native.keys() == (
+        {"mxfp4"} if capability == (12, 0) else set()
+    )
+    picked = [variant for variant in picked if variant.mainloop.name in native]
+    for variant, kernel in zip(picked, compiling.compile_all(picked, fp8moe.device.describe("meta")), strict=True):
+        ptx, residents = kernel.asm["ptx"], variant.tile.residents
+        mmas = re.findall(r"(?:tcgen05\.mma|mma\.sync)\S*", ptx)
+        assert mmas and all(re.match(native[variant.mainloop.name], mma) for mma in mmas), variant
+        assert ("cp.async.bulk.tensor" in ptx) == (capability != (8, 9)), variant
+        assert residents * (kernel.metadata.shared + RESERVED_BYTES) <= SHARED_KB[capability] * 1024 + RESERVED_BYTES
+        assert residents * (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, variant
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="later releases serve more targets")
+@pytest.mark.parametrize(("capability", "kind"), [((12, 0), "mxfp4"), ((12, 1), "mxfp8"), ((12, 1), "mxfp4")], ids=str)
+def test_a_target_that_triton_cannot_serve_gets_sm80_and_the_reason(machine, monkeypatch, capability, kind):
+    machine(capability)
+    monkeypatch.setattr(probation, "PROVEN_ARCHS", (120, 121))  # sm80 cannot be tried here
+    problem = layer_problem(kind, batch_invariant=True)
+    reason = rf"Triton 3\.6\S* compiles the {kind} kernel for sm_12. without the native"
+    with pytest.warns(RuntimeWarning, match=f"passes over its triton back end: .*{reason}"):
+        chosen = dispatch.choose_proven(problem, "auto")
+    assert chosen.name == "sm80"
+    assert re.search(f"not triton: .*{reason}", dispatch.explain(problem, "auto", chosen, chosen.plan(problem)))
+    with pytest.raises(RuntimeError, match=reason):
+        dispatch.choose_proven(problem, "triton")
+
+
+@pytest.mark.parametrize(
+    ("mainloop", "changes", "message"),
+    [(FP8, {"stages": 8}, "bytes of shared memory"), (MXFP8, {"residents": 32}, "columns of tensor memory")],
+)
+def test_a_kernel_that_does_not_fit_is_refused(mainloop, changes, message):
+    gpu = fp8moe.device.Gpu("Test GPU", (10, 0), SHARED_KB[10, 0] * 1024)
+    tile = dataclasses.replace(variants.tiles(mainloop, gpu)[variants.SMALL], **changes)
+    with pytest.raises(RuntimeError, match=message):
+        compiling.compile_checked(Variant(mainloop, tile, False), gpu)
