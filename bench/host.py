@@ -1,5 +1,6 @@
 """Time the CPU's part of an eager `fused_moe` call. `torch.add` is timed beside it, since hosts differ twofold."""
 
+import argparse
 import statistics
 import sys
 import time
@@ -31,10 +32,13 @@ def host_microseconds(function: Callable[..., object], *arguments: object) -> fl
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="auto")
+    backend = parser.parse_args().backend
     if not torch.cuda.is_available():
         raise SystemExit(f"bench/host.py launches CUDA kernels, and torch {torch.__version__} sees no CUDA GPU.")
     gate, up, down = random_checkpoint(SHAPE, "fp8_block", DEVICE)
-    experts = fp8moe.prepare_experts((gate, up), down)
+    experts = fp8moe.prepare_experts((gate, up), down, backend=backend)
     for tokens in (1, 16, 256):
         x, weights, ids = random_batch(SHAPE, tokens, torch.zeros(SHAPE.experts, device=DEVICE))
         layer_us = host_microseconds(fp8moe.fused_moe, x, experts, weights, ids)

@@ -36,7 +36,7 @@ def no_gpu(monkeypatch):
 @pytest.fixture
 def only_backend(no_gpu, machine, monkeypatch):
     def offer(**faults):
-        machine((10, 0))
+        machine((10, 0), build="no kernels, so dequantizing stays in torch")
         monkeypatch.setattr(dispatch, "BACKENDS", {"new": Faulty("new", Reference(), **faults)})
         monkeypatch.setattr("fp8moe.probes._MEAN_ROWS", (3,))
 
@@ -100,7 +100,7 @@ def test_info_shows_the_gpu_the_build_and_what_dispatch_passes_over(no_gpu, mach
 def test_selftest_judges_every_format(only_backend, run, faults, expected_status, result):
     only_backend(**faults)
     status, text, rows = run("selftest")
-    assert status == expected_status
+    assert status == expected_status, text
     assert {row[1] for row in rows} >= set(FORMATS) and {row[-1] for row in rows} == {result}
     assert ("the driver said no" in text) == (crash in faults.values())
 

@@ -137,7 +137,7 @@ def test_triton_joins_only_float_scaled_formats(machine):
     machine((10, 0))
     fp8, channel, mx = (random_weight(2, 32, 128, kind).to("meta") for kind in ("fp8_block", "fp8_channel", "mxfp8"))
     assert dispatch.choose(weight_problem([fp8, channel], Options()), "auto").name == "triton"
-    with pytest.raises(RuntimeError, match="triton: .*weight joins fp8_block and mxfp8"):
+    with pytest.raises(RuntimeError, match=r"triton: .*weight joins fp8_block and mxfp8"):
         dispatch.choose(weight_problem([fp8, mx], Options()), "auto")
 
 
@@ -152,7 +152,7 @@ def test_hopper_gets_triton_only_by_name(machine):
     [
         ((7, 5), None, r"capability 8\.0 .*or later.*Test GPU \(capability 7\.5\)"),
         ((13, 0), None, r"Test GPU \(capability 13\.0\).* 8\.0\+PTX in TORCH_CUDA_ARCH_LIST"),
-        ((12, 1), 98, "99 KB of shared memory.* 98 KB"),
+        ((8, 6), 98, "99 KB of shared memory.* 98 KB"),
     ],
 )
 def test_an_unsupported_gpu_is_refused_and_never_gets_the_reference_unasked(machine, capability, shared_kb, message):

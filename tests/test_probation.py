@@ -1,6 +1,5 @@
 """On a kind of GPU that the tests have never run on, a back end is tried before it is trusted."""
 
-
 import pytest
 import torch
 
@@ -31,7 +30,7 @@ def candidates(machine, monkeypatch):
     """A function that offers a B200, which the CPU plays, a faulty back end and then a sound one."""
 
     def offer(fault=None, on_load=None, capability=(10, 0)):
-        machine(capability)
+        machine(capability, build="no kernels, so dequantizing stays in torch")
         first, second = Faulty("first", Reference(), fault, on_load), Faulty("second", Reference())
         monkeypatch.setattr(dispatch, "BACKENDS", {"first": first, "second": second})
         return first, second
