@@ -56,7 +56,7 @@ class ColdLayer:
     def multiplies_in_fp8(self) -> bool:
         """Dispatch may choose 16-bit activations unasked: for a format, or for MXFP8 that re-bases badly."""
         descriptor = Descriptor.decode(self.copies[0].descriptor())
-        return descriptor.backend == "sm90" and Flags.WEIGHT_ONLY not in descriptor.flags
+        return descriptor.backend in ("sm90", "triton") and Flags.WEIGHT_ONLY not in descriptor.flags
 
     def prepared_over_checkpoint(self) -> float:
         return sum(tensor.nbytes for tensor in self.copies[0].tensors()) / self.checkpoint.nbytes

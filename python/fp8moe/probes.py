@@ -52,7 +52,7 @@ def probe_like(problem: Problem) -> Probe:
     """It runs the same kernels: no back end's choice depends on more of a size than its remainder by 128."""
 
     def resized(size: int) -> int:
-        return _LEAST_SIZE + size % GROUP
+        return _LEAST_SIZE + int(size % GROUP)  # a fake tensor's size is symbolic
 
     def sketch(matrix: Matrix) -> MatrixSketch:
         parts = matrix.parts if len(matrix.pieces) == 1 else 1
@@ -130,9 +130,11 @@ class _Random:
 
     def weight(self, piece: PieceSketch, columns: int) -> QTensor:
         spec = FORMATS[piece.format]
-        data = (encode_e4m3 if spec.data_dtype == E4M3 else encode_e2m1)(self.normal(_EXPERTS, piece.rows, columns))
+        # Like a quantizer's, the codes use most of their range.
+        encode, spread = (encode_e4m3, 64) if spec.data_dtype == E4M3 else (encode_e2m1, 2)
+        data = encode(spread * self.normal(_EXPERTS, piece.rows, columns))
         scale = self.sizes(_EXPERTS, *ScaleGrid(piece.format, piece.rows, columns, piece.block).stored_shape)
-        gain, global_scale = 0.7 * columns**-0.5, None
+        gain, global_scale = 0.7 / spread * columns**-0.5, None
         if spec.has_global_scale:
             scale, global_scale = encode_e4m3(scale), gain * self.sizes(_EXPERTS)
         elif spec.can_swizzle:

@@ -38,6 +38,6 @@ def _choice(format: str, options: Options, where: torch.device, notes: list[str]
             chosen = dispatch.choose_proven(problem, "auto").name
         except RuntimeError as refusal:
             chosen = "none"
-            notes += str(refusal).splitlines()[1:]
+            notes.append(str(refusal))
     notes += [str(warning.message) for warning in passed_over]
     return chosen

@@ -31,7 +31,7 @@ def finish_tile(
 ) -> None:
     columns = (expert.to(tl.int64) * weights.column_tiles + column_tile) * (2 * PANEL) + tl.arange(0, PANEL)
     if is_present(tokens.factors) | is_present(tokens.weight_of_row) | is_present(weights.row_scale):
-        rows = first_row + min(tl.arange(0, first.shape[0]), row_count - 1)
+        rows = first_row + tl.minimum(tl.arange(0, first.shape[0]), row_count - 1)
         factor = load_optional(tokens.factors, load_optional(tokens.token_of_row, rows, rows), 1.0)
         factor = (factor * load_optional(tokens.weight_of_row, rows, 1.0))[:, None]
         # The two scales meet first, as one may be huge and the other tiny.

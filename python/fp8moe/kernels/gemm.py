@@ -50,7 +50,7 @@ def grouped_gemm(
         expert, column_tile, first_row, row_count = _locate(plan, tile, weights.column_tiles, TOKENS)
 
         # Rows past the end repeat the last, so that no load in the loop needs a mask.
-        rows = first_row + min(tl.arange(0, TOKENS), row_count - 1)
+        rows = first_row + tl.minimum(tl.arange(0, TOKENS), row_count - 1)
         sources = load_optional(tokens.token_of_row, rows, rows)
         if FORMAT == "fp8" or FORMAT == "fp8_fine":
             first, second = float_scaled_sums(
