@@ -18,6 +18,7 @@ from cases import (
 )
 from fp8moe import dispatch, probation, probes
 from fp8moe.backends.reference import Reference
+from fp8moe.backends.triton import variants_for
 from fp8moe.problem import Options, experts_problem
 from oracle import assert_close
 from wrong import Faulty, crash, lose_a_few_codes, misplace_an_expert, write_nan
@@ -110,10 +111,10 @@ def test_hopper_is_trusted(candidates):
 
 def test_running_out_of_memory_is_no_verdict(candidates):
     def exhaust(_):
-        raise torch.OutOfMemoryError
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
 
     first, _ = candidates(exhaust)
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(RuntimeError, match=r"^Triton Error"):
         prepare(random_layer())
     first.fault = None
     assert prepare(random_layer()).backend == "first"
@@ -139,16 +140,17 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=["plain", "ragged", "relu2"])
+@pytest.mark.parametrize("options", [{}, {"pair": True}, {"activation": "relu2"}], ids=["whole", "pair", "relu2"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_small_problem_runs_the_same_kernels(machine, kind, shape):
+def test_the_small_problem_runs_the_same_kernels(machine, kind, options):
     machine((10, 0))
-    layer = random_layer(kind=kind, **shape)
-    real = experts_problem(**layer.weights(), options=Options(layer.activation))
-    small = probes.random_problem(probes.probe_like(real))
-    for backend in (dispatch.BACKENDS["triton"], dispatch.BACKENDS["sm80"]):
-        expected, got = (backend.layout(problem).descriptor for problem in (real, small))
-        assert (got.flags, got.extra) == (expected.flags, expected.extra)
+    for intermediate in (8, 16, 24, 32, 64, 88, 128, 192):
+        layer = random_layer(1, 64, intermediate, kind, **options)
+        real = experts_problem(**layer.weights(), options=Options(layer.activation))
+        small = probes.random_problem(probes.probe_like(real))
+        assert variants_for(small) == variants_for(real), intermediate
+        expected, got = (dispatch.BACKENDS["sm80"].layout(problem).descriptor.extra for problem in (real, small))
+        assert got == expected, intermediate
 
 
 @pytest.mark.large

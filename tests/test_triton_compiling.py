@@ -60,6 +60,24 @@ def variants_that_dispatch_picks():
     return list(dict.fromkeys(variant for each in taken for variant in variants_for(each)))
 
 
+def overwrites_unread_products(ptx):
+    """Whether some path leads from a read of tensor memory to a write, with no barrier for the slower warps between."""
+    lines = [line.partition("//")[0].strip() for line in ptx.splitlines()]
+    labels = {line.removesuffix(":"): number for number, line in enumerate(lines) if line.startswith("$L__BB")}
+    frontier, reached = {number for number, line in enumerate(lines) if "tcgen05.ld." in line}, set()
+    while frontier:
+        reached.add(number := frontier.pop())
+        line, jump = lines[number], re.search(r"\bbra\S*\s+(\$L__BB\w+)", lines[number])
+        ends = re.search(r"bar(rier)?\.sync|^ret;", line) or (jump and not line.startswith("@"))
+        frontier |= {jump and labels[jump[1]], None if ends else number + 1} - reached - {None}
+    return any(re.search(r"tcgen05\.(mma|cp|st|dealloc)\.", lines[number]) for number in reached)
+
+
+def test_the_check_for_races_follows_branches():
+    loop = "$L__BB0_1:\ntcgen05.mma.x;\ntcgen05.ld.x;\n{}\n@%p1 bra $L__BB0_1;\nret;"
+    assert overwrites_unread_products(loop.format("")) and not overwrites_unread_products(loop.format("bar.sync 0;"))
+
+
 @pytest.mark.parametrize("capability", NATIVE, ids=str)
 def test_every_variant_is_native_and_fits(machine, capability):
     machine(capability)
@@ -74,6 +92,7 @@ def test_every_variant_is_native_and_fits(machine, capability):
         ptx, residents = kernel.asm["ptx"], variant.tile.residents
         mmas = re.findall(r"(?:tcgen05\.mma|mma\.sync)\S*", ptx)
         assert mmas and all(re.match(native[variant.mainloop.name], mma) for mma in mmas), variant
+        assert not overwrites_unread_products(ptx), variant
         assert ("cp.async.bulk.tensor" in ptx) == (capability != (8, 9)), variant
         assert residents * (kernel.metadata.shared + RESERVED_BYTES) <= SHARED_KB[capability] * 1024 + RESERVED_BYTES
         assert residents * (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, variant

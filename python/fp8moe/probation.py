@@ -2,8 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
-
 from fp8moe import device, probes
 from fp8moe.backends.base import Backend
 from fp8moe.problem import Problem
@@ -38,9 +36,9 @@ def _find_failure(backend: Backend, problem: Problem) -> str | None:
         if gpu.arch in PROVEN_ARCHS:
             return None
         error = probes.worst_error(backend, probes.probe_like(problem))
-    except torch.OutOfMemoryError:  # that says nothing of the kernels, so it must not be remembered
-        raise
     except Exception as failure:  # a compiler can raise anything
+        if "out of memory" in str(failure):  # that says nothing of the kernels, so it must not be remembered
+            raise
         return f"its kernels do not work on {gpu}: {type(failure).__name__}: {failure}"
     limit = probes.error_limit(backend, problem.options)
     if error <= limit:

@@ -11,6 +11,7 @@ from fp8moe import ops
 from fp8moe.activation import Activation
 from fp8moe.backends.base import Backend
 from fp8moe.backends.reference import Reference
+from fp8moe.descriptor import Descriptor
 from fp8moe.formats import DEFAULT_BLOCK, FORMATS, GROUP, QTensor, ScaleGrid
 from fp8moe.minifloats import E4M3, E8M0_BIAS, encode_e2m1, encode_e4m3
 from fp8moe.problem import Matrix, Options, Problem
@@ -18,6 +19,7 @@ from fp8moe.problem import Matrix, Options, Problem
 _LEAST_SIZE = 512  # several tiles along N, and enough of K to split
 _EXPERTS = 3
 _MEAN_ROWS = (3, 20, 48, 150)  # of an expert: between them they reach each back end's every tile
+_CROWD = 20_000  # rows: enough for each of a large GPU's persistent programs to take several tiles of any size
 
 
 class PieceSketch(NamedTuple):
@@ -56,7 +58,10 @@ def probe_like(problem: Problem) -> Probe:
 
     def sketch(matrix: Matrix) -> MatrixSketch:
         parts = matrix.parts if len(matrix.pieces) == 1 else 1
-        pieces = (PieceSketch(p.format, p.block, parts * resized(p.shape[1] // parts)) for p in matrix.pieces)
+        pieces = [PieceSketch(p.format, p.block, parts * resized(p.shape[1] // parts)) for p in matrix.pieces]
+        if parts == 2 and pieces[0].format == "fp8_block" and matrix.rows <= pieces[0].block[0]:
+            # One block covers gate and up, so no scale changes at an odd row. Larger, that takes a pair.
+            pieces = [pieces[0]._replace(rows=pieces[0].rows // 2)] * 2
         return MatrixSketch(matrix.name, (*pieces,), resized(matrix.columns), matrix.bias is not None, matrix.gated)
 
     # A tight clamp would magnify rounding into a failure.
@@ -76,10 +81,10 @@ def worst_error(backend: Backend, probe: Probe) -> float:
     """The largest relative error of any result row, against the reference on the CPU. It may be NaN."""
     exact = _results(Reference(), probe._replace(options=Options(probe.options.activation), device=torch.device("cpu")))
     errors = [
-        (got.cpu().float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+        ((got.cpu().float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).max()
         for got, expected in zip(_results(backend, probe), exact, strict=True)
     ]
-    return torch.cat(errors).max().item()
+    return torch.stack(errors).max().item()
 
 
 def random_problem(probe: Probe) -> Problem:
@@ -93,27 +98,52 @@ def random_problem(probe: Probe) -> Problem:
 
 
 def _results(backend: Backend, probe: Probe) -> Iterator[Tensor]:
+    """Each is [copies, ...]: a GPU gets many copies of the same rows, and the CPU only one."""
     problem, random = random_problem(probe), _Random(probe.device)
     packing = backend.plan(problem)
     packed, descriptor = packing.layout.allocate(probe.device), packing.layout.descriptor
     packing.write(packed)
-    operand = packed, descriptor.encode()
+    calls = (_masked_layer, _routed_layer) if descriptor.intermediate else (_gemm, _crowded_gemm)
     for rows in _MEAN_ROWS:
-        x = random.normal(_EXPERTS * rows, descriptor.input_width).to(probe.device, torch.bfloat16)
-        out = x.new_zeros(len(x), descriptor.output_width)
-        counts = torch.full((_EXPERTS,), rows, dtype=torch.int32, device=probe.device)
-        if not descriptor.intermediate:
-            ops.grouped_gemm(x, None, *operand, counts, out, None)
-            yield out
-            continue
-        stacked = (_EXPERTS, rows, -1)
-        ops.masked_moe(x.view(stacked), None, *operand, counts, out.view(stacked), None)
-        yield out
-        # Two slots a token, so half as many tokens.
-        x, out = x[: len(x) // 2], torch.zeros_like(out[: len(x) // 2])
-        ids = torch.arange(2 * len(x), dtype=torch.int32, device=probe.device).view(-1, 2) % _EXPERTS
-        ops.fused_moe(x, None, *operand, random.sizes(*ids.shape).to(probe.device), ids, None, 1.0, False, out, None)
-        yield out
+        x = random.normal(_EXPERTS, rows, descriptor.input_width).to(probe.device, torch.bfloat16)
+        yield from (call(x, packed, descriptor) for call in calls)
+
+
+def _copies(x: Tensor) -> int:
+    return _CROWD // (_EXPERTS * x.shape[1]) if x.is_cuda else 1
+
+
+def _full_counts(x: Tensor) -> Tensor:
+    return torch.full((_EXPERTS,), x.shape[1], dtype=torch.int32, device=x.device)
+
+
+def _gemm(x: Tensor, packed: list[Tensor], descriptor: Descriptor) -> Tensor:
+    out = x.new_zeros(1, *x.shape[:2], descriptor.output_width)
+    ops.grouped_gemm(x.flatten(0, 1), None, packed, descriptor.encode(), _full_counts(x), out.flatten(0, 2), None)
+    return out
+
+
+def _crowded_gemm(x: Tensor, packed: list[Tensor], descriptor: Descriptor) -> Tensor:
+    out = _gemm(x.repeat(1, _copies(x), 1), packed, descriptor)
+    return out.view(_EXPERTS, -1, x.shape[1], descriptor.output_width).transpose(0, 1)
+
+
+def _masked_layer(x: Tensor, packed: list[Tensor], descriptor: Descriptor) -> Tensor:
+    out = torch.zeros_like(x)
+    ops.masked_moe(x, None, packed, descriptor.encode(), _full_counts(x), out, None)
+    return out[None]
+
+
+def _routed_layer(x: Tensor, packed: list[Tensor], descriptor: Descriptor) -> Tensor:
+    """The copies pass for the tokens of further experts, so the tile is still the one for x's rows."""
+    copies, tokens = _copies(x), _EXPERTS * x.shape[1] // 2  # with two slots each
+    expert_map = torch.arange(copies * _EXPERTS, dtype=torch.int32, device=x.device) % _EXPERTS
+    slots = torch.arange(2 * tokens, dtype=torch.int32, device=x.device).view(tokens, 2)
+    ids, weights = (slots % _EXPERTS).repeat(copies, 1), (0.5 + slots % 5 / 4).float().repeat(copies, 1)
+    x = x.flatten(0, 1)[:tokens].repeat(copies, 1)
+    out = torch.zeros_like(x)
+    ops.fused_moe(x, None, packed, descriptor.encode(), weights, ids, expert_map, 1.0, False, out, None)
+    return out.view(copies, tokens, -1)
 
 
 class _Random:

@@ -1,5 +1,5 @@
 // Exposes the kernels' own layout, scheduling and workspace code, so that it is tested without a GPU.
-// sm80's is a submodule, as a second library would compile pybind11 again.
+// sm80's and triton's are submodules, as a second library would compile pybind11 again.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -14,6 +14,7 @@
 #include "sm80_weights.h"
 #include "sm90/weight_only/direct/walk.h"
 #include "sm90/weight_only/workspace.h"
+#include "triton_launch.h"
 
 namespace py = pybind11;
 using namespace fp8moe;
@@ -205,4 +206,5 @@ PYBIND11_MODULE(native, module) {
   const py::module_ portable = module.def_submodule("sm80");
   sm80::bind_weights(portable);
   sm80::bind_launch(portable);
+  triton::bind_launch(module.def_submodule("triton"));
 }

@@ -72,7 +72,8 @@ def constants(variant: Variant, arch: int) -> dict[str, Any]:
 def compile_variant(variant: Variant, arch: int) -> Any:
     tile, signature, fixed = variant.tile, _signature(variant, arch), constants(variant, arch)
     source = ASTSource(grouped_gemm, signature | dict.fromkeys(fixed, "constexpr"), fixed, _alignments(signature))
-    options = {"num_warps": WARPS, "num_stages": tile.stages if tile.flatten else 1, "launch_pdl": arch >= 90}
+    stages = tile.stages if tile.flatten else 1  # of the loop over tiles
+    options = {"num_warps": WARPS, "num_stages": stages, "launch_pdl": arch >= 90, "enable_fp_fusion": True}
     return triton.compile(source, GPUTarget("cuda", arch, 32), options)
 
 

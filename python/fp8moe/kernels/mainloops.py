@@ -57,7 +57,8 @@ def float_scaled_sums(
         second_scales = first_scales + 1
 
     first, second = _zero_sums(TOKENS, LEAD), _zero_sums(TOKENS, LEAD)
-    for step in tl.range(first_group * STEPS, end_group * STEPS, num_stages=STAGES):
+    # Without the last option, Triton 3.6 lets sm_100's next MMA overwrite products that other warps are still reading.
+    for step in tl.range(first_group * STEPS, end_group * STEPS, num_stages=STAGES, disallow_acc_multi_buffer=True):
         x = tl.load(token_codes + step * DEPTH)
         x_scale = tl.load(token_scales + (step // STEPS).to(tl.int64) * tokens.scale_group_stride)
         slab, first_row = expert * weights.groups * STEPS + step, column_tile * 2 * PANEL
