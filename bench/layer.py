@@ -37,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", nargs="+", type=positive_int, default=TOKENS, help="default: %(default)s")
     parser.add_argument("--backend", default="auto", help="force a back end")
     parser.add_argument("--weight-only", action="store_const", const=True, help="16-bit activations, and a bf16 floor")
+    parser.add_argument("--fp4-activations", action="store_true", help="for nvfp4; the floor stays that of FP8")
     parser.add_argument("--skew", type=float, default=0.0, help="spread of the experts' popularity; 0 routes evenly")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here too")
@@ -59,13 +60,15 @@ def run_table(shape: Shape, format: str, args: argparse.Namespace) -> dict[str, 
     torch.manual_seed(args.seed)
     popularity = args.skew * torch.randn(shape.experts, device=DEVICE)
     checkpoint = random_checkpoint(shape, format, DEVICE)
-    layer = ColdLayer(shape, checkpoint, backend=args.backend, weight_only=args.weight_only)
+    options = {"backend": args.backend, "weight_only": args.weight_only, "fp4_activations": args.fp4_activations}
+    layer = ColdLayer(shape, checkpoint, **options)
     backend, size_ratio = layer.copies[0].backend, layer.prepared_over_checkpoint()
     fp8 = layer.multiplies_in_fp8()
+    activations = "FP4" if args.fp4_activations else "FP8" if fp8 else "16-bit"
     roofline = measure_roofline(DEVICE, fp8=fp8)
     print(
         f"\n{shape.name} (E={shape.experts} k={shape.top_k} H={shape.hidden} I={shape.intermediate}) {format} "
-        f"on {backend} with {'FP8' if fp8 else '16-bit'} activations, prepared/checkpoint bytes {size_ratio:.3f}\n"
+        f"on {backend} with {activations} activations, prepared/checkpoint bytes {size_ratio:.3f}\n"
         f"floor from copies at {roofline.bytes_per_us / 1e6:.2f} TB/s "
         f"and {'FP8' if fp8 else 'bf16'} cuBLAS at {roofline.flops_per_us / 1e6:.0f} TFLOP/s\n{HEADER}"
     )

@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,16 +36,14 @@ class Point:
 class ColdLayer:
     """Copies of one prepared layer. Calls take them in turn, so that they evict each other from L2."""
 
-    def __init__(self, shape: Shape, checkpoint: Checkpoint, *, backend: str, weight_only: bool | None) -> None:
+    def __init__(self, shape: Shape, checkpoint: Checkpoint, **options: Any) -> None:
         self.shape, self.checkpoint = shape, checkpoint
         self.expert_bytes = checkpoint.nbytes / shape.experts
         gpu = torch.cuda.get_device_properties(checkpoint.down.device)
         self.evicting_bytes: int = EVICTING_L2_SIZES * gpu.L2_cache_size
         affordable = max(1, gpu.total_memory // 4 // checkpoint.nbytes)
         self.copies = [
-            fp8moe.prepare_experts(
-                (checkpoint.gate, checkpoint.up), checkpoint.down, backend=backend, weight_only=weight_only
-            )
+            fp8moe.prepare_experts((checkpoint.gate, checkpoint.up), checkpoint.down, **options)
             for _ in range(min(self.copies_needed(shape.top_k), MAX_COPIES, affordable))
         ]
         if len({experts.tensors()[0].data_ptr() for experts in self.copies}) < len(self.copies):
