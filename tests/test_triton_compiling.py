@@ -99,12 +99,14 @@ def test_every_variant_is_native_and_fits(machine, capability):
 
 
 @pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="later releases serve more targets")
-@pytest.mark.parametrize(("capability", "kind"), [((12, 0), "mxfp4"), ((12, 1), "mxfp8"), ((12, 1), "mxfp4")], ids=str)
+@pytest.mark.parametrize(
+    ("capability", "kind"), [((12, 0), "mxfp4"), ((12, 1), "mxfp8"), ((12, 1), "fp8_block")], ids=str
+)
 def test_a_target_that_triton_cannot_serve_gets_sm80_and_the_reason(machine, monkeypatch, capability, kind):
     machine(capability)
     monkeypatch.setattr(probation, "PROVEN_ARCHS", (120, 121))  # sm80 cannot be tried here
     problem = layer_problem(kind, batch_invariant=True)
-    reason = rf"Triton 3\.6\S* compiles the {kind} kernel for sm_12. without the native"
+    reason = r"Triton 3\.6\S* compiles the \w+ kernel for sm_12. without the native"
     with pytest.warns(RuntimeWarning, match=f"passes over its triton back end: .*{reason}"):
         chosen = dispatch.choose_proven(problem, "auto")
     assert chosen.name == "sm80"

@@ -12,8 +12,8 @@
 
 namespace fp8moe::triton {
 
-inline std::map<std::string, uintptr_t> region_starts(int experts, int width, int hidden_width, int64_t tokens, int top_k,
-                                                      bool stages_hidden) {
+inline std::map<std::string, uintptr_t> region_starts(int experts, int width, int hidden_width, int64_t tokens,
+                                                      int top_k, bool stages_hidden) {
   const Workspace space({experts, width, hidden_width, width, tokens, top_k, true, true, true, stages_hidden}, nullptr);
   const auto at = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
   return {{"partials", at(space.partials)},
