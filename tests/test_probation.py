@@ -153,6 +153,15 @@ def test_the_small_problem_runs_the_same_kernels(machine, kind, options):
         assert got == expected, intermediate
 
 
+@pytest.mark.parametrize("shape", SHAPES, ids=["plain", "ragged", "relu2"])
+@pytest.mark.parametrize("kind", ["fp8_channel", "fp8_block"])
+def test_rounding_to_fp8_stays_well_inside_the_limit(kind, shape):
+    layer = random_layer(kind=kind, **shape)
+    options = Options(layer.activation, weight_only=False)
+    probe = probes.probe_like(experts_problem(**layer.weights(), options=options))
+    assert 0.02 < probes.worst_error(Reference(), probe) < 0.7 * probes.error_limit(Reference(), options)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("shape", SHAPES, ids=["plain", "ragged", "relu2"])
 @pytest.mark.parametrize("kind", KINDS)

@@ -88,7 +88,7 @@ def worst_error(backend: Backend, probe: Probe) -> float:
 
 
 def random_problem(probe: Probe) -> Problem:
-    random, matrices = _Random(probe.device), []
+    random, matrices = _Random(probe.device, seed=0), []
     for sketch in probe.matrices:
         pieces = (*(random.weight(piece, sketch.columns) for piece in sketch.pieces),)
         # Small, so that it hides no error in the products.
@@ -99,7 +99,8 @@ def random_problem(probe: Probe) -> Problem:
 
 def _results(backend: Backend, probe: Probe) -> Iterator[Tensor]:
     """Each is [copies, ...]: a GPU gets many copies of the same rows, and the CPU only one."""
-    problem, random = random_problem(probe), _Random(probe.device)
+    # A seed of their own: a token that equals a row of weights gives one huge value, whose rounding is the whole error.
+    problem, random = random_problem(probe), _Random(probe.device, seed=1)
     packing = backend.plan(problem)
     packed, descriptor = packing.layout.allocate(probe.device), packing.layout.descriptor
     packing.write(packed)
@@ -149,8 +150,8 @@ def _routed_layer(x: Tensor, packed: list[Tensor], descriptor: Descriptor) -> Te
 class _Random:
     """Gives the same values for every device, and leaves torch's own generator alone."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._generator = device, torch.Generator("cpu").manual_seed(0)
+    def __init__(self, device: torch.device, seed: int) -> None:
+        self._device, self._generator = device, torch.Generator("cpu").manual_seed(seed)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
