@@ -11,17 +11,7 @@ import pytest
 
 import fp8moe
 import oracle
-from cases import (
-    FORMATS,
-    TRITON,
-    Target,
-    int32,
-    random_batch,
-    random_layer,
-    random_tokens,
-    random_weight,
-    run_fused,
-)
+from cases import FORMATS, TRITON, Target, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
 from fp8moe import dispatch, ops
 from fp8moe.descriptor import Flags
 from fp8moe.problem import Options, experts_problem, weight_problem

@@ -5,17 +5,7 @@ import torch
 
 import fp8moe
 import oracle
-from cases import (
-    KINDS,
-    REFERENCE,
-    SM80,
-    Target,
-    random_batch,
-    random_layer,
-    random_weight,
-    run_fused,
-    triton_for,
-)
+from cases import KINDS, REFERENCE, SM80, Target, random_batch, random_layer, random_weight, run_fused, triton_for
 from fp8moe import dispatch, probation, probes
 from fp8moe.backends.reference import Reference
 from fp8moe.backends.triton import variants_for

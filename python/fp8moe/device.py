@@ -29,3 +29,10 @@ def describe(device: torch.device) -> Gpu | None:
     properties = torch.cuda.get_device_properties(device)
     shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs omit it
     return Gpu(properties.name, (properties.major, properties.minor), shared_bytes)
+
+
+def accepted_gpu(device: torch.device) -> Gpu:
+    """For code that runs after a back end's refusals, which turn away any other device."""
+    gpu = describe(device)
+    assert gpu is not None
+    return gpu

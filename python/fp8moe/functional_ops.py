@@ -13,8 +13,6 @@ from fp8moe.backends import native
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
-_OLDEST_ARCH = 80
-
 
 def implements(name: str) -> Callable[[Kernel], Kernel]:
     """For a kernel that checks its arguments and allocates its results, and with `fake=True` does no more."""
@@ -32,7 +30,7 @@ def implements(name: str) -> Callable[[Kernel], Kernel]:
 @functools.cache
 def binary_serves(where: torch.device) -> bool:
     gpu = device.describe(where)
-    return gpu is not None and not native.build_refusals(gpu, "8.0", _OLDEST_ARCH)
+    return gpu is not None and not native.portable_build_refusals(gpu)
 
 
 def as_stack(tensor: Tensor, leading_dims: int) -> Tensor:

@@ -30,8 +30,12 @@ COARSE_ENTRY = 4  # floats: 16 bytes, the least that a bulk copy moves
 _SCALED_ALONG_K = ("fp8_block", "fp8_group")
 
 
-def tile_count(matrix: Matrix) -> int:
+def _tiles(matrix: Matrix) -> int:
     return ceil_div(matrix.part_rows, PANEL_ROWS * PANELS // matrix.parts)
+
+
+def padded_rows(matrix: Matrix) -> int:
+    return _tiles(matrix) * PANELS * PANEL_ROWS
 
 
 def _on_panel_edges(matrix: Matrix, rows: Sequence[int]) -> bool:
@@ -88,9 +92,9 @@ def table_specs(matrix: Matrix, fine: bool) -> list[TensorSpec]:
     """block_scale, scale_row, row_scale and bias."""
 
     def per_row(present: bool, dtype: torch.dtype) -> TensorSpec:
-        return TensorSpec((matrix.experts, tile_count(matrix) * PANELS * PANEL_ROWS if present else 0), dtype)
+        return TensorSpec((matrix.experts, padded_rows(matrix) if present else 0), dtype)
 
-    coarse_shape = (matrix.experts, tile_count(matrix), ceil_div(matrix.columns, K_BLOCK), COARSE_ENTRY)
+    coarse_shape = (matrix.experts, _tiles(matrix), ceil_div(matrix.columns, K_BLOCK), COARSE_ENTRY)
     return [
         TensorSpec(_grid_shape(matrix, FINE_K_BLOCK) if fine else coarse_shape, torch.float32),
         per_row(fine, torch.int32),
@@ -115,7 +119,7 @@ def fill_tables(matrix: Matrix, fine: bool, tables: Sequence[Tensor]) -> None:
 
 def tile_order(matrix: Matrix, values: Tensor) -> Tensor:
     """[n, rows] to [n, tiles * 256]."""
-    tiles, rows_in_tile = tile_count(matrix), PANEL_ROWS * PANELS // matrix.parts
+    tiles, rows_in_tile = _tiles(matrix), PANEL_ROWS * PANELS // matrix.parts
     by_part = values.reshape(len(values), matrix.parts, matrix.part_rows)
     padded = torch.nn.functional.pad(by_part, (0, tiles * rows_in_tile - matrix.part_rows))
     return padded.reshape(len(values), matrix.parts, tiles, rows_in_tile).transpose(1, 2).flatten(1)

@@ -30,9 +30,7 @@ class Sm80:
         pass
 
     def layout(self, problem: Problem) -> Layout:
-        gpu = device.describe(problem.device)
-        assert gpu is not None  # or it was refused
-        extra = [gpu.shared_bytes, *weight_only.descriptor_fields(problem)]
+        extra = [device.accepted_gpu(problem.device).shared_bytes, *weight_only.descriptor_fields(problem)]
         return Layout(problem.descriptor(self.name, Flags.NONE, extra), weight_only.tensor_specs(problem))
 
     def plan(self, problem: Problem, current: Layout | None = None) -> Packing:

@@ -38,7 +38,7 @@ class Triton:
         from fp8moe.kernels import compiling, launching  # Triton is slow to import, and no other back end needs it
 
         needed = variants_for(problem)
-        compiling.compile_all(needed, _gpu(problem))
+        compiling.compile_all(needed, device.accepted_gpu(problem.device))
         for variant in needed:
             launching.load(problem.device, variant.mainloop, variant.tile.tokens, variant.quantizes)
 
@@ -65,18 +65,12 @@ def launch_gemm(*arguments: Any) -> None:
 
 def variants_for(problem: Problem) -> list[Variant]:
     """Every kernel that a call of any size can launch."""
-    mainloops = _mainloops(problem)
+    mainloops, gpu = _mainloops(problem), device.accepted_gpu(problem.device)
     return [
-        Variant(mainloop, variants.tiles(mainloop, _gpu(problem))[tokens], i == 0 and _fuses_quantizing(mainloops))
+        Variant(mainloop, variants.tiles(mainloop, gpu)[tokens], i == 0 and _fuses_quantizing(mainloops))
         for i, mainloop in enumerate(mainloops)
         for tokens in _token_tiles(problem)
     ]
-
-
-def _gpu(problem: Problem) -> device.Gpu:
-    gpu = device.describe(problem.device)
-    assert gpu is not None  # or it was refused
-    return gpu
 
 
 def _machine_refusals(problem: Problem, forced: bool) -> list[str]:
@@ -129,5 +123,6 @@ def _token_tiles(problem: Problem) -> list[int]:
     """Both GEMMs follow one plan, so they share a tile."""
     if problem.options.batch_invariant:
         return [variants.MEDIUM]
-    fitting = (set(variants.tiles(mainloop, _gpu(problem))) for mainloop in _mainloops(problem))
+    gpu = device.accepted_gpu(problem.device)
+    fitting = (set(variants.tiles(mainloop, gpu)) for mainloop in _mainloops(problem))
     return sorted(set.intersection(*fitting))

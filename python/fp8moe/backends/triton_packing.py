@@ -16,7 +16,7 @@ from torch import Tensor
 from fp8moe import ops
 from fp8moe.backends import panel_tables
 from fp8moe.backends.base import TensorSpec
-from fp8moe.backends.panel_tables import PANEL_ROWS, PANELS, tile_count, tile_order
+from fp8moe.backends.panel_tables import tile_order
 from fp8moe.formats import GROUP, round_up
 from fp8moe.kernels.variants import FP8_FINE, NVFP4, Mainloop
 from fp8moe.problem import Matrix, Problem
@@ -44,15 +44,11 @@ def pack(problem: Problem, mainloops: Sequence[Mainloop], packed: Sequence[Tenso
             panel_tables.fill_tables(matrix, mainloop == FP8_FINE, tables)
 
 
-def _padded_rows(matrix: Matrix) -> int:
-    return tile_count(matrix) * PANELS * PANEL_ROWS
-
-
 def _matrix_specs(matrix: Matrix, mainloop: Mainloop) -> list[TensorSpec]:
     def flat(size: int, dtype: torch.dtype) -> TensorSpec:
         return TensorSpec((matrix.experts, size), dtype)
 
-    depth, padded_rows = round_up(matrix.columns, GROUP), _padded_rows(matrix)
+    depth, padded_rows = round_up(matrix.columns, GROUP), panel_tables.padded_rows(matrix)
     rows = padded_rows // 2 + matrix.part_rows if matrix.gated else matrix.rows
     codes = TensorSpec((matrix.experts, depth // mainloop.depth, rows, mainloop.step_bytes), torch.uint8)
     if not mainloop.scale_width:
@@ -69,11 +65,8 @@ def _matrix_specs(matrix: Matrix, mainloop: Mainloop) -> list[TensorSpec]:
 
 def _places(matrix: Matrix) -> Tensor:
     """Where each row goes in tile order."""
-    rows = torch.arange(matrix.rows, device=matrix.device)
-    if not matrix.gated:
-        return rows
-    part, row = rows // matrix.part_rows, rows % matrix.part_rows
-    return (row // PANEL_ROWS * PANELS + part) * PANEL_ROWS + row % PANEL_ROWS
+    numbers = torch.arange(1, matrix.rows + 1, device=matrix.device)  # from 1, so that the padding sorts first
+    return tile_order(matrix, numbers[None])[0].argsort()[-matrix.rows :]
 
 
 def _pack_codes(matrix: Matrix, experts: slice, places: Tensor, codes: Tensor) -> None:
@@ -88,7 +81,7 @@ def _pack_codes(matrix: Matrix, experts: slice, places: Tensor, codes: Tensor) -
 
 
 def _pack_scales(matrix: Matrix, experts: slice, places: Tensor, swizzled: Tensor) -> None:
-    plain = torch.zeros_like(swizzled).unflatten(1, (_padded_rows(matrix), -1))
+    plain = torch.zeros_like(swizzled).unflatten(1, (panel_tables.padded_rows(matrix), -1))
     for piece, start, end in matrix.spans():
         plain[:, places[start:end], : piece.scale.shape[2]] = piece.scale.view(torch.uint8)[experts]
     swizzled.copy_(ops.swizzle_scales(plain))

@@ -25,8 +25,7 @@ class Loaded(NamedTuple):
 
 @functools.cache
 def load(where: torch.device, mainloop: Mainloop, tokens: int, quantizes: bool) -> Loaded:
-    gpu = device.describe(where)
-    assert gpu is not None  # or it was refused
+    gpu = device.accepted_gpu(where)
     variant = Variant(mainloop, variants.tiles(mainloop, gpu)[tokens], quantizes)
     kernel = compiling.compile_checked(variant, gpu)  # a new object, which loading binds to one device
     with torch.cuda.device(where):
