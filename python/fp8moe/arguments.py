@@ -51,6 +51,20 @@ def check_masked_rows(x: Tensor, x_scale: Tensor | None, experts: int, width: in
         raise shape_error("x", f"[{experts}, capacity, {width}]", shape)
 
 
+def check_dense_rows(x: Tensor, x_scale: Tensor | None, width: int, device: torch.device) -> None:
+    """x is [..., width]."""
+    _check_values(x, x_scale, device)
+    shape = x.shape
+    if not shape or shape[-1] != width:
+        raise shape_error("x", f"[..., {width}]", shape)
+    check_row_count(x.numel() // width)
+
+
+def check_row_count(rows: int) -> None:
+    if rows >= ROW_LIMIT:
+        raise ValueError(f"x: expected fewer than 2^31 rows, got {rows}")
+
+
 def _check_values(x: Tensor, x_scale: Tensor | None, device: torch.device) -> None:
     if x_scale is None:
         check_tensor("x", x, HALF_DTYPES, device)
@@ -88,8 +102,18 @@ def check_routing(
 def check_counts(counts: Tensor, experts: int, rows: int, device: torch.device) -> None:
     check_tensor("counts", counts, (torch.int32,), device)
     check_shape("counts", counts, (experts,))
-    if rows >= ROW_LIMIT:
-        raise ValueError(f"x: expected fewer than 2^31 rows, got {rows}")
+    check_row_count(rows)
+
+
+def check_one_matrix(experts: int) -> None:
+    if experts != 1:
+        raise ValueError(f"packed: expected one [N, K] matrix, got {experts} experts; grouped_gemm takes those")
+
+
+def check_bias(bias: Tensor | None, width: int, device: torch.device) -> None:
+    if bias is not None:
+        check_tensor("bias", bias, FLOAT_DTYPES, device)
+        check_shape("bias", bias, (width,))
 
 
 def default_out_dtype(x: Tensor) -> torch.dtype:

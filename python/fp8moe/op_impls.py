@@ -83,6 +83,25 @@ def _grouped_gemm(
     layers.grouped_gemm(x, x_scale, network, counts, out)
 
 
+def _linear(
+    x: Tensor,
+    x_scale: Tensor | None,
+    packed: Sequence[Tensor],
+    encoded: Sequence[int],
+    bias: Tensor | None,
+    out: Tensor,
+    workspace: Tensor | None,
+) -> None:
+    network, descriptor = _unpack(packed, encoded, is_layer=False)
+    device = packed[0].device
+    arguments.check_one_matrix(descriptor.experts)
+    arguments.check_rows(x, x_scale, descriptor.input_width, device)
+    arguments.check_row_count(len(x))
+    arguments.check_bias(bias, descriptor.output_width, device)
+    arguments.check_buffers(x, descriptor.output_width, out, workspace, device)
+    layers.linear(x, x_scale, network, bias, out)
+
+
 def _register_run_op(name: str, kernel: Callable[..., None]) -> None:
     for op in (name, ops.python_twin(name)):
         ops.LIBRARY.impl(op, torch.no_grad()(kernel), ops.EVERY_DEVICE)
@@ -122,9 +141,14 @@ def _read_pack_experts(
 
 
 def _read_pack_weight(
-    weights: list[QTensor], backend: str = "auto", weight_only: bool | None = None, fp4_activations: bool = False
+    weights: list[QTensor],
+    backend: str = "auto",
+    weight_only: bool | None = None,
+    fp4_activations: bool = False,
+    batch_invariant: bool = False,
 ) -> tuple[Problem, str]:
-    return weight_problem(weights, Options(weight_only=weight_only, fp4_activations=fp4_activations)), backend
+    options = Options(weight_only=weight_only, fp4_activations=fp4_activations, batch_invariant=batch_invariant)
+    return weight_problem(weights, options), backend
 
 
 def _register_pack_op(name: str, read: Callable[..., tuple[Problem, str]]) -> None:
@@ -147,6 +171,7 @@ def _register_pack_op(name: str, read: Callable[..., tuple[Problem, str]]) -> No
 _register_run_op("fused_moe", _fused_moe)
 _register_run_op("masked_moe", _masked_moe)
 _register_run_op("grouped_gemm", _grouped_gemm)
+_register_run_op("linear", _linear)
 _register_pack_op("pack_experts", _read_pack_experts)
 _register_pack_op("pack_weight", _read_pack_weight)
 ops.LIBRARY.impl("_triton_gemm", triton.launch_gemm, "CUDA")

@@ -1,4 +1,4 @@
-"""The three ways of assigning rows to experts. Each reads the assignment on the host."""
+"""The ways of assigning rows to experts. An assignment is read on the host."""
 
 import torch
 from torch import Tensor
@@ -47,6 +47,12 @@ def grouped_gemm(x: Tensor, x_scale: Tensor | None, network: Network, counts: Te
             rows = network.read(x[start:end], None if x_scale is None else x_scale[start:end])
             out[start:end] = network.apply(expert, rows)
         start = end
+
+
+def linear(x: Tensor, x_scale: Tensor | None, network: Network, bias: Tensor | None, out: Tensor) -> None:
+    if len(x):
+        products = network.apply(0, network.read(x, x_scale))
+        out.copy_(products if bias is None else products + bias.float())
 
 
 def _local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
