@@ -9,9 +9,9 @@ from fp8moe.minifloats import E4M3
 
 MAX_TOP_K = 32
 ROW_LIMIT = 2**31
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 _TOKEN_FORMATS = ("fp8_group", "fp8_channel", "fp8_tensor")
-_INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def split_tokens(x: Tensor | QTensor) -> tuple[Tensor, Tensor | None]:
@@ -26,6 +26,16 @@ def split_tokens(x: Tensor | QTensor) -> tuple[Tensor, Tensor | None]:
     if x.format == "fp8_tensor":
         scale = scale[..., None, None].expand(*x.data.shape[:-1], 1)
     return x.data, scale
+
+
+def join_tokens(x: Tensor, x_scale: Tensor) -> QTensor:
+    """The inverse of `split_tokens`."""
+    return QTensor(x, x_scale, "fp8_channel" if x_scale.shape[-1] == 1 else "fp8_group")
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """[..., width] as [rows, width]: a view where the strides allow one."""
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
 
 
 def check_batch_size(tokens: int, top_k: int) -> None:
@@ -85,7 +95,7 @@ def check_routing(
     output_scale: float,
     device: torch.device,
 ) -> None:
-    check_tensor("topk_ids", topk_ids, _INDEX_DTYPES, device)
+    check_tensor("topk_ids", topk_ids, INDEX_DTYPES, device)
     check_tensor("topk_weights", topk_weights, FLOAT_DTYPES, device)
     shape = topk_ids.shape
     if len(shape) != 2 or shape[0] != tokens:
@@ -93,8 +103,12 @@ def check_routing(
     check_shape("topk_weights", topk_weights, shape)
     check_batch_size(tokens, shape[1])
     check_number("output_scale", output_scale)
+    check_expert_map(expert_map, device)
+
+
+def check_expert_map(expert_map: Tensor | None, device: torch.device) -> None:
     if expert_map is not None:
-        check_tensor("expert_map", expert_map, _INDEX_DTYPES, device)
+        check_tensor("expert_map", expert_map, INDEX_DTYPES, device)
         if expert_map.dim() != 1:
             raise shape_error("expert_map", "[global experts]", expert_map.shape)
 
@@ -105,9 +119,9 @@ def check_counts(counts: Tensor, experts: int, rows: int, device: torch.device) 
     check_row_count(rows)
 
 
-def check_one_matrix(experts: int) -> None:
+def check_one_matrix(name: str, experts: int) -> None:
     if experts != 1:
-        raise ValueError(f"packed: expected one [N, K] matrix, got {experts} experts; grouped_gemm takes those")
+        raise ValueError(f"{name}: expected one [N, K] matrix, got {experts} experts; grouped_gemm takes those")
 
 
 def check_bias(bias: Tensor | None, width: int, device: torch.device) -> None:

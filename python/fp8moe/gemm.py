@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fp8moe import ops
 from fp8moe.arguments import (
+    as_rows,
     check_bias,
     check_buffers,
     check_counts,
@@ -87,7 +88,7 @@ def linear(
     The result is [..., N], and `out` may be x.
     """
     _check_packed(packed)
-    check_one_matrix(packed._experts)
+    check_one_matrix("packed", packed._experts)
     data, scale = split_tokens(x)
     device, width = packed.device, packed._output_width
     check_dense_rows(data, scale, packed._input_width, device)
@@ -96,9 +97,9 @@ def linear(
     shape = data.shape
     is_flat = len(shape) == 2
     if not is_flat:
-        data, scale = _as_rows(data), None if scale is None else _as_rows(scale)
+        data, scale = as_rows(data), None if scale is None else as_rows(scale)
     if out is not None and (is_flat or _has_evenly_spaced_rows(out)):
-        ops.linear(data, scale, packed._packed, packed._descriptor, bias, out if is_flat else _as_rows(out), workspace)
+        ops.linear(data, scale, packed._packed, packed._descriptor, bias, out if is_flat else as_rows(out), workspace)
         return out
 
     result = torch.empty(
@@ -118,12 +119,8 @@ def _check_packed(packed: object) -> None:
         raise TypeError(f"packed: expected the result of prepare_weight, got {type(packed).__name__}")
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
-
-
 def _has_evenly_spaced_rows(tensor: Tensor) -> bool:
-    """Whether `_as_rows` gives a view."""
+    """Whether `as_rows` gives a view."""
     if tensor.is_contiguous():
         return True
     axes = [(tensor.shape[i], tensor.stride(i)) for i in range(tensor.dim() - 1) if tensor.shape[i] != 1]

@@ -76,7 +76,7 @@ def fused_moe(
     x and y are [T, H], and `out` may be x. `expert_map` turns global ids into local ones. An id that names no local
     expert adds nothing. `weight_on_input` applies the router weight to x instead of to the expert's result.
     """
-    _check_experts(experts)
+    check_experts(experts)
     data, scale = split_tokens(x)
     device, hidden = experts.device, experts._input_width
     check_rows(data, scale, hidden, device)
@@ -109,7 +109,7 @@ def masked_moe(
 
     Other rows of `out` are left untouched, and are zero when it is allocated here.
     """
-    _check_experts(experts)
+    check_experts(experts)
     data, scale = split_tokens(x)
     device, hidden = experts.device, experts._input_width
     check_masked_rows(data, scale, experts._experts, hidden, device)
@@ -121,6 +121,6 @@ def masked_moe(
     return out
 
 
-def _check_experts(experts: object) -> None:
+def check_experts(experts: object) -> None:
     if not isinstance(experts, Experts):
         raise TypeError(f"experts: expected the result of prepare_experts, got {type(experts).__name__}")

@@ -94,7 +94,7 @@ def _linear(
 ) -> None:
     network, descriptor = _unpack(packed, encoded, is_layer=False)
     device = packed[0].device
-    arguments.check_one_matrix(descriptor.experts)
+    arguments.check_one_matrix("packed", descriptor.experts)
     arguments.check_rows(x, x_scale, descriptor.input_width, device)
     arguments.check_row_count(len(x))
     arguments.check_bias(bias, descriptor.output_width, device)

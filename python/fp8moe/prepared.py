@@ -1,11 +1,16 @@
 """What `Experts` and `PackedWeight` share: tensors packed for one back end."""
 
+import copy
+from typing import NoReturn
+
 from torch import Tensor
 
 from fp8moe import dispatch
 from fp8moe.arguments import check_batch_size
 from fp8moe.backends.base import Packing
 from fp8moe.problem import Problem
+
+NOT_STORED = "packed weights are never stored, as their layout is private; save the QTensors that they were made from"
 
 
 class Prepared:
@@ -42,6 +47,19 @@ class Prepared:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._contents}, backend={self.backend!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"cannot pickle {self}: {NOT_STORED}")
+
+    def __copy__(self) -> "Prepared":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Prepared":
+        twin = copy.copy(self)
+        twin._packed = [tensor.clone() for tensor in self._packed]
+        return twin
 
     def _workspace_bytes(self, tokens: int, top_k: int) -> int:
         check_batch_size(tokens, top_k)

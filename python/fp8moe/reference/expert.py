@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fp8moe.activation import Activation
-from fp8moe.formats import QTensor
+from fp8moe.arguments import join_tokens
 from fp8moe.problem import Matrix
 from fp8moe.quantization import quantize
 
@@ -41,7 +41,7 @@ class Network:
     def read(self, x: Tensor, x_scale: Tensor | None) -> Tensor:
         """[rows, K] tokens as the first GEMM sees them."""
         if x_scale is not None:
-            return QTensor(x, x_scale, "fp8_channel" if x_scale.shape[-1] == 1 else "fp8_group").dequantize()
+            return join_tokens(x, x_scale).dequantize()
         return _round_to_fp8(x) if self.round_activations else x.float()
 
     def apply(self, expert: int, rows: Tensor) -> Tensor:
