@@ -102,6 +102,7 @@ def test_selftest_judges_every_format(only_backend, run, faults, expected_status
     status, text, rows = run("selftest")
     assert status == expected_status, text
     assert {row[1] for row in rows} >= set(FORMATS) and {row[-1] for row in rows} == {result}
+    assert {row[3] for row in rows} == {"experts", "linear"}
     assert ("the driver said no" in text) == (crash in faults.values())
 
 
@@ -111,8 +112,8 @@ def test_selftest_passes_on_this_gpu(run):
     status, text, rows = run("selftest")
     assert status == 0, text
     if torch.cuda.get_device_capability() == (9, 0):
-        assert {(row[0], row[1]) for row in rows if row[-1] == "ok"} >= {
-            (b, f) for b in ("sm90", "triton", "sm80") for f in FORMATS
+        assert {(row[0], row[1], row[3]) for row in rows if row[-1] == "ok"} >= {
+            (b, f, layer) for b in ("sm90", "triton", "sm80") for f in FORMATS for layer in ("experts", "linear")
         }
 
 

@@ -6,9 +6,10 @@ import torch
 import fp8moe
 import oracle
 from cases import KINDS, REFERENCE, SM80, Target, random_batch, random_layer, random_weight, run_fused, triton_for
-from fp8moe import dispatch, probation, probes
+from fp8moe import dispatch, ops, probation, probes
 from fp8moe.backends.reference import Reference
 from fp8moe.backends.triton import variants_for
+from fp8moe.descriptor import Descriptor, Flags
 from fp8moe.problem import Options, experts_problem
 from oracle import assert_close
 from wrong import Faulty, crash, lose_a_few_codes, misplace_an_expert, write_nan
@@ -70,6 +71,20 @@ def test_plain_weights_are_covered_too(candidates):
     candidates(misplace_an_expert)
     with pytest.warns(RuntimeWarning, match="passes over its first"):
         assert fp8moe.prepare_weight(random_weight(1, 40, 72)).backend == "second"
+
+
+def test_only_a_single_matrix_is_tried_on_linear(candidates, monkeypatch):
+    def lose_the_bias(x, x_scale, packed, descriptor, bias, out, workspace):
+        is_on_trial = Flags.ROUND_ACTIVATIONS in Descriptor.decode(descriptor).flags
+        linear(x, x_scale, packed, descriptor, None if is_on_trial else bias, out, workspace)
+
+    candidates()
+    linear, options = ops.linear, {"backend": "first", "weight_only": False}
+    assert fp8moe.prepare_weight(random_weight(1, 40, 64), **options).backend == "first"
+    monkeypatch.setattr(ops, "linear", lose_the_bias)
+    with pytest.raises(RuntimeError, match=r"first: .*differs from the reference"):
+        fp8moe.prepare_weight(random_weight(1, 40, 72), **options)
+    assert fp8moe.prepare_weight(random_weight(2, 40, 72), **options).backend == "first"
 
 
 def test_when_every_back_end_is_wrong_none_is_used(candidates):
@@ -162,7 +177,8 @@ def test_the_real_kernels_pass(nothing_is_proven, backend, kind, shape):
     target = SM80 if backend == "sm80" else triton_for(kind)
     layer = random_layer(kind=kind, **shape)
     assert target.prepare(layer).backend == target.prepare_weight(layer.w2).backend == backend
-    assert list(probation._failures.values()) == [None, None]
+    assert target.prepare_weight(random_weight(1, shape["hidden"], shape["intermediate"], kind)).backend == backend
+    assert list(probation._failures.values()) == [None, None, None]
 
 
 @pytest.mark.triton

@@ -42,12 +42,19 @@ class Probe(NamedTuple):
     matrices: tuple[MatrixSketch, ...]
     options: Options
     device: torch.device
+    is_dense: bool = False  # one plain matrix, which `linear` takes too
 
 
 def layer_probe(format: str, options: Options, device: torch.device, block: tuple[int, int] = DEFAULT_BLOCK) -> Probe:
     w13 = MatrixSketch("w13", (PieceSketch(format, block, 2 * _LEAST_SIZE),), _LEAST_SIZE, has_bias=True, gated=True)
     w2 = MatrixSketch("w2", (PieceSketch(format, block, _LEAST_SIZE),), _LEAST_SIZE, has_bias=True, gated=False)
     return Probe((w13, w2), options, device)
+
+
+def dense_probe(format: str, options: Options, device: torch.device, block: tuple[int, int] = DEFAULT_BLOCK) -> Probe:
+    pieces = (PieceSketch(format, block, _LEAST_SIZE),)
+    weight = MatrixSketch("weight", pieces, _LEAST_SIZE, has_bias=False, gated=False)
+    return Probe((weight,), options, device, is_dense=True)
 
 
 def probe_like(problem: Problem) -> Probe:
@@ -66,7 +73,8 @@ def probe_like(problem: Problem) -> Probe:
 
     # A tight clamp would magnify rounding into a failure.
     options = dataclasses.replace(problem.options, activation=Activation(problem.options.activation.kind))
-    return Probe((*map(sketch, problem.matrices),), options, problem.device)
+    is_dense = len(problem.matrices) == 1 and int(problem.matrices[0].experts) == 1
+    return Probe((*map(sketch, problem.matrices),), options, problem.device, is_dense)
 
 
 def error_limit(backend: Backend, options: Options) -> float:
@@ -108,6 +116,21 @@ def _results(backend: Backend, probe: Probe) -> Iterator[Tensor]:
     for rows in _MEAN_ROWS:
         x = random.normal(_EXPERTS, rows, descriptor.input_width).to(probe.device, torch.bfloat16)
         yield from (call(x, packed, descriptor) for call in calls)
+    if probe.is_dense:
+        yield from _dense_results(random, packed, descriptor)
+
+
+def _dense_results(random: "_Random", packed: list[Tensor], descriptor: Descriptor) -> Iterator[Tensor]:
+    """`linear` on the last expert. Small calls have kernels of their own, and a crowd goes through the grouped ones."""
+    where, width = packed[0].device, descriptor.output_width
+    operand = [tensor[-1:].clone() for tensor in packed], dataclasses.replace(descriptor, experts=1).encode()
+    bias = (0.5 * random.normal(width)).to(where, torch.bfloat16)  # losing it shows, and it hides little else
+    crowd = _CROWD // _MEAN_ROWS[-1] if where.type == "cuda" else 1
+    for copies, rows in (*((1, rows) for rows in _MEAN_ROWS), (crowd, _MEAN_ROWS[-1])):
+        x = random.normal(rows, descriptor.input_width).to(where, torch.bfloat16).repeat(copies, 1)
+        out = x.new_zeros(len(x), width)
+        ops.linear(x, None, *operand, bias, out, None)
+        yield out.view(copies, rows, width)
 
 
 def _copies(x: Tensor) -> int:

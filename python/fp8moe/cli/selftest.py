@@ -1,5 +1,6 @@
 """Run every back end that the GPU supports against the reference."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -12,7 +13,8 @@ from fp8moe.problem import Options, Problem
 
 _WEIGHTS = {format: (format, DEFAULT_BLOCK) for format in FORMATS} | {"fp8_block 32x32": ("fp8_block", BLOCKS[-1])}
 _ACTIVATIONS = {"16-bit": Options(weight_only=True), "8-bit": Options(), "4-bit": Options(fp4_activations=True)}
-_WIDTHS = {"Back end": 8, "Weights": 15, "Activations": 11, "Error": 6, "Limit": 5, "Result": 11}
+_LAYERS = {"experts": probes.layer_probe, "linear": probes.dense_probe}
+_WIDTHS = {"Back end": 8, "Weights": 15, "Activations": 11, "Layer": 7, "Error": 6, "Limit": 5, "Result": 11}
 _PASSED, _FAILED, _UNAVAILABLE = "ok", "FAILED", "unavailable"
 
 
@@ -29,29 +31,29 @@ def run(where: torch.device) -> int:
     for backend, cases in cases_of.items():
         if not cases:
             notes += [f"not {backend.name}: {reason}" for reason in backend.refusals(plainest, forced=True)]
-        for weights, activations, probe, problem in cases:
+        for weights, activations, layer, probe, problem in cases:
             limit = probes.error_limit(backend, probe.options)
             error, result, cause = _check(backend, probe, problem, limit)
-            report.print_row(_WIDTHS, [backend.name, weights, activations, error, str(limit), result])
+            report.print_row(_WIDTHS, [backend.name, weights, activations, layer, error, str(limit), result])
             results.append(result)
-            notes += [f"{backend.name} on {weights}: {type(cause).__name__}: {cause}"] if cause else []
+            notes += [f"{backend.name} on {weights} {layer}: {type(cause).__name__}: {cause}"] if cause else []
     report.print_notes(notes)
     print(f"\n{results.count(_PASSED)} passed, {results.count(_FAILED)} failed")
     return 0 if _PASSED in results and _FAILED not in results else 1
 
 
-def _cases(backend: Backend, where: torch.device) -> Iterator[tuple[str, str, probes.Probe, Problem]]:
-    for weights, (format, block) in _WEIGHTS.items():
+def _cases(backend: Backend, where: torch.device) -> Iterator[tuple[str, str, str, probes.Probe, Problem]]:
+    for (layer, make_probe), (weights, (format, block)) in itertools.product(_LAYERS.items(), _WEIGHTS.items()):
         layouts = []
         for activations, options in _ACTIVATIONS.items():
-            probe = probes.layer_probe(format, options, where, block)
+            probe = make_probe(format, options, where, block)
             problem = probes.random_problem(probe)
             if backend.refusals(problem, forced=True):
                 continue
             # Options only allow narrower activations. Where nothing uses them, the kernels are those of the last case.
             if (layout := backend.plan(problem).layout) not in layouts:
                 layouts.append(layout)
-                yield weights, activations, probe, problem
+                yield weights, activations, layer, probe, problem
 
 
 def _check(backend: Backend, probe: probes.Probe, problem: Problem, limit: float) -> tuple[str, str, Exception | None]:
