@@ -60,8 +60,8 @@ class Target:
         weights = self.put(layer.weights())
         return fp8moe.prepare_experts(**weights, activation=layer.activation, **(self.options | options))
 
-    def prepare_weight(self, weight):
-        return fp8moe.prepare_weight(self.put(weight), **self.options)
+    def prepare_weight(self, weight, **options):
+        return fp8moe.prepare_weight(self.put(weight), **(self.options | options))
 
 
 REFERENCE = Target("reference", "cpu")
@@ -226,3 +226,10 @@ VIEWS = [strided_copy, offset_copy, padded_copy, transposed_copy]
 def run_fused(target, experts, x, topk_weights, topk_ids, **options):
     x, topk_weights, topk_ids = target.put((x, topk_weights, topk_ids))
     return fp8moe.fused_moe(x, experts, topk_weights, topk_ids, **target.put(options))
+
+
+def capture(call):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result

@@ -114,6 +114,13 @@ def grouped_gemm(x, weight, counts):
     return result
 
 
+def linear(x, weight, bias=None):
+    """`weight` is a stack of one matrix, or several such to join."""
+    device = pieces(weight)[0].device
+    result = tokens(x, device) @ matrix(weight, 0).T
+    return result if bias is None else result + tokens(bias, device)
+
+
 class Bound(NamedTuple):
     """Relative L2 errors: of any one row, and of all rows together."""
 

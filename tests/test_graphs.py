@@ -6,15 +6,8 @@ import pytest
 import torch
 
 import fp8moe
-from cases import int32, random_batch, random_layer, random_tokens, random_weight, run_fused
+from cases import capture, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
 from oracle import assert_same_bits
-
-
-def capture(call):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-    return graph, result
 
 
 @pytest.mark.parametrize(("tokens", "hidden"), [(2, 2048), (40, 256), (600, 256)])
@@ -88,3 +81,40 @@ def test_replay_sees_updated_weights(gpu_target):
     experts.update(**gpu_target.put(new.weights()))
     graph.replay()
     assert_same_bits(y, run_fused(gpu_target, gpu_target.prepare(new), *batch))
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 6000])
+def test_linear_replays_with_new_tokens_bias_and_weights(gpu_target, tokens):
+    old, new = (random_weight(1, 328, 2112) for _ in range(2))
+    packed = gpu_target.prepare_weight(old)
+    x, bias = gpu_target.put((random_tokens(1, tokens, 2112), torch.randn(328).bfloat16()))
+    graph, y = capture(lambda: fp8moe.linear(x, packed, bias))
+    for weight, other_tokens in [(old, 3), (new, 300)]:
+        x.normal_()
+        bias.normal_()
+        packed.update(gpu_target.put(weight))
+        fp8moe.linear(random_tokens(other_tokens, 2112, device="cuda"), packed)
+        graph.replay()
+        assert_same_bits(y, fp8moe.linear(x, gpu_target.prepare_weight(weight), bias))
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 2200])
+def test_chained_linears_share_one_workspace(gpu_target, tokens):
+    """A launch that starts early must not touch the partial sums or the counters of the one ahead."""
+    packed = gpu_target.prepare_weight(random_weight(1, 1024, 1024))
+    x, bias = gpu_target.put((random_tokens(tokens, 1024), torch.randn(1024)))
+    workspace = torch.empty(packed.workspace_bytes(tokens), dtype=torch.uint8, device="cuda")
+
+    def chain(between):
+        y = x
+        for _ in range(8):
+            y = fp8moe.linear(y, packed, bias, workspace=workspace)
+            between()
+        return y
+
+    expected = chain(torch.cuda.synchronize)
+    assert expected.isfinite().all()
+    graph, y = capture(lambda: chain(lambda: None))
+    for _ in range(3):
+        graph.replay()
+        assert_same_bits(y, expected)

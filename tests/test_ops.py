@@ -52,6 +52,37 @@ def test_a_gemm_through_the_ops_alone():
     assert_same_bits(out, fp8moe.grouped_gemm(x, fp8moe.prepare_weight(weight), counts))
 
 
+def test_linear_through_the_ops_alone(target):
+    pieces = [random_weight(1, n, 256, "fp8_tensor") for n in (100, 36)]
+    x, bias = target.put((random_tokens(5, 256), torch.randn(136)))
+    packed, descriptor = OPS.pack_weight(*plain(target.put(pieces)), **target.options, batch_invariant=True)
+    prepared = target.prepare_weight(pieces, batch_invariant=True)
+    assert descriptor.tolist() == prepared.descriptor() != target.prepare_weight(pieces).descriptor()
+    out = x.new_empty(5, 136)
+    OPS.linear(x, None, packed, descriptor.tolist(), bias, out, None)
+    assert_same_bits(out, fp8moe.linear(x, prepared, bias))
+
+
+def test_the_linear_op_refuses_operands_that_do_not_fit(target):
+    dense, stack = (target.prepare_weight(random_weight(experts, 136, 256)) for experts in (1, 2))
+    experts = target.prepare(random_layer(1))
+    x, bias = target.put((random_tokens(5, 256), torch.randn(136)))
+    good = {"x": x, "packed": dense.tensors(), "descriptor": dense.descriptor(), "bias": bias}
+    good |= {"out": x.new_empty(5, 136), "x_scale": None, "workspace": None}
+    for message, changes in [
+        ("x", {"x": x[None]}),
+        ("x", {"x": x[:, :128]}),
+        ("bias", {"bias": bias[:-1]}),
+        ("bias", {"bias": bias[None]}),
+        ("bias", {"bias": bias.double()}),
+        ("out", {"out": x}),
+        ("packed|descriptor", {"packed": stack.tensors(), "descriptor": stack.descriptor()}),
+        ("descriptor", {"packed": experts.tensors(), "descriptor": experts.descriptor()}),
+    ]:
+        with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+            OPS.linear(**(good | changes))
+
+
 def test_ops_refuse_operands_that_do_not_fit(target):
     layer = random_layer()
     experts = target.prepare(layer)
@@ -72,10 +103,11 @@ def test_a_gpu_descriptor_never_runs_in_python():
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize("name", ["fused_moe", "masked_moe", "grouped_gemm", "pack_experts", "pack_weight"])
+@pytest.mark.parametrize("name", ["fused_moe", "masked_moe", "grouped_gemm", "linear", "pack_experts", "pack_weight"])
 def test_opcheck(target, name):
     layer = random_layer(2, 128, 128)
     experts, weight = target.prepare(layer), target.prepare_weight(layer.w2)
+    dense, bias = target.prepare_weight(random_weight(1, 128, 128)), target.put(torch.randn(128))
     x, weights, ids = target.put(random_batch(layer, 6))
     counts, out = target.put(int32([2, 3])), torch.zeros_like(x)
     layer_operand = (experts.tensors(), experts.descriptor())
@@ -83,6 +115,7 @@ def test_opcheck(target, name):
         "fused_moe": (x, None, *layer_operand, weights, ids, None, 1.5, False, out, None),
         "masked_moe": (x.view(2, 3, 128).clone(), None, *layer_operand, counts, out.view(2, 3, 128).clone(), None),
         "grouped_gemm": (x, None, weight.tensors(), weight.descriptor(), counts, out, None),
+        "linear": (x, None, dense.tensors(), dense.descriptor(), bias, out, None),
         "pack_experts": plain(target.put([layer.w13, layer.w2]), as_bytes=True),
         "pack_weight": plain(target.put([layer.w2]), as_bytes=True),
     }
@@ -146,3 +179,42 @@ def test_compiled_call_in_place_for_different_layers(target):
         workspace = torch.empty(experts.workspace_bytes(5, 2), dtype=torch.uint8, device=target.device)
         compiled(x, experts, weights.requires_grad_(), ids, workspace)
         assert_same_bits(x, expected)
+
+
+@pytest.mark.compile
+def test_compiled_linear_with_dynamic_leading_dimensions(target):
+    packed = target.prepare_weight(random_weight(1, 136, 256))
+    bias = torch.nn.Parameter(target.put(torch.randn(136)))
+
+    def call(x):
+        return fp8moe.linear(x, packed, bias)
+
+    compiled = torch.compile(call, fullgraph=True, dynamic=True)
+    # The first sizes match no packed tensor's, which torch would tie them to.
+    for leading in [(11, 13), (5, 4), (3, 129), (1, 1), (0,)]:
+        x = target.put(random_tokens(*leading, 256))
+        with torch.compiler.set_stance("fail_on_recompile" if leading in [(5, 4), (3, 129)] else "default"):
+            got, expected = compiled(x), call(x)
+        assert_same_bits(got, expected)
+        assert got.stride() == expected.stride() and not got.requires_grad
+
+
+@pytest.mark.compile
+def test_compiled_linear_writes_to_any_out(target):
+    packed = target.prepare_weight(random_weight(1, 256, 256))
+    workspace = torch.empty(packed.workspace_bytes(6), dtype=torch.uint8, device=target.device)
+
+    def call(x, out):
+        fp8moe.linear(x, packed, out=out, workspace=workspace)
+
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    x = target.put(random_tokens(2, 3, 256))
+    quantized = fp8moe.quantize(x, "fp8_group")
+    for rows, out in [
+        (quantized, x.new_zeros(2, 3, 300)[..., :256]),
+        (x, x.new_zeros(3, 2, 256).transpose(0, 1)),
+        (x, x),
+    ]:
+        expected = fp8moe.linear(rows, packed)
+        compiled(rows, out)
+        assert_same_bits(out, expected)

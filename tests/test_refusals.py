@@ -58,6 +58,38 @@ def test_batch_limits(tokens, top_k, message):
         experts.workspace_bytes(tokens, top_k)
 
 
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"x": zeros(3, 256, dtype=torch.float32)}, TypeError, "x: .*bfloat16 or torch.float16, got torch.float32"),
+        ({"x": None}, TypeError, "x: expected a torch.Tensor, got NoneType"),
+        ({"x": zeros()}, ValueError, r"x: .*\[\.\.\., 256\], got \[\]"),
+        ({"x": zeros(2, 256, 3)}, ValueError, r"x: .*\[\.\.\., 256\], got \[2, 256, 3\]"),
+        ({"x": zeros(2**16, 2**15, 256)}, ValueError, r"x: .*2\^31 rows, got 2147483648"),
+        ({"x": zeros(3, 256, device="meta")}, ValueError, "x: expected device cpu, got meta"),
+        ({"x": fp8moe.quantize(zeros(3, 256), "mxfp8")}, ValueError, "x: .*fp8_group.*got mxfp8"),
+        ({"packed": zeros(64, 256)}, TypeError, "packed: .*prepare_weight, got Tensor"),
+        ({"bias": 1.0}, TypeError, "bias: expected a torch.Tensor, got float"),
+        ({"bias": zeros(64, dtype=torch.float64)}, TypeError, "bias: .*got torch.float64"),
+        ({"bias": zeros(1, 64)}, ValueError, r"bias: .*\[64\], got \[1, 64\]"),
+        ({"bias": zeros(64, device="meta")}, ValueError, "bias: expected device cpu, got meta"),
+        ({"out": zeros(2, 3, 64, dtype=torch.float16)}, TypeError, "out: .*bfloat16, got torch.float16"),
+        ({"out": zeros(6, 64)}, ValueError, r"out: .*\[2, 3, 64\], got \[6, 64\]"),
+        ({"out": zeros(2, 3, 64)}, ValueError, "out: .*share memory"),
+        ({"workspace": zeros(8)}, TypeError, "workspace: .*uint8, got torch.bfloat16"),
+    ],
+)
+def test_linear(changes, error, message):
+    arguments = {"x": zeros(2, 3, 256), "packed": REFERENCE.prepare_weight(random_weight(1, 64, 256))}
+    with pytest.raises(error, match=f"^{message}"):
+        fp8moe.linear(**(arguments | changes))
+
+
+def test_linear_takes_one_matrix():
+    with pytest.raises(ValueError, match=r"^packed: expected one \[N, K\] matrix, got 2 experts; grouped_gemm"):
+        fp8moe.linear(zeros(3, 256), REFERENCE.prepare_weight(random_weight(2, 64, 256)))
+
+
 def test_counted_ops():
     experts, packed = REFERENCE.prepare(random_layer(2)), REFERENCE.prepare_weight(random_weight(2, 64, 256))
     counts = int32([1, 1])
@@ -187,3 +219,11 @@ def test_a_workspace_that_is_short_or_misaligned(gpu_target):
     for bad in (workspace[:256], workspace[16:]):
         with pytest.raises((ValueError, RuntimeError), match="workspace"):
             run_fused(gpu_target, experts, *batch, workspace=bad)
+
+
+def test_a_workspace_for_linear_that_is_short_or_misaligned(gpu_target):
+    packed, x = gpu_target.prepare_weight(random_weight(1, 328, 2112)), random_tokens(6000, 2112, device="cuda")
+    workspace = torch.empty(packed.workspace_bytes(6000) + 256, dtype=torch.uint8, device="cuda")
+    for bad in (workspace[:256], workspace[16:]):
+        with pytest.raises((ValueError, RuntimeError), match="workspace"):
+            fp8moe.linear(x, packed, x[0, :328], workspace=bad)
