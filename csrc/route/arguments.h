@@ -1,0 +1,43 @@
+// What the routing kernel takes.
+#pragma once
+
+#include "params.h"
+
+namespace fp8moe::route {
+
+// python/fp8moe/route_impl.py lists both in the same order.
+enum class Scoring : int { kSoftmax, kSigmoid, kSqrtSoftplus };
+enum class GroupScore : int { kMax, kTop2Sum };
+
+// A float for each expert. `stride` counts values.
+struct ExpertValues {
+  const void* data;
+  int64_t stride;
+  Scalar type;
+};
+
+struct Groups {
+  int count;
+  int size;
+  int kept;
+  GroupScore score;
+};
+
+struct RouteParams {
+  ExpertValues logits;  // of the first token
+  int64_t token_stride;
+  ExpertValues bias;  // data is null when there is none
+  float* weights;
+  int* ids;
+  int tokens;
+  int experts;
+  int top_k;  // no more than the kept groups hold
+  Groups groups;
+  Scoring scoring;
+  bool renormalizes;
+  float scale;
+};
+
+void launch_route(const RouteParams& params, int device, Stream stream);
+
+}  // namespace fp8moe::route
