@@ -3,6 +3,7 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 torchao=torchao==0.18.0 # the tests compare MXFP8 and the swizzle with it, byte for byte
+transformers=transformers==5.17.0 # the tests compare `route` with its models' routers
 
 # set_up [NEED...]: find or set up a Python that also has each NEED, leave its path in $python, and build in place.
 set_up() {
