@@ -128,13 +128,23 @@ struct SortParams {
   Plan plan;
 };
 
+// A dense layer's, as the caller has it.
+struct Bias {
+  Array values;
+  int width;  // 0 when there is none
+};
+
+constexpr int kBiasTableMultiple = 256;  // every GEMM reads whole tiles of a table, and none is wider
+
 // Plans rows that arrive grouped by expert: `capacity` apart, or back to back if that is 0.
 struct CountParams {
-  const int* counts;
+  const int* counts;  // null for a dense layer, whose one expert has every row
   int experts;
   int capacity;
   int rows;
   Plan plan;
+  Bias bias;
+  float* bias_table;  // if there is a bias, gets it as floats, padded with zeros
 };
 
 struct CombineParams {

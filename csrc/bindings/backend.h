@@ -5,7 +5,7 @@
 
 namespace fp8moe::bindings {
 
-// What all three ops take.
+// What every op takes.
 struct Operands {
   const Tensor& x;
   const std::optional<Tensor>& x_scale;
@@ -27,6 +27,7 @@ struct NativeBackend {
   void (*fused_moe)(const Operands&, const RouterOutput&);
   void (*masked_moe)(const Operands&, const Tensor& counts);
   void (*grouped_gemm)(const Operands&, const Tensor& counts);
+  void (*linear)(const Operands&, const std::optional<Tensor>& bias);
   int64_t (*workspace_bytes)(const Descriptor&, int64_t tokens, int64_t top_k);
 };
 

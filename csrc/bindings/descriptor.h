@@ -5,6 +5,7 @@
 #include <span>
 
 #include "bindings/tensors.h"
+#include "dense/arguments.h"
 
 namespace fp8moe::bindings {
 
@@ -23,10 +24,16 @@ struct Descriptor {
   bool weight_only;
   bool staged_hidden;
   std::span<const int64_t> extra;  // the back end's own
+  ForcedDense forced_dense;        // the last fields, if a flag says so
+
+  // The dense kernels choose their order of summing by the batch's size.
+  ForcedDense dense_choice() const { return batch_invariant ? ForcedDense{.is_dense = 0} : forced_dense; }
 
   static Descriptor parse(const std::vector<int64_t>& fields) {
     require(fields.size() >= 9, "descriptor: expected at least 9 integers, got ", fields.size());
     const auto float_at = [&](int index) { return std::bit_cast<float>(uint32_t(fields[index])); };
+    std::span extra = std::span(fields).subspan(9);
+    const ForcedDense forced_dense = fields[8] & 64 ? take_forced_dense(extra) : ForcedDense{};
     return {.backend = Backend(fields[0]),
             .experts = int(fields[1]),
             .output_width = int(fields[2]),
@@ -38,7 +45,17 @@ struct Descriptor {
             .row_scales_only = bool(fields[8] & 8),
             .weight_only = bool(fields[8] & 16),
             .staged_hidden = bool(fields[8] & 32),
-            .extra = std::span(fields).subspan(9)};
+            .extra = extra,
+            .forced_dense = forced_dense};
+  }
+
+ private:
+  static ForcedDense take_forced_dense(std::span<const int64_t>& extra) {
+    constexpr size_t kFields = sizeof(ForcedDense) / sizeof(int64_t);
+    require(extra.size() >= kFields, "descriptor: expected one made by a pack op");
+    const auto own = extra.last<kFields>();
+    extra = extra.first(extra.size() - kFields);
+    return {own[0], own[1], own[2], own[3], own[4]};
   }
 };
 

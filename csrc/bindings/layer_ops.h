@@ -1,4 +1,4 @@
-// The three ops, for any back end. Its `Call` type turns one call into launches.
+// The ops that run packed weights, for any back end. Its `Call` type turns one call into launches.
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
@@ -88,11 +88,33 @@ struct LayerOps {
     run_counted(operands, counts, {Batch::Kind::kGrouped, rows, 1, rows, operands.descriptor.experts});
   }
 
+  // A Call's run_linear uses its dense kernel, or else runs the rows as the one group of a grouped GEMM.
+  static void linear(const Operands& operands, const std::optional<Tensor>& bias) {
+    const Descriptor& layer = operands.descriptor;
+    const int64_t rows = check_operands(operands, 2, false, Call::kMatrixTensors)[0];
+    require(layer.experts == 1, "packed: expected one matrix, got ", layer.experts);
+    if (bias) {
+      require_type("bias", *bias, operands.x.get_device_index(),
+                   {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half});
+      require_shape("bias", *bias, {layer.output_width});
+    }
+    if (rows == 0) return;
+
+    Call call(operands, {Batch::Kind::kGrouped, rows, 1, rows, 1});
+    const Tensor values = bias ? dense(*bias) : operands.x;
+    call.run_linear(operands, {.experts = 1,
+                               .rows = int(rows),
+                               .plan = call.params.plan,
+                               .bias = bias ? Bias{array_of(values), layer.output_width} : Bias{},
+                               .bias_table = bias ? call.workspace.bias_table : nullptr});
+    call.out.write_back();
+  }
+
   static int64_t workspace_bytes(const Descriptor& layer, int64_t tokens, int64_t top_k) {
     return decltype(Call::workspace)(call_shape(layer, tokens, top_k), nullptr).bytes();
   }
 
-  static constexpr NativeBackend kBackend{fused_moe, masked_moe, grouped_gemm, workspace_bytes};
+  static constexpr NativeBackend kBackend{fused_moe, masked_moe, grouped_gemm, linear, workspace_bytes};
 
  private:
   static void run_counted(const Operands& operands, const Tensor& given_counts, const Batch& batch) {

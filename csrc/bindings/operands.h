@@ -9,7 +9,7 @@ namespace fp8moe::bindings {
 // The most that a call of this size can need.
 CallShape call_shape(const Descriptor& layer, int64_t tokens, int64_t top_k);
 
-// Checks what the three ops share, and returns x's shape less its last dimension.
+// Checks what the ops share, and returns x's shape less its last dimension.
 Shape check_operands(const Operands& operands, int dimensions, bool is_layer, size_t matrix_tensors);
 
 // Returns top-k.

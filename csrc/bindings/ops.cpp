@@ -56,6 +56,14 @@ void grouped_gemm(const Tensor& x, const OptionalTensor& x_scale, const Tensors&
   backend->grouped_gemm({x, x_scale, packed, descriptor, out, workspace}, counts);
 }
 
+void linear(const Tensor& x, const OptionalTensor& x_scale, const Tensors& packed, const Integers& fields,
+            const OptionalTensor& bias, const Tensor& out, const OptionalTensor& workspace) {
+  const Descriptor descriptor = Descriptor::parse(fields);
+  const NativeBackend* backend = native_backend(descriptor);
+  if (!backend) return call_python("fp8moe::_linear_python", x, x_scale, packed, fields, bias, out, workspace);
+  backend->linear({x, x_scale, packed, descriptor, out, workspace}, bias);
+}
+
 int64_t workspace_bytes(const Integers& fields, int64_t tokens, int64_t top_k) {
   const Descriptor descriptor = Descriptor::parse(fields);
   const NativeBackend* backend = native_backend(descriptor);
@@ -76,6 +84,7 @@ STABLE_TORCH_LIBRARY_IMPL(fp8moe, CUDA, library) {
   library.impl("fused_moe", TORCH_BOX(&fused_moe));
   library.impl("masked_moe", TORCH_BOX(&masked_moe));
   library.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));
+  library.impl("linear", TORCH_BOX(&linear));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fp8moe, CompositeExplicitAutograd, library) {

@@ -70,6 +70,20 @@ struct Call : CallBase<Workspace> {
     launch_plan(count, jobs, stream);
     launch_layer(params, tile, gpu, stream);
   }
+
+  void run_linear(const Operands& operands, const CountParams& whole) {
+    const Descriptor& layer = operands.descriptor;
+    Weights& weights = params.gemms[1].weights;
+    jobs.weights = nullptr;
+    const auto dense_shape =
+        choose_dense(gpu, weights.decoder, whole.rows, params.schedule.gemms[1], layer.dense_choice());
+    if (!dense_shape) {
+      weights.bias = whole.bias_table;
+      return run(whole);
+    }
+    if (operands.x_scale) launch_plan(whole, jobs, stream);  // for its side job
+    launch_dense({*dense_shape, params, {out.half_rows(), whole.bias}, workspace.partials}, device, stream);
+  }
 };
 
 Strided strided(const Tensor& tensor) {

@@ -81,6 +81,20 @@ struct Call : HopperCall<Workspace, LayerParams> {
     run_planned(count, quantize);
   }
 
+  void run_linear(const Operands& operands, const CountParams& whole) {
+    Weights& weights = params.gemms[1].weights;
+    // A kernel that quantizes its own tokens reads x while other CTAs write `out`.
+    const bool may_quantize = !quantized && !may_overlap(operands.x, operands.out);
+    const DenseProblem problem = fp8_dense_problem(whole.rows, weights.layout.matrix, may_quantize, params.fine_scales);
+    if (const auto dense_shape = choose_dense(problem, cluster_room(device), operands.descriptor.dense_choice())) {
+      return launch_dense(
+          {*dense_shape, weights, quantize, params.input, {out.half_rows(), whole.bias}, params.fine_scales},
+          multiprocessors, device, stream);
+    }
+    weights.bias = whole.bias_table;
+    run(whole);
+  }
+
   void run_direct(const SortParams& sort, const CombineParams& combine) {
     for (int gemm = 0; gemm < kGemms; ++gemm) {
       const direct::Params own{direct_pairs(gemm, sort, combine),

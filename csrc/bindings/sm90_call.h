@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/layer_ops.h"
+#include "sm90/dense/arguments.h"
 #include "sm90/workspace.h"
 
 namespace fp8moe::bindings {
@@ -72,6 +73,7 @@ struct HopperCall : CallBase<Workspace> {
   void run_planned(const CountParams& count, const auto& side_job) {
     params.prefetch.routing.experts = count.experts;
     params.prefetch.counts = count.counts;
+    if (!count.counts) params.prefetch.weights = nullptr;
     sm90::launch_plan(count, side_job, stream);
     launch_layer(params, device, stream);
   }

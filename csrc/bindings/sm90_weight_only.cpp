@@ -58,6 +58,17 @@ struct Call : HopperCall<Workspace, LayerParams> {
   }
 
   void run(const CountParams& count) { run_planned(count, tokens.dequantize_counted(count)); }
+
+  void run_linear(const Operands& operands, const CountParams& whole) {
+    const auto dense_shape = choose_dense(sm90::weight_only_dense_problem(whole.rows, params.schedule.gemms[1]),
+                                          sm90::cluster_room(device), operands.descriptor.dense_choice());
+    if (!dense_shape) {
+      params.gemms[1].weights.bias = whole.bias_table;
+      return run(whole);
+    }
+    if (operands.x_scale) sm90::launch_plan(whole, tokens.dequantize, stream);  // for its side job
+    launch_dense({*dense_shape, params, {out.half_rows(), whole.bias}}, device, stream);
+  }
 };
 
 }  // namespace

@@ -157,6 +157,11 @@ struct Call : CallBase<Workspace> {
     launch_gemms(within_counts(for_hidden, count));
   }
 
+  void run_linear(const Operands&, const CountParams& whole) {
+    params.gemms[0].arguments.weights.bias = whole.bias_table;
+    run(whole);
+  }
+
  private:
   void add_gemm(const Operands& operands, int index, int outputs, int depth, bool is_gated) {
     Gemm& gemm = params.gemms[index];

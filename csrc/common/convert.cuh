@@ -65,6 +65,10 @@ FP8MOE_DEVICE float load_float(const Array& array, int64_t index) {
   return array.type == Scalar::kBf16 ? unpack_pair<Scalar::kBf16>(bits).x : unpack_pair<Scalar::kFp16>(bits).x;
 }
 
+FP8MOE_DEVICE float load_bias(const Bias& bias, int column) {
+  return column < bias.width ? load_float(bias.values, column) : 0.0f;
+}
+
 template <From kFrom = From::kAnyCache>
 FP8MOE_DEVICE int64_t load_integer(const Array& array, int64_t index) {
   return array.type == Scalar::kInt32 ? load_element<int, kFrom>(array, index)

@@ -5,6 +5,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 
@@ -22,13 +24,25 @@ inline int device_attribute(cudaDeviceAttr name, int device) {
   return value;
 }
 
-// Asks the driver only the first time on each device, since that costs a third of a launch.
-template <auto kKernel>
+// For a question that takes the driver long to answer.
+template <auto kQuery>
+auto once_per_device(int device) {
+  static std::mutex mutex;
+  static std::map<int, decltype(kQuery(device))> known;
+  const std::lock_guard lock(mutex);
+  if (!known.contains(device)) known.emplace(device, kQuery(device));
+  return known.at(device);
+}
+
+// Asks the driver only the first time on each device, since that costs a third of a launch. Clusters of more than
+// eight CTAs need leave too.
+template <auto kKernel, bool kLargeClusters = false>
 void allow_shared_bytes(int bytes, int device) {
   static std::atomic<uint64_t> devices_done;
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if (devices_done & bit) return;
   check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  if (kLargeClusters) check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   devices_done |= bit;
 }
 
@@ -36,6 +50,10 @@ struct Grid {
   int64_t blocks;
   int cluster = 1;
 };
+
+inline cudaLaunchAttribute cluster_attribute(unsigned size) {
+  return {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {size, 1, 1}}};
+}
 
 // Asks the code and not the GPU, which may be running an older arch's PTX.
 inline bool can_start_early(auto* kernel) {
@@ -54,10 +72,7 @@ void launch(void (*kernel)(Params...), Grid grid, int threads, size_t shared_byt
     attributes[config.numAttrs++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                      .val = {.programmaticStreamSerializationAllowed = 1}};
   }
-  if (grid.cluster > 1) {
-    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeClusterDimension,
-                                     .val = {.clusterDim = {unsigned(grid.cluster), 1, 1}}};
-  }
+  if (grid.cluster > 1) attributes[config.numAttrs++] = cluster_attribute(grid.cluster);
   check_cuda(cudaLaunchKernelEx(&config, kernel, params...));
 }
 

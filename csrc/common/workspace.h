@@ -20,6 +20,7 @@ struct CallShape {
   bool stages_hidden;  // in 16 bits, for another kernel to quantize
 
   constexpr int64_t rows() const { return tokens * top_k; }
+  constexpr bool may_be_dense() const { return experts == 1 && hidden_width == 0; }
 };
 
 class CommonWorkspace {
@@ -30,6 +31,7 @@ class CommonWorkspace {
   int* row_of_pair;
   int* token_of_row;
   float* weight_of_row;
+  float* bias_table;
 
  protected:
   // With a null `base`, only bytes() means anything. There is a counter for each token tile after the fixed ones.
@@ -44,6 +46,7 @@ class CommonWorkspace {
     row_of_pair = take<int>(routed_rows);
     token_of_row = take<int>(routed_rows);
     weight_of_row = take<float>(routed_rows);
+    bias_table = take<float>(shape.may_be_dense() ? round_up(shape.output_width, kBiasTableMultiple) : 0);
   }
 
   template <class T>

@@ -50,17 +50,27 @@ FP8MOE_DEVICE void write_plan(const Plan& plan, const PerExpert& first_row, cons
   for (int i = threadIdx.x; i < plan.counter_count; i += kPlanThreads) plan.counters[i] = 0;
 }
 
+// Block 0 plans, and any others write the bias table.
 struct CountPlanner {
   CountParams params;
 
-  FP8MOE_HOST_DEVICE int blocks() const { return 1; }
+  FP8MOE_HOST_DEVICE int table_floats() const { return round_up(params.bias.width, kBiasTableMultiple); }
+
+  FP8MOE_HOST_DEVICE int blocks() const { return 1 + ceil_div(table_floats(), kPlanThreads); }
+
+  FP8MOE_DEVICE int count_of(int expert) const { return params.counts ? max(params.counts[expert], 0) : params.rows; }
 
   FP8MOE_DEVICE void run() const {
+    if (blockIdx.x > 0) {
+      const int column = (blockIdx.x - 1) * kPlanThreads + threadIdx.x;
+      if (column < table_floats()) params.bias_table[column] = load_bias(params.bias, column);
+      return;
+    }
     PerExpert first_row, rows;
     int64_t start[kThreadExperts];
 #pragma unroll
     for (int i = 0; i < kThreadExperts; ++i) {
-      start[i] = rows[i] = own_expert(i) < params.experts ? max(params.counts[own_expert(i)], 0) : 0;
+      start[i] = rows[i] = own_expert(i) < params.experts ? count_of(own_expert(i)) : 0;
     }
     scan_experts(start);
 #pragma unroll

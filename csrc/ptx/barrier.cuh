@@ -10,11 +10,17 @@ namespace fp8moe::ptx {
 
 FP8MOE_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// threadIdx.x, read afresh. What is derived from it then cannot be hoisted out of a loop, where it would hold
-// registers.
+// threadIdx.x and blockIdx.x, read afresh. What is derived from them then cannot be hoisted out of a loop, where it
+// would hold registers.
 FP8MOE_DEVICE uint32_t thread_index() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+FP8MOE_DEVICE uint32_t block_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
   return index;
 }
 

@@ -19,7 +19,20 @@ FP8MOE_DEVICE void publish_barriers_to_cluster() { asm volatile("fence.mbarrier_
 
 FP8MOE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
+// The others see this thread's writes after their cluster_wait.
+FP8MOE_DEVICE void cluster_arrive_releasing() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+
+// For all threads of the cluster that have not exited.
 FP8MOE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+FP8MOE_DEVICE float4 fetch_or_zero(bool condition, int rank, const float* source) {
+  float4 values{};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+               : "+f"(values.x), "+f"(values.y), "+f"(values.z), "+f"(values.w)
+               : "r"(address_in(rank, source)), "r"(uint32_t{condition})
+               : "memory");
+  return values;
+}
 
 // `landed` must expect the bytes.
 FP8MOE_DEVICE void send(int rank, float2* target, float2 values, Mbarrier& landed) {

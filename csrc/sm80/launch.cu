@@ -1,7 +1,4 @@
 // Fits a call to the GPU, and launches each decoder's kernel.
-#include <map>
-#include <mutex>
-
 #include "common/launch.cuh"
 #include "sm80/arguments.h"
 
@@ -27,13 +24,7 @@ void launch_decoder(const LayerParams& params, DecoderId decoder, TileId tile, c
 }  // namespace
 
 // Asking for a clock takes the driver about a millisecond.
-Gpu describe_gpu(int device) {
-  static std::mutex mutex;
-  static std::map<int, Gpu> known;
-  const std::lock_guard lock(mutex);
-  if (!known.contains(device)) known.emplace(device, query_gpu(device));
-  return known.at(device);
-}
+Gpu describe_gpu(int device) { return once_per_device<query_gpu>(device); }
 
 void launch_layer(const LayerParams& params, TileId tile, const Gpu& gpu, Stream stream) {
   const DecoderId first = params.gemms[0].weights.decoder, second = params.gemms[1].weights.decoder;

@@ -23,13 +23,13 @@ class Loader {
   FP8MOE_DEVICE explicit Loader(uint32_t first_stage) : first_stage_(first_stage) {}
 
   // Asks for a chunk in every stage but one. Weights wait for no other CTA, so some go first. With more, the first
-  // tokens would queue behind them.
-  FP8MOE_DEVICE void start(const LayerParams& params, const Work& work) {
+  // tokens would queue behind them. An item of one round may leave the first chunks of K to other CTAs.
+  FP8MOE_DEVICE void start(const LayerParams& params, const Work& work, int skipped_chunks = 0) {
     round_chunks_ = work.part_chunks;
     item_chunks_ = work.part_chunks * work.rounds;
     uint32_t sources[kPasses];
     find_rows(params, work, sources);
-    find_weights(params, work);
+    find_weights(params, work, skipped_chunks);
 #pragma unroll
     for (int chunk = 0; chunk < kLeadStages; ++chunk) copy_weights(chunk, first_stage_ + chunk * kStageBytes);
 
@@ -38,7 +38,7 @@ class Loader {
       if (threadIdx.x == 0) ptx::spin_until([&] { return ptx::load_acquire(ready) == work.prerequisites; });
       __syncthreads();
     }
-    find_tokens(params, work, sources);
+    find_tokens(params, work, skipped_chunks, sources);
 #pragma unroll
     for (int chunk = 0; chunk < kStages - 1; ++chunk) {
       if (chunk >= kLeadStages) copy_weights(chunk, first_stage_ + chunk * kStageBytes);
@@ -94,10 +94,11 @@ class Loader {
     }
   }
 
-  FP8MOE_DEVICE void find_tokens(const LayerParams& params, const Work& work, const uint32_t (&sources)[kPasses]) {
+  FP8MOE_DEVICE void find_tokens(const LayerParams& params, const Work& work, int skipped_chunks,
+                                 const uint32_t (&sources)[kPasses]) {
     const HalfRows& input = params.gemms[work.gemm].input;
     const int part = WarpShare<Tile>::loaded(work, threadIdx.x / 32, 0).part;
-    const int column = part * round_chunks_ * kChunk + threadIdx.x % kRowVectors * kLaneValues;
+    const int column = (skipped_chunks + part * round_chunks_) * kChunk + threadIdx.x % kRowVectors * kLaneValues;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       tokens_[pass] =
@@ -107,10 +108,10 @@ class Loader {
     token_chunk_ = 0;
   }
 
-  FP8MOE_DEVICE void find_weights(const LayerParams& params, const Work& work) {
+  FP8MOE_DEVICE void find_weights(const LayerParams& params, const Work& work, int skipped_chunks) {
     const auto [slabs, chunks] = params.schedule.gemms[work.gemm];
     const WarpShare<Tile> share = WarpShare<Tile>::loaded(work, threadIdx.x / 32, 0);
-    const int first_chunk = share.part * round_chunks_;
+    const int first_chunk = skipped_chunks + share.part * round_chunks_;
     const int64_t block = (int64_t{work.expert} * slabs + share.slab) * chunks + first_chunk;
     weights_ = ptx::opaque(params.gemms[work.gemm].weights.blocks + block * Decoder::kBlockBytes +
                            threadIdx.x % 32 * kVectorBytes);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "ptx/arithmetic.cuh"
+#include "sm80/arguments.h"
 #include "sm80/slab.cuh"
-#include "sm80/tiles.h"
 
 namespace fp8moe::sm80 {
 
@@ -61,6 +61,12 @@ class SumUnits {
 template <class Decoder>
 using RowScales = std::conditional_t<Decoder::kScaling == Scaling::kExponent, uchar4, float4>;
 
+template <class Decoder>
+FP8MOE_DEVICE RowScales<Decoder> load_row_scales(const Weights& weights, int slab) {
+  const int groups = weights.row_scale_groups;
+  return static_cast<const RowScales<Decoder>*>(weights.row_scale)[slab * groups + (threadIdx.x / 4 & (groups - 1))];
+}
+
 // The decoder's gain goes into the scales. Where that would overflow, it goes into the sums.
 template <class Decoder, class Tile, int kSlabs = Tile::kWarpSlabs>
 FP8MOE_DEVICE void decode_scales(const RowScales<Decoder> (&all)[kSlabs], Scalar input_type,
@@ -89,6 +95,19 @@ FP8MOE_DEVICE void decode_scales(const RowScales<Decoder> (&all)[kSlabs], Scalar
     scales[slab][member] *= overflows ? 1.0f : gain;
     scale_row<Tile::kWarpBlocks>(sums, slab, member, overflows ? gain : 1.0f);
   });
+}
+
+// Calls apply(token, the scaled sums of the group's four rows) for each of a thread's tokens.
+template <class Decoder, class Tile>
+FP8MOE_DEVICE void for_each_token(const RowScales<Decoder> (&stored)[1], Scalar input_type, Sums<Tile>& sums,
+                                  auto apply) {
+  float scales[1][kGroupRows];
+  decode_scales<Decoder, Tile>(stored, input_type, scales, sums);
+#pragma unroll
+  for (int i = 0; i < 2 * Tile::kWarpBlocks; ++i) {
+    const auto row = [&](int member) { return sums[i / 2][0][member / 2][member % 2 * 2 + i % 2] * scales[0][member]; };
+    apply(i / 2 * kTokenBlock + threadIdx.x % 4 * 2 + i % 2, float4{row(0), row(1), row(2), row(3)});
+  }
 }
 
 }  // namespace fp8moe::sm80

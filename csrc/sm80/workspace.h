@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/workspace.h"
-#include "sm80/arguments.h"
+#include "sm80/dense/arguments.h"
 
 namespace fp8moe::sm80 {
 
@@ -15,11 +15,14 @@ class Workspace : public CommonWorkspace {
     // columns.
     hidden = take_bf16(shape.rows(), round_up(shape.hidden_width, kSlabRows / 2));
     unsummed = take_bf16(shape.routes ? shape.rows() : 0, round_up(shape.output_width, kLaneValues));
+    const bool has_partials = shape.may_be_dense() && shape.splits_k;
+    partials = take<float>(has_partials ? partial_floats(shape.tokens, unsummed.width) : 0);
   }
 
   HalfRows input;
   HalfRows hidden;
   HalfRows unsummed;
+  float* partials;
 };
 
 }  // namespace fp8moe::sm80

@@ -35,11 +35,13 @@ struct Rings {
   int mail[2];
 
   // Every math thread arrives, not one for each warp: it costs next to nothing, and racecheck can follow it.
+  FP8MOE_DEVICE void init_stage(int stage) {
+    stage_full[stage].init(1 + kTokenThreads);
+    stage_empty[stage].init(kMathThreads);
+  }
+
   FP8MOE_DEVICE void init_barriers() {
-    for (int i = 0; i < kStages; ++i) {
-      stage_full[i].init(1 + kTokenThreads);
-      stage_empty[i].init(kMathThreads);
-    }
+    for (int i = 0; i < kStages; ++i) init_stage(i);
     for (int i = 0; i < kSlots; ++i) {
       slot_full[i].init(1);
       slot_done[i].init(kMathThreads);
@@ -62,6 +64,30 @@ struct Cursor {
   FP8MOE_DEVICE void advance() { ++count; }
   FP8MOE_DEVICE void wait_this_lap(ptx::Mbarrier (&ring)[kLength]) const { ring[index()].wait(count / kLength & 1); }
   FP8MOE_DEVICE void wait_last_lap(ptx::Mbarrier (&ring)[kLength]) const { ring[index()].wait(~(count / kLength) & 1); }
+};
+
+// A Cursor for a ring whose length the host chooses.
+struct StageCursor {
+  uint32_t stages;
+  uint32_t at = 0;
+  uint32_t parity = 0;
+
+  FP8MOE_DEVICE explicit StageCursor(uint32_t length) : stages(length) {}
+
+  FP8MOE_DEVICE uint32_t index() const { return at; }
+  FP8MOE_DEVICE uint32_t length() const { return stages; }
+
+  FP8MOE_DEVICE void advance() {
+    if (++at == stages) at = 0, parity ^= 1;
+  }
+
+  // By at most a lap.
+  FP8MOE_DEVICE void skip(uint32_t count) {
+    if ((at += count) >= stages) at -= stages, parity ^= 1;
+  }
+
+  FP8MOE_DEVICE void wait_this_lap(ptx::Mbarrier* ring) const { ring[at].wait(parity); }
+  FP8MOE_DEVICE void wait_last_lap(ptx::Mbarrier* ring) const { ring[at].wait(parity ^ 1); }
 };
 
 // Tells the compiler that all lanes agree, so that it can use uniform registers and branches.

@@ -13,12 +13,15 @@ constexpr int kSteps = kBlockK / kMmaK;
 
 // A stage's matrices as wgmma descriptors. A half block of weights is read twice over: the tokens' other half is zero.
 struct Operands {
-  uint32_t stage_start;  // in units of 16 bytes
+  uint32_t stage_start;   // in units of 16 bytes
+  uint32_t token_offset;  // likewise
   int weight_row_bytes;
 
   // `depth_left` counts from this block to the end of K.
-  FP8MOE_DEVICE Operands(const Shared& shared, uint32_t stage, int depth_left)
-      : stage_start(ptx::shared_address(shared.stages) / 16 + stage * uint32_t{sizeof(Stage) / 16}),
+  template <class AnyStage>
+  FP8MOE_DEVICE Operands(const AnyStage* stages, uint32_t stage, int depth_left)
+      : stage_start(ptx::shared_address(stages) / 16 + stage * uint32_t{sizeof(AnyStage) / 16}),
+        token_offset(offsetof(AnyStage, tokens) / 16),
         weight_row_bytes(depth_left >= kBlockK ? kBlockK : kBlockK / 2) {}
 
   FP8MOE_DEVICE uint64_t weights(int panel, int row, int step) const {
@@ -28,8 +31,7 @@ struct Operands {
   }
 
   FP8MOE_DEVICE uint64_t tokens(int row, int step) const {
-    return ptx::matrix_descriptor(stage_start + offsetof(Stage, tokens) / 16 + row * (kBlockK / 16) + step * kMmaK / 16,
-                                  kBlockK);
+    return ptx::matrix_descriptor(stage_start + token_offset + row * (kBlockK / 16) + step * kMmaK / 16, kBlockK);
   }
 };
 
@@ -113,7 +115,7 @@ struct NarrowTile : Fragment {
   }
 };
 
-template <class Tile>
-using Sums = float[kPanels][Tile::kValues];
+template <class Tile, int kCount = kPanels>
+using Sums = float[kCount][Tile::kValues];
 
 }  // namespace fp8moe::sm90

@@ -19,7 +19,7 @@ FP8MOE_DEVICE void sum_by_blocks(const WideTile& tile, const Weights& weights, c
 #pragma unroll 1
   do {
     const uint32_t index = stage.index();
-    const Operands operands(shared, index, depth_left);
+    const Operands operands(shared.stages, index, depth_left);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       float product[1][WideTile::kValues], factors[2];
@@ -76,7 +76,7 @@ FP8MOE_DEVICE void sum_in_runs(const WideTile& tile, const Weights& weights, con
     const int depth_before = depth_left, depth_after = max(depth_left - kRunDepth, 0);
 #pragma unroll 1
     do {
-      const Operands operands(shared, stage.index(), depth_left);
+      const Operands operands(shared.stages, stage.index(), depth_left);
       wait_for_stage(stage, shared);
       ptx::wgmma_begin();
 #pragma unroll

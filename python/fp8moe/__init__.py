@@ -1,14 +1,17 @@
-"""Fused mixture-of-experts layers and grouped GEMMs on FP8 and FP4 weights."""
+"""Fused mixture-of-experts layers, their router, and dense and grouped GEMMs on FP8 and FP4 weights."""
 
 # Importing these completes torch.ops.fp8moe.
 from fp8moe import layout_impls as layout_impls
+from fp8moe import nn as nn
 from fp8moe import op_impls as op_impls
 from fp8moe import quantize_impls as quantize_impls
+from fp8moe import route_impl as route_impl
 from fp8moe.activation import Activation
 from fp8moe.formats import QTensor
-from fp8moe.gemm import PackedWeight, grouped_gemm, prepare_weight
+from fp8moe.gemm import PackedWeight, grouped_gemm, linear, prepare_weight
 from fp8moe.moe import Experts, fused_moe, masked_moe, prepare_experts
 from fp8moe.quantization import quantize, quantize_experts
+from fp8moe.routing import route
 from fp8moe.scale_layouts import deepgemm_scales, swizzle_expert_scales, swizzle_scales, unswizzle_scales
 
 __all__ = [
@@ -19,11 +22,13 @@ __all__ = [
     "deepgemm_scales",
     "fused_moe",
     "grouped_gemm",
+    "linear",
     "masked_moe",
     "prepare_experts",
     "prepare_weight",
     "quantize",
     "quantize_experts",
+    "route",
     "swizzle_expert_scales",
     "swizzle_scales",
     "unswizzle_scales",

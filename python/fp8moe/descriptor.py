@@ -19,6 +19,7 @@ class Flags(enum.IntFlag):
     ROW_SCALES_ONLY = 8  # sm90: no scale of w13 changes along K
     WEIGHT_ONLY = 16  # sm90: the kernels with 16-bit activations
     STAGED_HIDDEN = 32  # triton: a kernel of its own quantizes the hidden values
+    FORCED_DENSE = 64  # for tests and tuning: the last integers are a ForcedDense of csrc/dense/arguments.h
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ _BUFFERS = "Tensor(a!) out, Tensor(b!)? workspace"
 _ROUTING = "Tensor topk_weights, Tensor topk_ids, Tensor? expert_map, float output_scale, bool weight_on_input"
 _COUNTED = f"({_OPERANDS}, Tensor counts, {_BUFFERS}) -> ()"
 _WEIGHTS = "Tensor[] data, Tensor[] scales, Tensor?[] global_scales, str formats, int[] blocks"
-_CHOICE = 'str backend="auto", bool? weight_only=None, bool fp4_activations=False'
+_CHOICE = 'str backend="auto", bool? weight_only=None, bool fp4_activations=False, bool batch_invariant=False'
 _PACKED = "(Tensor[] packed, Tensor descriptor)"
 _STORED = "Tensor data, Tensor scale, Tensor? global_scale, str format, int block"
 _QUANTIZED = "Tensor? given_scale=None, str? rounding=None, bool swizzle=False) -> Tensor[]"
@@ -26,6 +26,7 @@ _RUN_SCHEMAS = {
     "fused_moe": f"({_OPERANDS}, {_ROUTING}, {_BUFFERS}) -> ()",
     "masked_moe": _COUNTED,
     "grouped_gemm": _COUNTED,
+    "linear": f"({_OPERANDS}, Tensor? bias, {_BUFFERS}) -> ()",
 }
 
 
@@ -38,9 +39,13 @@ _SCHEMAS = {
     **{python_twin(name): schema for name, schema in _RUN_SCHEMAS.items()},
     "pack_experts": (
         f'({_WEIGHTS}, Tensor? w13_bias=None, Tensor? w2_bias=None, str activation="silu", float? limit=None, '
-        f"float? alpha=None, {_CHOICE}, bool batch_invariant=False) -> {_PACKED}"
+        f"float? alpha=None, {_CHOICE}) -> {_PACKED}"
     ),
     "pack_weight": f"({_WEIGHTS}, {_CHOICE}) -> {_PACKED}",
+    "route": (
+        '(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None, int? groups=None, '
+        'int? top_groups=None, str group_score="max", float scale=1.0) -> (Tensor topk_weights, Tensor topk_ids)'
+    ),
     "quantize": f"(Tensor tensor, str format, {_QUANTIZED}",
     "convert": f"({_STORED}, str new_format, {_QUANTIZED}",
     "dequantize": f"({_STORED}, ScalarType dtype) -> Tensor",
@@ -57,6 +62,10 @@ _SCHEMAS = {
     "_unswizzle": "(Tensor swizzled, Tensor(a!) plain) -> ()",
     "_swizzle_experts": "(Tensor plain, Tensor counts, Tensor(a!) swizzled, Tensor(b!) starts) -> ()",
     "_transpose_scales": "(Tensor scale, int rows, int height, Tensor(a!) out) -> ()",
+    "_route": (
+        "(Tensor logits, Tensor? bias, int scoring, bool renormalize, int groups, int top_groups, int group_score, "
+        "float scale, Tensor(a!) topk_weights, Tensor(b!) topk_ids) -> ()"
+    ),
     "_sm80_pack": (
         "(Tensor source, Tensor? scale, int scale_height, int scale_width, int decoder, int first_row, int gate_rows, "
         "int panel_slabs, Tensor(a!) data, Tensor(b!) row_scale) -> ()"
@@ -78,6 +87,8 @@ for _name, _schema in _SCHEMAS.items():
 fused_moe = torch.ops.fp8moe.fused_moe.default
 masked_moe = torch.ops.fp8moe.masked_moe.default
 grouped_gemm = torch.ops.fp8moe.grouped_gemm.default
+linear = torch.ops.fp8moe.linear.default
+route = torch.ops.fp8moe.route.default
 quantize = torch.ops.fp8moe.quantize.default
 convert = torch.ops.fp8moe.convert.default
 dequantize = torch.ops.fp8moe.dequantize.default

@@ -1,5 +1,5 @@
 // Exposes the kernels' own layout, scheduling and workspace code, so that it is tested without a GPU.
-// sm80's and triton's are submodules, as a second library would compile pybind11 again.
+// The other back ends' and the dense kernels' are submodules, as a second library would compile pybind11 again.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "dense.h"
 #include "plan.h"
 #include "sm80_launch.h"
 #include "sm80_weights.h"
@@ -207,4 +208,5 @@ PYBIND11_MODULE(native, module) {
   sm80::bind_weights(portable);
   sm80::bind_launch(portable);
   triton::bind_launch(module.def_submodule("triton"));
+  bind_dense(module.def_submodule("dense"));
 }

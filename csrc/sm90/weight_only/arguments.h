@@ -3,6 +3,7 @@
 
 #include "sm80/arguments.h"
 #include "sm90/arguments.h"
+#include "sm90/dense/schedule.h"
 
 namespace fp8moe::sm90::weight_only {
 
@@ -48,10 +49,19 @@ struct LayerParams {
   FP8MOE_HOST_DEVICE Scalar input_type(int gemm) const { return reads_hidden(gemm) ? Scalar::kBf16 : input.type; }
 };
 
+struct DenseParams {
+  DenseShape shape;
+  LayerParams layer;  // only its input and second GEMM are read
+  DenseOutput output;
+};
+
 // GEMMs with different decoders get a launch each.
 void launch_layer(const LayerParams& params, int device, Stream stream);
+void launch_dense(const DenseParams& params, int device, Stream stream);
 
-// Each decoder's is compiled in its own file of kernels/.
+// Each decoder's are compiled in its own file of kernels/.
+template <class Decoder>
+void launch_dense_kernel(DenseParams params, int device, Stream stream);
 template <class Decoder>
 void launch_layer_kernel(LayerParams params, int device, Stream stream);
 

@@ -1,4 +1,4 @@
-// Launches the layer kernel of each GEMM's decoder.
+// Launches the kernel of each GEMM's decoder.
 #include "sm90/weight_only/arguments.h"
 
 namespace fp8moe::sm90::weight_only {
@@ -15,6 +15,11 @@ void launch_layer(const LayerParams& params, int device, Stream stream) {
   second.prefetch = {};
   launch_for(0, first);
   launch_for(1, second);
+}
+
+void launch_dense(const DenseParams& params, int device, Stream stream) {
+  sm80::with_decoder(params.layer.gemms[1].weights.decoder,
+                     [&]<class Decoder>(Decoder) { launch_dense_kernel<Decoder>(params, device, stream); });
 }
 
 }  // namespace fp8moe::sm90::weight_only

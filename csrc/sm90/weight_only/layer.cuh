@@ -43,7 +43,7 @@ FP8MOE_DEVICE void compute_rows(int rows, auto&&... item) {
 
 template <class Decoder>
 FP8MOE_DEVICE void compute(const LayerParams& params, int /*warpgroup*/, Shared& shared) {
-  StageCursor stage(params);
+  StageCursor stage(params.stages);
   for (Cursor<kSlots> cursor;; cursor.advance()) {
     cursor.wait_this_lap(shared.slot_full);
     Slot& slot = shared.slots[cursor.index()];

@@ -32,23 +32,4 @@ FP8MOE_DEVICE uint32_t weights_of_stage(const LayerParams& params, uint32_t stag
   return tokens_of_stage(params, params.stages) + stage * kStageWeightBytes<Decoder>;
 }
 
-// A Cursor for a ring whose length the host chooses.
-struct StageCursor {
-  uint32_t stages;
-  uint32_t at = 0;
-  uint32_t parity = 0;
-
-  FP8MOE_DEVICE explicit StageCursor(const LayerParams& params) : stages(params.stages) {}
-
-  FP8MOE_DEVICE uint32_t index() const { return at; }
-  FP8MOE_DEVICE uint32_t length() const { return stages; }
-
-  FP8MOE_DEVICE void advance() {
-    if (++at == stages) at = 0, parity ^= 1;
-  }
-
-  FP8MOE_DEVICE void wait_this_lap(ptx::Mbarrier* ring) const { ring[at].wait(parity); }
-  FP8MOE_DEVICE void wait_last_lap(ptx::Mbarrier* ring) const { ring[at].wait(parity ^ 1); }
-};
-
 }  // namespace fp8moe::sm90::weight_only

@@ -65,7 +65,7 @@ FP8MOE_DEVICE void load_hidden(const LayerParams& params, const Work& work, bool
 FP8MOE_DEVICE void load_tokens(const LayerParams& params, uint32_t thread, Shared& shared) {
   const bool copies_hidden = warp_uniform(thread / 32) == 0;
   bool is_all_ready = false;
-  StageCursor stage(params);
+  StageCursor stage(params.stages);
   for (Cursor<kSlots> slot;; slot.advance()) {
     slot.wait_this_lap(shared.slot_full);
     const Work& work = shared.slots[slot.index()].work;

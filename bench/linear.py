@@ -1,0 +1,130 @@
+"""Time `linear` on cold weights, against the memory floor and against torch.
+
+floor      the bytes of the weight, x and the result, over the rate at which this GPU copies
+bf16       torch's own linear, on the same weight in bf16
+scaled_mm  torch._scaled_mm without and with use_fast_accum; for fp8_channel with --quantized
+error      relative L2, against float32 on the same weight and x
+"""
+
+import argparse
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
+
+import fp8moe
+from fp8moe import QTensor
+from measure import CHECKED_ROWS, EVICTING_L2_SIZES
+from roofline import copy_rate
+from timing import time_graph
+from workload import FORMATS, positive_int
+
+DEVICE = torch.device("cuda")
+SHAPES = ((7168, 7168), (4096, 14336), (24576, 1536))
+LEAST_CALLS = 16
+MOST_COPIES = 512
+COLUMNS = ("tokens", "us", "floor us", "over us", "TFLOP/s", "error", "bf16 us", "scaled_mm us")
+
+
+def parse_shape(text: str) -> tuple[int, int]:
+    rows, _, columns = text.partition(",")
+    return positive_int(rows), positive_int(columns)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=SHAPES, metavar="N,K")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["fp8_block"])
+    parser.add_argument("--tokens", nargs="+", type=positive_int, default=[1, 4, 8, 16, 32, 64, 128, 256, 1024, 4096])
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--weight-only", action="store_const", const=True)
+    parser.add_argument("--quantized", action="store_true", help="x arrives in FP8, with a scale for each token")
+    return parser.parse_args()
+
+
+def cold_copies(make: Callable[[], Any], nbytes: int) -> list[Any]:
+    evicting_bytes = EVICTING_L2_SIZES * torch.cuda.get_device_properties(DEVICE).L2_cache_size
+    count = 1 + math.ceil(evicting_bytes / nbytes)
+    if count > MOST_COPIES:
+        raise SystemExit(f"A weight of {nbytes} bytes is too small to be kept out of L2.")
+    return [make() for _ in range(count)]
+
+
+def time_in_turn(call: Callable[[Any], object], copies: Sequence[Any]) -> float:
+    """Microseconds a call. A small kernel stands between calls, as a norm would, and its time is taken off."""
+    turns = [*copies] * math.ceil(LEAST_CALLS / len(copies))
+    spacer = torch.zeros(32, device=DEVICE)
+
+    def run(with_calls: bool) -> None:
+        for copy in turns:
+            spacer.abs_()
+            if with_calls:
+                call(copy)
+
+    return (time_graph(lambda: run(True))[0] - time_graph(lambda: run(False))[0]) / len(turns)
+
+
+def sampled_error(y: Tensor, x: Tensor | QTensor, weight: QTensor) -> float:
+    rows = torch.randperm(len(y), device=DEVICE)[:CHECKED_ROWS]
+    expected = (x.dequantize() if isinstance(x, QTensor) else x)[rows].float() @ weight.dequantize().T
+    return float((y[rows].float() - expected).norm() / expected.norm()) if y.isfinite().all() else math.inf
+
+
+def time_scaled_mm(x: QTensor, weight: QTensor) -> str:
+    def call(fast: bool, data: Tensor) -> Tensor:
+        return torch._scaled_mm(x.data, data.T, x.scale, weight.scale.T, out_dtype=torch.bfloat16, use_fast_accum=fast)
+
+    copies = cold_copies(weight.data.clone, weight.data.nbytes)
+    return " / ".join(f"{time_in_turn(functools.partial(call, fast), copies):.1f}" for fast in (False, True))
+
+
+def table_row(weight: QTensor, copies: list[fp8moe.PackedWeight], halves: list[Tensor], x: Tensor | QTensor) -> str:
+    y = fp8moe.linear(x, copies[0])
+    us = time_in_turn(functools.partial(fp8moe.linear, x), copies)
+    moved = (*weight.tensors(), *(x.tensors() if isinstance(x, QTensor) else (x,)), y)
+    floor_us = sum(tensor.nbytes for tensor in moved) / copy_rate(DEVICE)
+    half_x = x.dequantize(torch.bfloat16) if isinstance(x, QTensor) else x
+    cells = (
+        len(y),
+        f"{us:.1f}",
+        f"{floor_us:.1f}",
+        f"{us - floor_us:.1f}",
+        f"{2 * y.numel() * weight.shape[1] / us / 1e6:.0f}",
+        f"{sampled_error(y, x, weight):.4f}",
+        f"{time_in_turn(functools.partial(torch.nn.functional.linear, half_x), halves):.1f}",
+        time_scaled_mm(x, weight) if isinstance(x, QTensor) and weight.format == "fp8_channel" else "",
+    )
+    return "".join(f"{cell:>15}" for cell in cells)
+
+
+def print_table(shape: tuple[int, int], format: str, args: argparse.Namespace) -> None:
+    values = (torch.randn(shape, device=DEVICE) * shape[1] ** -0.5).bfloat16()
+    weight = fp8moe.quantize(values, format)
+    prepare = functools.partial(fp8moe.prepare_weight, weight, backend=args.backend, weight_only=args.weight_only)
+    copies, halves = cold_copies(prepare, weight.data.nbytes), cold_copies(values.clone, values.nbytes)
+    print(f"\n{list(shape)} in {format}, on {copies[0].backend}")
+    print("".join(f"{column:>15}" for column in COLUMNS))
+    for tokens in args.tokens:
+        x = torch.randn(tokens, shape[1], dtype=torch.bfloat16, device=DEVICE)
+        print(table_row(weight, copies, halves, fp8moe.quantize(x, "fp8_channel") if args.quantized else x), flush=True)
+
+
+def main() -> None:
+    args = parse_arguments()
+    if not torch.cuda.is_available():
+        raise SystemExit("bench/linear.py needs a CUDA GPU.")
+    print(f"{torch.cuda.get_device_name()}: copy {copy_rate(DEVICE) / 1e6:.2f} TB/s")
+    for shape in args.shapes:
+        for format in args.formats:
+            print_table(shape, format, args)
+
+
+if __name__ == "__main__":
+    main()

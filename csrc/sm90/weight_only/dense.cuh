@@ -1,0 +1,95 @@
+// A dense layer on any weights and 16-bit tokens: the layer kernel's loaders and loops, on one item.
+#pragma once
+
+#include "common/launch.cuh"
+#include "sm90/dense/join.cuh"
+#include "sm90/roles.cuh"
+#include "sm90/weight_only/mainloop.cuh"
+#include "sm90/weight_only/token_loader.cuh"
+#include "sm90/weight_only/weight_loader.cuh"
+
+namespace fp8moe::sm90::weight_only {
+
+template <class Decoder, int kTokens>
+FP8MOE_DEVICE void compute_dense(const DenseParams& params, const Work& work, Shared& shared) {
+  const LayerParams& layer = params.layer;
+  const Gemm& gemm = layer.gemms[1];
+  const uint32_t thread = threadIdx.x;
+  float* const biases = shared.slots[0].bias;
+  const sm80::RowScales<Decoder> stored[] = {sm80::load_row_scales<Decoder>(
+      gemm.weights, min(work.column_tile * kTileSlabs + thread / 32, gemm.order.slabs - 1))};
+  biases[thread] = load_bias(params.output.bias, work.column_tile * kTileColumns + thread);
+
+  Sums<kTokens> sums = {};
+  StageCursor stage(layer.stages);
+  if (layer.input.type == Scalar::kBf16) {
+    sum_over_k<Decoder, Scalar::kBf16, kTokens>(layer, work, thread, stage, shared, sums);
+  } else {
+    sum_over_k<Decoder, Scalar::kFp16, kTokens>(layer, work, thread, stage, shared, sums);
+  }
+  ptx::let_next_kernel_start();
+
+  using Staged = TileSums<kTokens, kTileColumns>;
+  static_assert(sizeof(Staged) <= sizeof(shared.bytes));
+  Staged& staged = *reinterpret_cast<Staged*>(shared.bytes);
+  MathBarrier::sync();
+  sm80::for_each_token<Decoder, WarpTile<kTokens>>(stored, layer.input.type, sums, [&](int token, float4 scaled) {
+    *reinterpret_cast<float4*>(&staged.rows[token][thread / 4 * kGroupRows]) = scaled;
+  });
+  staged.join(work, biases, params.output.rows);
+}
+
+template <class Decoder>
+FP8MOE_DEVICE void load_dense_weights(const LayerParams& layer, const Work& work, Shared& shared) {
+  WeightStream<Decoder> stream(layer, work);
+  stream.prefetch(work.k_end - work.k_begin);
+  ptx::wait_for_previous_kernel();
+  StageCursor stage(layer.stages);
+#pragma unroll 1
+  for (int chunk = work.k_begin; chunk < work.k_end; ++chunk, stage.advance()) {
+    stage.wait_last_lap(shared.stage_empty);
+    stream.load_block(chunk, false, stage.index(), shared);
+  }
+}
+
+template <class Decoder>
+__global__ void __launch_bounds__(kThreads, 1) dense_kernel(const __grid_constant__ DenseParams params) {
+  extern __shared__ Shared dynamic_shared[];
+  Shared& shared = dynamic_shared[0];
+  const Work work = params.shape.work(blockIdx.x);
+  if (threadIdx.x < kMaxStages) {
+    shared.init_stage(threadIdx.x);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  }
+  __syncthreads();
+
+  const int warp = warp_uniform(threadIdx.x / 32);
+  if (warp < kMathWarps) {
+    ptx::grow_registers<kMathRegisters>();
+    ptx::wait_for_previous_kernel();
+    with_tile_rows<kWeightOnlyDenseTiles>(
+        params.shape.tile_rows, [&]<int kTokens>() { compute_dense<Decoder, kTokens>(params, work, shared); });
+  } else {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (warp < kMathWarps + kTokenThreads / 32) {
+      ptx::wait_for_previous_kernel();
+      StageCursor stage(params.layer.stages);
+      gather_tokens(params.layer, work, threadIdx.x - kMathThreads, stage, shared);
+    } else if (warp == kMathWarps + kTokenThreads / 32) {
+      load_dense_weights<Decoder>(params.layer, work, shared);
+    }
+  }
+}
+
+template <class Decoder>
+void launch_dense_kernel(DenseParams params, int device, Stream stream) {
+  const DenseShape& shape = params.shape;
+  const int stages = count_stages<Decoder>(shape.tile_rows);
+  params.layer.schedule.tile_rows = shape.tile_rows;
+  params.layer.stages = forced_or(shape.stages, stages, 2, stages);
+  allow_shared_bytes<dense_kernel<Decoder>, true>(sizeof(Shared), device);
+  launch<Overlap::kEarly>(dense_kernel<Decoder>, {shape.ctas(), int(shape.splits.value())}, kThreads, sizeof(Shared),
+                          stream, params);
+}
+
+}  // namespace fp8moe::sm90::weight_only

@@ -1,0 +1,108 @@
+"""The dense kernels under every forced tile and way of sharing K. tests/native checks the schedules themselves."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import fp8moe
+import oracle
+from cases import DECODERS, HALF_DTYPES, SM80, SM90, SM90_A16, dirty, random_tokens, random_weight
+from fp8moe import QTensor
+from fp8moe.descriptor import Flags
+from oracle import TIGHT, assert_close, assert_same_bits
+
+FLAGS_FIELD = 8
+# The last panel is short, and K ends in half a block.
+ROWS, COLUMNS = 328, 2208
+FP8_KINDS = ["fp8_block", "fp8_channel", "block32"]
+
+
+class Forced(NamedTuple):
+    """csrc/dense/arguments.h's ForcedDense."""
+
+    is_dense: int = 1
+    most_tile_rows: int = -1
+    splits: int = -1
+    log2_parts: int = -1
+    stages: int = -1
+
+
+def run(packed, forced, x, bias):
+    """Scratch and the result start as NaN."""
+    data, scale = (x.data, x.scale) if isinstance(x, QTensor) else (x, None)
+    out = dirty((len(data), len(bias)), torch.bfloat16 if scale is not None else data.dtype, "cuda")
+    descriptor = [*packed.descriptor(), *forced]
+    descriptor[FLAGS_FIELD] |= int(Flags.FORCED_DENSE)
+    scratch = dirty(packed.workspace_bytes(len(data)), torch.uint8, "cuda")
+    torch.ops.fp8moe.linear(data, scale, packed.tensors(), descriptor, bias, out, scratch)
+    return out
+
+
+def check(target, kind, token_counts, choices, *, dtype=torch.bfloat16, quantizes=False, rows=ROWS):
+    weight = random_weight(1, rows, COLUMNS, kind, device="cuda")
+    packed, bias = target.prepare_weight(weight), torch.randn(rows, device="cuda")
+    for tokens in token_counts:
+        x = random_tokens(tokens, COLUMNS, dtype=dtype, device="cuda")
+        x = fp8moe.quantize(x, "fp8_group") if quantizes else x
+        expected = oracle.linear(x, weight, bias)
+        for forced in choices:
+            bound = TIGHT if quantizes else target.gemm_bound
+            assert_close(run(packed, forced, x, bias), expected, bound, f"{tokens} tokens, {forced}")
+
+
+def clusters(*sizes):
+    return [Forced(splits=splits, stages=stages) for splits in sizes for stages in (0, -1)]
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("kind", FP8_KINDS)
+def test_fp8_tiles_in_clusters_of_every_size(kind):
+    check(SM90, kind, [1, 16, 17, 63, 128, 200], clusters(*range(1, 17)), quantizes=True)
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("kind", FP8_KINDS)
+def test_tokens_are_quantized_alike_inside_the_kernel_and_before_it(kind, dtype):
+    weight = random_weight(1, ROWS, COLUMNS, kind, device="cuda")
+    packed, bias = SM90.prepare_weight(weight), torch.randn(ROWS, device="cuda")
+    x = random_tokens(16, COLUMNS, dtype=dtype, device="cuda")
+    for forced in clusters(1, 2, 5, 16):
+        before = run(packed, forced, x, bias)
+        assert_close(before, oracle.linear(x, weight, bias), SM90.gemm_bound)
+        assert_same_bits(run(packed, forced._replace(most_tile_rows=8), x, bias), before)
+        for tokens in range(1, 9):
+            assert_same_bits(run(packed, forced, x[:tokens], bias), before[:tokens])
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("kind", [*DECODERS, "block32"])
+def test_weight_only_tiles_in_clusters(kind, dtype):
+    check(SM90_A16, kind, [3, 16, 17, 64, 65, 128, 150], clusters(1, 2, 3, 7, 16), dtype=dtype)
+
+
+@pytest.mark.sm80
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("kind", [*DECODERS, "block32"])
+def test_sm80_shares_k_among_warps_and_ctas(kind, dtype):
+    choices = [Forced(splits=splits, log2_parts=parts) for splits in (1, 2, 5, 32) for parts in range(4)]
+    check(SM80, kind, [1, 4, 7, 16, 17, 32], choices, dtype=dtype)
+    check(SM80, kind, [33, 40, 48, 64, 150], choices[::4], dtype=dtype)
+
+
+@pytest.mark.parametrize("target", [pytest.param(SM80, marks=pytest.mark.sm80), *(
+    pytest.param(target, marks=pytest.mark.sm90) for target in (SM90, SM90_A16)
+)])  # fmt: skip
+class TestEveryFamily:
+    def test_the_layer_kernel_takes_few_tokens_too(self, target):
+        check(target, "fp8_block", [1, 17, 64, 150], [Forced(is_dense=0)], quantizes=True)
+
+    def test_more_ctas_than_the_gpu_holds(self, target):
+        choices = [Forced(most_tile_rows=rows, splits=3) for rows in (8, 64, 128)]
+        check(target, "fp8_channel", [300], choices, rows=4100)
+
+    @pytest.mark.racecheck
+    def test_each_path_once(self, target):
+        check(target, "fp8_block", [3, 20, 100], [Forced(splits=1, stages=0), Forced(splits=3)])
