@@ -28,7 +28,7 @@ from workload import FORMATS, positive_int
 
 DEVICE = torch.device("cuda")
 SHAPES = ((7168, 7168), (4096, 14336), (24576, 1536))
-LEAST_CALLS = 16
+LEAST_COPIES = 32  # what a call prefetches can outlast what it streams, so that alone must overflow L2
 MOST_COPIES = 512
 COLUMNS = ("tokens", "us", "floor us", "over us", "TFLOP/s", "error", "bf16 us", "scaled_mm us")
 
@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def cold_copies(make: Callable[[], Any], nbytes: int) -> list[Any]:
     evicting_bytes = EVICTING_L2_SIZES * torch.cuda.get_device_properties(DEVICE).L2_cache_size
-    count = 1 + math.ceil(evicting_bytes / nbytes)
+    count = max(1 + math.ceil(evicting_bytes / nbytes), LEAST_COPIES)
     if count > MOST_COPIES:
         raise SystemExit(f"A weight of {nbytes} bytes is too small to be kept out of L2.")
     return [make() for _ in range(count)]
@@ -59,16 +59,15 @@ def cold_copies(make: Callable[[], Any], nbytes: int) -> list[Any]:
 
 def time_in_turn(call: Callable[[Any], object], copies: Sequence[Any]) -> float:
     """Microseconds a call. A small kernel stands between calls, as a norm would, and its time is taken off."""
-    turns = [*copies] * math.ceil(LEAST_CALLS / len(copies))
     spacer = torch.zeros(32, device=DEVICE)
 
     def run(with_calls: bool) -> None:
-        for copy in turns:
+        for copy in copies:
             spacer.abs_()
             if with_calls:
                 call(copy)
 
-    return (time_graph(lambda: run(True))[0] - time_graph(lambda: run(False))[0]) / len(turns)
+    return (time_graph(lambda: run(True))[0] - time_graph(lambda: run(False))[0]) / len(copies)
 
 
 def sampled_error(y: Tensor, x: Tensor | QTensor, weight: QTensor) -> float:

@@ -19,8 +19,10 @@ HOPPER = "sm_90a"
 SM80, SM80_LAYER, SM90_LAYER = "_ZN6fp8moe4sm80", "_ZN6fp8moe4sm80.*layer_kernel", "_ZN6fp8moe4sm90.*layer_kernel"
 FP8_LAYER, A16_LAYER = f"(?!.*weight_only){SM90_LAYER}", "_ZN6fp8moe4sm9011weight_only.*layer_kernel"
 A16_DIRECT = "_ZN6fp8moe4sm9011weight_only.*direct_kernel"
+SM80_DENSE, SM90_DENSE = f"{SM80}.*dense_kernel", "_ZN6fp8moe4sm90.*dense_kernel"
+FP8_DENSE, A16_DENSE = f"(?!.*weight_only){SM90_DENSE}", "_ZN6fp8moe4sm9011weight_only.*dense_kernel"
 QUANTIZER = "_ZN6fp8moe5quant.*(group|square|row|matrix)_kernel"
-MAY_SPILL = f"{SM80_LAYER}.*(Medium|Fp8Blocks.*Wide)"  # these need every register that they can have
+MAY_SPILL = f"{SM80}.*(Medium|Fp8Blocks.*Wide)"  # these need every register that they can have
 
 Kernels = dict[tuple[str, str], set[str]]  # the opcodes, with their modifiers, of each (arch, kernel)
 
@@ -116,8 +118,8 @@ def test_only_hopper_has_the_sm90_kernels(stacks):
 
 
 @pytest.mark.parametrize("opcode", [pytest.param("HMMA", id="mma.sync"), pytest.param("LDGSTS", id="cp.async")])
-def test_sm80_layer_kernels_use(opcode, kernels):
-    layers = only(SM80_LAYER, kernels)
+def test_sm80_layer_and_dense_kernels_use(opcode, kernels):
+    layers = only(SM80_LAYER, kernels) | only(SM80_DENSE, kernels)
     assert using(opcode, layers) == set(layers)
 
 
@@ -141,8 +143,9 @@ def test_every_sm90_layer_kernel_uses(opcode, hopper_kernels):
     assert using(opcode, layers) == set(layers)
 
 
-def test_fp8_layer_kernels_use_only_fp8_wgmma(hopper_kernels):
-    layers = only(FP8_LAYER, hopper_kernels)
+@pytest.mark.parametrize("pattern", [pytest.param(FP8_LAYER, id="layer"), pytest.param(FP8_DENSE, id="dense")])
+def test_fp8_kernels_use_only_fp8_wgmma(pattern, hopper_kernels):
+    layers = only(pattern, hopper_kernels)
     assert using(r"QGMMA\..*E4M3", layers) == set(layers)
     assert not using("HMMA|HGMMA", layers)
 
@@ -156,7 +159,7 @@ def test_weight_only_layer_kernels_have_every_width_of_wgmma(hopper_kernels):
 
 def test_weight_only_wgmmas_are_not_serialized(listings, hopper_kernels):
     """Short of registers, ptxas waits for each one, and says so only in an informational message."""
-    for kernel in only(A16_LAYER, hopper_kernels):
+    for kernel in only(A16_LAYER, hopper_kernels) | only(A16_DENSE, hopper_kernels):
         assert listings[kernel].count("WARPGROUP.DEPBAR") <= listings[kernel].count("HGMMA") / 4, kernel
 
 
@@ -180,7 +183,7 @@ def test_stack_frames_are_absent_or_tiny(stacks):
 def test_copies_with_a_cache_hint_are_legal(stacks):
     """ptxas can give them an odd register for their 64-bit descriptor, which faults only when it runs."""
     for arch, files in stacks.items():
-        names = ",".join(named(f"{SM80_LAYER}.*Narrow|{A16_DIRECT}", files))
+        names = ",".join(named(f"{SM80}.*Narrow|{A16_DIRECT}|{A16_DENSE}", files))
         listing = "".join(text for _, text in dump("--dump-sass", "--gpu-architecture", arch, "--function", names))
         copies = re.findall(r"LDGSTS.*", listing)
         assert copies and not [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)], arch

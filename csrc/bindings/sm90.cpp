@@ -84,23 +84,24 @@ struct Call : HopperCall<Workspace, LayerParams> {
   void run_linear(const Operands& operands, const CountParams& whole) {
     Weights& weights = params.gemms[1].weights;
     // A kernel that quantizes its own tokens reads x while other CTAs write `out`.
-    const bool may_quantize = !quantized && !may_overlap(operands.x, operands.out);
-    const DenseProblem problem = fp8_dense_problem(whole.rows, weights.layout.matrix, may_quantize, params.fine_scales);
-    if (const auto dense_shape = choose_dense(problem, cluster_room(device), operands.descriptor.dense_choice())) {
-      return launch_dense(
-          {*dense_shape, weights, quantize, params.input, {out.half_rows(), whole.bias}, params.fine_scales},
-          multiprocessors, device, stream);
+    const DenseProblem problem = fp8_dense_problem(whole.rows, weights.layout.matrix,
+                                                   !may_overlap(operands.x, operands.out), params.fine_scales);
+    const auto dense_shape = choose_dense(problem, cluster_room(device), operands.descriptor.dense_choice());
+    if (!dense_shape) {
+      weights.bias = whole.bias_table;
+      return run(whole);
     }
-    weights.bias = whole.bias_table;
-    run(whole);
+    launch_dense({*dense_shape, weights, token_source(), workspace.staged, {out.half_rows(), whole.bias}, params.fine_scales},
+                 device, stream);
   }
+
+  TokenSource token_source() const { return {quantize.input, quantized ? quantized->rows : Fp8Rows{}}; }
 
   void run_direct(const SortParams& sort, const CombineParams& combine) {
     for (int gemm = 0; gemm < kGemms; ++gemm) {
       const direct::Params own{direct_pairs(gemm, sort, combine),
                                params.gemms[gemm].weights,
-                               gemm == 0 ? quantize.input : workspace.pair_hidden,
-                               gemm == 0 && quantized ? quantized->rows : Fp8Rows{},
+                               gemm == 0 ? token_source() : TokenSource{workspace.pair_hidden},
                                gemm == 0 ? workspace.pair_hidden : combine.output,
                                params.activation,
                                combine.output_scale};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/layer_ops.h"
+#include "common/launch.cuh"
 #include "sm90/dense/arguments.h"
 #include "sm90/workspace.h"
 
@@ -20,7 +21,7 @@ struct HopperCall : CallBase<Workspace> {
   HopperCall(const Operands& operands, const Batch& batch, CallShape needs, std::span<const int64_t> forced,
              int code_bits = 8)
       : CallBase<Workspace>(operands, with_few_rows_split(needs, batch)),
-        multiprocessors(sm90::count_multiprocessors(device)) {
+        multiprocessors(count_multiprocessors(device)) {
     const Descriptor& layer = operands.descriptor;
     const sm90::Problem problem{shape,
                                 batch.expert_rows,

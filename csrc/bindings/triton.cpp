@@ -2,6 +2,7 @@
 // GEMMs.
 #include "bindings/layer_ops.h"
 #include "bindings/python_ops.h"
+#include "common/launch.cuh"
 #include "quant/arguments.h"
 #include "triton/tiles.h"
 #include "triton/workspace.h"
@@ -157,8 +158,12 @@ struct Call : CallBase<Workspace> {
     launch_gemms(within_counts(for_hidden, count));
   }
 
-  void run_linear(const Operands&, const CountParams& whole) {
-    params.gemms[0].arguments.weights.bias = whole.bias_table;
+  void run_linear(const Operands& operands, CountParams whole) {
+    auto& weights = params.gemms[0].arguments.weights;
+    weights.bias = whole.bias_table;
+    whole.plan.tile_rows = params.plan.tile_rows =
+        shrink_to_fill(operands.descriptor.extra.subspan(matrices), params.plan.tile_rows, whole.rows,
+                       weights.column_tiles, count_multiprocessors(device));
     run(whole);
   }
 

@@ -24,6 +24,8 @@ inline int device_attribute(cudaDeviceAttr name, int device) {
   return value;
 }
 
+inline int count_multiprocessors(int device) { return device_attribute(cudaDevAttrMultiProcessorCount, device); }
+
 // For a question that takes the driver long to answer.
 template <auto kQuery>
 auto once_per_device(int device) {

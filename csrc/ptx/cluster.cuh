@@ -19,11 +19,16 @@ FP8MOE_DEVICE void publish_barriers_to_cluster() { asm volatile("fence.mbarrier_
 
 FP8MOE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
-// The others see this thread's writes after their cluster_wait.
-FP8MOE_DEVICE void cluster_arrive_releasing() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
-
 // For all threads of the cluster that have not exited.
 FP8MOE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// After this, each CTA sees what the others wrote to their own shared memory. A releasing arrival would also wait for
+// global memory.
+FP8MOE_DEVICE void share_with_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_arrive();
+  cluster_wait();
+}
 
 FP8MOE_DEVICE float4 fetch_or_zero(bool condition, int rank, const float* source) {
   float4 values{};

@@ -99,13 +99,16 @@ FP8MOE_DEVICE void decode_scales(const RowScales<Decoder> (&all)[kSlabs], Scalar
 
 // Calls apply(token, the scaled sums of the group's four rows) for each of a thread's tokens.
 template <class Decoder, class Tile>
-FP8MOE_DEVICE void for_each_token(const RowScales<Decoder> (&stored)[1], Scalar input_type, Sums<Tile>& sums,
+FP8MOE_DEVICE void for_each_token(const RowScales<Decoder> (&stored)[1], Scalar input_type, const Sums<Tile>& sums,
                                   auto apply) {
   float scales[1][kGroupRows];
-  decode_scales<Decoder, Tile>(stored, input_type, scales, sums);
+  Sums<TileShape<1, 1>> gains = {{{{1, 1, 1, 1}, {1, 1, 1, 1}}}};  // stands in for the sums, which might spill
+  decode_scales<Decoder, TileShape<1, 1>>(stored, input_type, scales, gains);
 #pragma unroll
   for (int i = 0; i < 2 * Tile::kWarpBlocks; ++i) {
-    const auto row = [&](int member) { return sums[i / 2][0][member / 2][member % 2 * 2 + i % 2] * scales[0][member]; };
+    const auto row = [&](int member) {
+      return sums[i / 2][0][member / 2][member % 2 * 2 + i % 2] * gains[0][0][member / 2][member % 2 * 2] * scales[0][member];
+    };
     apply(i / 2 * kTokenBlock + threadIdx.x % 4 * 2 + i % 2, float4{row(0), row(1), row(2), row(3)});
   }
 }

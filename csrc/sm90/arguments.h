@@ -24,6 +24,11 @@ struct Weights {
 
 constexpr int kVectorFloats = kVectorBytes / sizeof(float);
 
+struct TokenSource {
+  HalfRows halves;
+  Fp8Rows quantized;  // if its data is set, stands in for `halves`
+};
+
 // What the first GEMM leaves for the second: for each group of columns, every token tile as wgmma reads it.
 struct HiddenRows {
   uint8_t* data;  // [groups, rows, 128]
@@ -85,7 +90,6 @@ void launch_plan(const SortParams& sort, const QuantizeRowsParams& quantize, Str
 void launch_plan(const CountParams& count, const QuantizeRowsParams& quantize, Stream stream);
 void launch_plan(const SortParams& sort, const DequantizeRowsParams& dequantize, Stream stream);
 void launch_plan(const CountParams& count, const DequantizeRowsParams& dequantize, Stream stream);
-int count_multiprocessors(int device);
 void launch_layer(const LayerParams& params, int device, Stream stream);
 void launch_pack(const PackParams& params, Stream stream);
 

@@ -24,8 +24,6 @@ void launch_as(const LayerParams& params, int device, Stream stream) {
 
 }  // namespace
 
-int count_multiprocessors(int device) { return device_attribute(cudaDevAttrMultiProcessorCount, device); }
-
 void launch_layer(const LayerParams& params, int device, Stream stream) {
   params.fine_scales ? launch_as<true>(params, device, stream) : launch_as<false>(params, device, stream);
 }

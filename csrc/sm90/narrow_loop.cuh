@@ -23,7 +23,9 @@ struct CoarseScales {
 #pragma unroll
       for (int v = 0; v < Tile::kValues; ++v) factors[panel][v] = scales.tokens[tile.token(v)] * scales.panels[panel];
     }
+    if constexpr (std::is_same_v<Tile, WideTile>) tile.wait_for_turn();
     start_products<kSteps>(tile, operands, 0, 0, products);
+    if constexpr (std::is_same_v<Tile, WideTile>) tile.end_turn();
     finish_products(products);
     empty.arrive();
 #pragma unroll

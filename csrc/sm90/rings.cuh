@@ -90,6 +90,14 @@ struct StageCursor {
   FP8MOE_DEVICE void wait_last_lap(ptx::Mbarrier* ring) const { ring[at].wait(parity ^ 1); }
 };
 
+// A warp initializes barriers one at a time, even in different lanes, so here the math warps share the stages.
+FP8MOE_DEVICE void init_stages(int stages, int warp, auto init_stage) {
+  if (warp >= kMathWarps || !ptx::elect_one()) return;
+#pragma unroll 1
+  for (int stage = warp; stage < stages; stage += kMathWarps) init_stage(stage);
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
 // Tells the compiler that all lanes agree, so that it can use uniform registers and branches.
 FP8MOE_DEVICE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
 

@@ -22,7 +22,7 @@ inline std::optional<std::pair<int, DenseItems>> sm90_dense_items(const std::str
   using namespace sm90;
   const DenseProblem problem =
       family == "weight_only"
-          ? weight_only_dense_problem(tokens, {ceil_div(rows, kTileColumns), ceil_div(depth, sm80::kChunk)})
+          ? weight_only_dense_problem(tokens, {ceil_div(rows, kTileColumns), ceil_div(depth, sm80::kChunk)}, 16 << 10)
           : fp8_dense_problem(tokens, MatrixLayout::of(rows, depth), true, family == "fine");
   const auto shape = choose_dense(problem, room, forced_dense(forced));
   if (!shape) return {};
@@ -37,15 +37,15 @@ inline std::optional<std::pair<int, DenseItems>> sm90_dense_items(const std::str
 // Here there is an item for each warp, its column tile is a slab, and its blocks are chunks. With the parts of K in a
 // CTA, and the floats that the workspace has for partial sums.
 inline std::optional<std::tuple<int, int64_t, DenseItems>> sm80_dense_items(int tokens, int rows, int depth,
-                                                                            int multiprocessors, int shared_bytes,
+                                                                            int multiprocessors,
                                                                             const std::array<int, 4>& forced) {
   using namespace sm80;
-  const auto shape = choose_dense(Gpu{multiprocessors, shared_bytes}, DecoderId::kFp8, tokens,
+  const auto shape = choose_dense(multiprocessors, Fp8::kBlockBytes, tokens,
                                   {ceil_div(rows, kSlabRows), ceil_div(depth, kChunk)}, forced_dense(forced));
   if (!shape) return {};
   DenseItems items;
   for (int warp = 0; warp < shape->ctas() * kWarps; ++warp) {
-    const DenseWork work = shape->work(warp / kWarps);
+    const DenseWork work = DenseGrid(*shape).work(*shape, warp / kWarps);
     const auto share = WarpShare<Narrow>::multiplied(work, warp % kWarps, 0);
     const int first = work.first_chunk + share.part * work.part_chunks;
     items.push_back({work.first_row, work.rows, share.slab, work.split, first, first + work.part_chunks});

@@ -13,7 +13,7 @@ SMS = sum(GPC_SMS)
 ROOM = [0, *(sum(sms // size for sms in GPC_SMS) for size in range(1, 17))]
 # The columns of a tile and the depth of a block.
 FAMILIES = {"fp8": (128, 128), "fine": (128, 128), "weight_only": (256, 64)}
-A100, A10 = (108, 163 << 10), (72, 99 << 10)
+A100_SMS, A10_SMS = 108, 72
 PROJECTIONS = [(2048, 2048), (2048, 10944), (4096, 14336), (5120, 2048), (7168, 7168), (24576, 1536)]
 
 
@@ -56,10 +56,10 @@ def test_sm90_covers_every_product_once_with_a_cluster_for_each_tile(native, fam
         assert forced[2] >= 0 or splits == 1 or len(items) // splits <= ROOM[splits]
 
 
-@pytest.mark.parametrize("gpu", [A100, A10])
-def test_sm80_covers_every_product_once_within_its_buffers(native, gpu):
+@pytest.mark.parametrize("sms", [A100_SMS, A10_SMS])
+def test_sm80_covers_every_product_once_within_its_buffers(native, sms):
     for tokens, rows, depth, forced in random_calls():
-        parts, partial_floats, items = native.dense.sm80(tokens, rows, depth, *gpu, forced)
+        parts, partial_floats, items = native.dense.sm80(tokens, rows, depth, sms, forced)
         slabs, chunks = math.ceil(rows / 32), math.ceil(depth / 64)
         inside = [(*item[:5], min(item[5], chunks)) for item in items if item[2] < slabs and item[4] < chunks]
         assert_covers(inside, tokens, slabs, chunks)
@@ -73,10 +73,10 @@ def test_sm80_covers_every_product_once_within_its_buffers(native, gpu):
 def test_one_token_has_at_least_half_the_sms(native, rows, depth):
     for family in FAMILIES:
         assert len(native.dense.sm90(family, 1, rows, depth, ROOM, AUTO)[1]) >= SMS / 2
-    assert len(native.dense.sm80(1, rows, depth, *A100, AUTO)[2]) / native.sm80.WARPS >= A100[0] / 2
+    assert len(native.dense.sm80(1, rows, depth, A100_SMS, AUTO)[2]) / native.sm80.WARPS >= A100_SMS / 2
 
 
 @pytest.mark.parametrize("tokens", [4096, 2**31 - 1])
 def test_large_calls_go_to_the_layer_kernels(native, tokens):
     assert all(native.dense.sm90(family, tokens, 4096, 4096, ROOM, AUTO) is None for family in FAMILIES)
-    assert native.dense.sm80(tokens, 4096, 4096, *A100, AUTO) is None
+    assert native.dense.sm80(tokens, 4096, 4096, A100_SMS, AUTO) is None

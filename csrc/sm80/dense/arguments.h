@@ -8,6 +8,7 @@ namespace fp8moe::sm80 {
 
 struct DenseParams {
   DenseShape shape;
+  DenseGrid grid;
   LayerParams layer;  // only its second GEMM is read
   DenseOutput output;
   float* partials;  // [splits, tokens, the output's width]

@@ -14,7 +14,7 @@ struct DenseShare : WarpShare<Tile> {
   DenseWork work;
   int column;  // the first of the thread's four
 
-  FP8MOE_DEVICE explicit DenseShare(const DenseParams& params) : work(params.shape.work(ptx::block_index())) {
+  FP8MOE_DEVICE explicit DenseShare(const DenseParams& params) : work(params.grid.work(params.shape, ptx::block_index())) {
     const uint32_t thread = ptx::thread_index();
     static_cast<WarpShare<Tile>&>(*this) = WarpShare<Tile>::multiplied(work, __shfl_sync(~0u, thread / 32, 0), 0);
     if (this->slab >= params.layer.schedule.gemms[1].slabs) this->tokens = 0;
@@ -43,7 +43,7 @@ struct DenseEpilogue {
         if (token < share.tokens) write(first_row + token, scaled);
       });
     };
-    if (params.shape.splits.value() == 1)
+    if (params.shape.splits == 1)
       return for_own_tokens([&](int row, float4 scaled) { store_results(output, row, share.column, scaled + bias); });
     float* const partials = params.partials + share.work.split * params.shape.tokens * output.width + share.column;
     for_own_tokens([&](int row, float4 scaled) { *reinterpret_cast<float4*>(partials + row * output.width) = scaled; });
@@ -82,7 +82,7 @@ void launch_dense_kernel(const DenseParams& params, int device, Stream stream) {
     allow_shared_bytes<dense_kernel<Decoder, Tile>>(kSharedBytes, device);
     launch<Overlap::kNone>(dense_kernel<Decoder, Tile>, {params.shape.ctas()}, kThreads, kSharedBytes, stream, params);
   };
-  params.shape.tile == TileId::kNarrow ? launch_as(Narrow{}) : launch_as(Medium{});
+  params.shape.tile_rows <= Narrow::kRows ? launch_as(Narrow{}) : launch_as(Medium{});
 }
 
 }  // namespace fp8moe::sm80

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kSumThreads)
 void launch_dense(const DenseParams& params, int device, Stream stream) {
   with_decoder(params.layer.gemms[1].weights.decoder,
                [&]<class Decoder>(Decoder) { launch_dense_kernel<Decoder>(params, device, stream); });
-  const int splits = params.shape.splits.value();
+  const int splits = params.shape.splits;
   if (splits == 1) return;
   const uint32_t row_vectors = params.output.rows.width / kResultColumns, vectors = params.shape.tokens * row_vectors;
   launch<Overlap::kNone>(sum_splits_kernel, {ceil_div(vectors, kSumThreads)}, kSumThreads, 0, stream,

@@ -9,13 +9,14 @@ namespace fp8moe::sm90 {
 struct DenseParams {
   DenseShape shape;
   Weights weights;
-  QuantizeRowsParams quantize;  // has no rows if the caller quantized
-  Fp8Rows input;
+  TokenSource tokens;
+  HiddenRows staged;  // for tiles that do not quantize their own tokens
   DenseOutput output;
   bool fine_scales;
 };
 
 ClusterRoom cluster_room(int device);
-void launch_dense(DenseParams params, int multiprocessors, int device, Stream stream);
+void launch_staging(const DenseParams& params, Stream stream);
+void launch_dense(DenseParams params, int device, Stream stream);
 
 }  // namespace fp8moe::sm90

@@ -4,60 +4,71 @@
 
 #include "dense/results.cuh"
 #include "ptx/cluster.cuh"
+#include "sm90/dense/schedule.h"
 #include "sm90/rings.cuh"
 
 namespace fp8moe::sm90 {
 
-template <int kTokens, int kColumns>
-struct alignas(16) TileSums {
-  float rows[kTokens][kColumns + kResultColumns];  // the padding spreads a column over the banks
+// One token's sums over a tile's columns.
+template <int kColumns>
+struct alignas(16) TokenSums {
+  float columns[kColumns + kResultColumns];  // the padding spreads a column over the banks
+};
 
-  // For all math threads, once they have written their sums. `biases` are the tile's, in shared memory.
-  FP8MOE_DEVICE void join(const Work& work, const float* biases, const HalfRows& output) const {
-    if (work.splits > 1) {
-      ptx::cluster_arrive_releasing();
-      ptx::cluster_wait();
-    } else {
-      MathBarrier::sync();
-    }
-    const int in_tile = threadIdx.x % kRowThreads * kResultColumns, column = work.column_tile * kColumns + in_tile;
-    const int step = work.splits * (kMathThreads / kRowThreads), end = column < output.width ? work.rows : 0;
-    const float4 bias = *reinterpret_cast<const float4*>(biases + in_tile);
+// A thread has four columns of some of the tokens. The more parts a token has, the fewer tokens a thread has, so
+// its loads in flight are kParts parts of several tokens.
+template <int kParts, int kColumns>
+FP8MOE_DEVICE void add_parts(const TokenSums<kColumns>* sums, const Work& work, const float* biases,
+                             const HalfRows& output) {
+  constexpr int kLoadsInFlight = 8, kTokens = kLoadsInFlight / kParts, kRowThreads = kColumns / kResultColumns;
+  const int in_tile = threadIdx.x % kRowThreads * kResultColumns, column = work.column_tile * kColumns + in_tile;
+  if (column >= output.width) return;
+  const float4 bias = *reinterpret_cast<const float4*>(biases + in_tile);
+  const int splits = kParts == 1 ? 1 : work.splits, step = splits * (kMathThreads / kRowThreads);
 #pragma unroll 1
-    for (int first = work.split + threadIdx.x / kRowThreads * work.splits; first < end; first += kTokenBatch * step) {
-      float4 sums[kTokenBatch] = {};
-      add_splits(work, first, step, in_tile, sums);
-#pragma unroll
-      for (int i = 0; i < kTokenBatch; ++i) {
-        if (first + i * step < end) store_results(output, work.first_row + first + i * step, column, sums[i] + bias);
-      }
-    }
-    // Shared memory must outlive the others' reads.
-    if (work.splits > 1) {
-      ptx::cluster_arrive();
-      ptx::cluster_wait();
-    }
-  }
-
- private:
-  static constexpr int kRowThreads = kColumns / kResultColumns;
-  static constexpr int kLoadsInFlight = 8;
-  static constexpr int kTokenBatch = kTokens <= 16 ? 1 : kTokens <= 32 ? 2 : 4;
-
-  FP8MOE_DEVICE void add_splits(const Work& work, int first_token, int step, int in_tile,
-                                float4 (&sums)[kTokenBatch]) const {
-#pragma unroll 1
-    for (int first_split = 0; first_split < work.splits; first_split += kLoadsInFlight / kTokenBatch) {
-      float4 loaded[kLoadsInFlight];
+  for (int first = work.split + threadIdx.x / kRowThreads * splits; first < work.rows; first += kTokens * step) {
+    float4 totals[kTokens];
+    const auto add_from = [&](int first_part) {
+      float4 loaded[kTokens][kParts];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        const int split = first_split + i / kTokenBatch, token = first_token + i % kTokenBatch * step;
-        loaded[i] = ptx::fetch_or_zero(split < work.splits && token < work.rows, split, &rows[token][in_tile]);
+        const int token = first + i / kParts * step, part = first_part + i % kParts;
+        const float* source = sums[token].columns + in_tile;
+        if constexpr (kParts > 1) {
+          loaded[i / kParts][i % kParts] = ptx::fetch_or_zero(token < work.rows && part < splits, part, source);
+        } else if (token < work.rows) {
+          loaded[i][0] = *reinterpret_cast<const float4*>(source);
+        }
       }
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) sums[i % kTokenBatch] = sums[i % kTokenBatch] + loaded[i];
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        float4& total = totals[i / kParts];
+        total = first_part + i % kParts == 0 ? loaded[i / kParts][0] : total + loaded[i / kParts][i % kParts];
+      }
+    };
+    add_from(0);
+    if (kParts == kLoadsInFlight && splits > kParts) add_from(kParts);
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      if (const int token = first + i * step; token < work.rows)
+        store_results(output, work.first_row + token, column, totals[i] + bias);
     }
   }
-};
+}
+
+// For all math threads, once they have written their sums. `biases` are the tile's, in shared memory.
+template <int kColumns>
+FP8MOE_DEVICE void join(const TokenSums<kColumns>* sums, const Work& work, const float* biases, const HalfRows& output) {
+  if (work.splits == 1) {
+    MathBarrier::sync();
+    return add_parts<1>(sums, work, biases, output);
+  }
+  ptx::share_with_cluster();
+  with_first_to_hold<std::array{2, 4, kMaxSplits / 2}>(
+      work.splits, [&]<int kParts>() { add_parts<kParts>(sums, work, biases, output); });
+  // Shared memory must outlive the others' reads.
+  ptx::cluster_arrive();
+  ptx::cluster_wait();
+}
 
 }  // namespace fp8moe::sm90

@@ -1,6 +1,6 @@
 // A dense layer on FP8 weights and FP8 tokens: the layer kernel's tiles and blocks, on one panel.
 #include "common/launch.cuh"
-#include "quant/rows.cuh"
+#include "ptx/grid.cuh"
 #include "sm90/dense/loaders.cuh"
 #include "sm90/narrow_loop.cuh"
 
@@ -23,23 +23,24 @@ FP8MOE_DEVICE void compute(const DenseParams& params, const Work& work, int warp
   const std::conditional_t<kFine, FineScales<Tile, 1>, CoarseScales<Tile, 1>> scales(tile, weights, work);
   float sums[1][Tile::kValues] = {};
   StageCursor stage(params.shape.stages);
+  if (kTokens == kWideRows && warpgroup == 1) WideTile{warpgroup}.end_turn();  // gives the other one the first turn
 #pragma unroll 1
   for (int block = work.k_begin; block < work.k_end; ++block, stage.advance()) {
     stage.wait_this_lap(shared.full);
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // cp.async wrote the tokens, and wgmma reads them
     const Operands operands(shared.stages, stage.index(), weights.layout.matrix.depth - block * kBlockK);
     const typename Shared::Scales& own = shared.scales[stage.index()];
     scales.add_block(tile, operands, {own.panels + work.column_tile % kPanels, own.tokens}, block,
                      shared.empty[stage.index()], sums);
   }
+  if (kTokens == kWideRows && warpgroup == 0) WideTile{warpgroup}.wait_for_turn();  // leaves no barrier half complete
   ptx::let_next_kernel_start();
 
   MathBarrier::sync();
-  auto& staged = *reinterpret_cast<typename Shared::Sums*>(shared.stages);
+  auto* const staged = reinterpret_cast<TokenSums<kPanelRows>*>(shared.stages);
 #pragma unroll
   for (int v = 0; v < Tile::kValues; ++v)
-    staged.rows[tile.token(v)][tile.column(v)] = sums[0][v] * shared.row_scale[tile.column(v)];
-  staged.join(work, shared.bias, params.output.rows);
+    staged[tile.token(v)].columns[tile.column(v)] = sums[0][v] * shared.row_scale[tile.column(v)];
+  join(staged, work, shared.bias, params.output.rows);
 }
 
 template <bool kFine, int kTokens>
@@ -49,55 +50,34 @@ __global__ void __launch_bounds__(DenseShared<kTokens>::kThreads, DenseShared<kT
   auto& shared = *reinterpret_cast<DenseShared<kTokens>*>(dynamic_shared);
   const Work work = params.shape.work(blockIdx.x);
   const int warp = warp_uniform(threadIdx.x / 32);
-  // quantize_kernel has waited for all that came before it, so after it the weights can be loaded at once.
-  const bool follows_quantizer = kTokens != kQuantizingRows && params.quantize.rows > 0;
-  if (threadIdx.x == kMathThreads && !follows_quantizer) prefetch_panel(params.weights, work);
-  if (threadIdx.x < params.shape.stages) {
-    shared.full[threadIdx.x].init(1 + 32);
-    shared.empty[threadIdx.x].init(kMathThreads);
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  }
+  init_stages(params.shape.stages, warp, [&](int stage) {
+    shared.full[stage].init(kTokens == kQuantizingRows ? 1 + 32 : 1);
+    shared.empty[stage].init(kMathThreads);
+  });
   __syncthreads();
-  if (warp != kMathWarps || !follows_quantizer) ptx::wait_for_previous_kernel();
+  ptx::wait_for_previous_kernel();
 
   if (warp < kMathWarps) {
     compute<kFine>(params, work, warp / 4, shared);
   } else if (warp == kMathWarps) {
-    load_panel<kFine>(params, work, shared);
-  } else {
-    fill_tokens(params, work, warp - kMathWarps - 1, shared);
+    load_blocks<kFine>(params, work, shared);
+  } else if constexpr (kTokens == kQuantizingRows) {
+    with_first_to_hold<std::array{2, 4, kQuantizingRows}>(work.rows, [&]<int kRows>() { quantize_tokens<kRows>(params, work, warp - kMathWarps - 1, shared); });
   }
-}
-
-constexpr int kQuantizeWarps = 8;
-
-// Each block also starts on the weights of the dense kernel's CTA with its index.
-__global__ void __launch_bounds__(32 * kQuantizeWarps)
-    quantize_kernel(const __grid_constant__ DenseParams params,
-                    const __grid_constant__ QuantizeRows<kQuantizeWarps> job, const int dense_ctas) {
-  if (threadIdx.x == 0 && blockIdx.x < dense_ctas) prefetch_panel(params.weights, params.shape.work(blockIdx.x));
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
-  job.run(blockIdx.x);
 }
 
 template <bool kFine, int kTokens>
-void launch_as(DenseParams& params, int multiprocessors, int device, Stream stream) {
+void launch_as(DenseParams& params, int device, Stream stream) {
   using Shared = DenseShared<kTokens>;
   constexpr auto kKernel = dense_kernel<kFine, kTokens>;
-  constexpr int kMostStages = Shared::stages_that_fit(1);
+  constexpr int kMostBytes = Shared::bytes(Shared::stages_that_fit(1));
   DenseShape& shape = params.shape;
-  const int stages = shape.ctas() <= multiprocessors ? kMostStages : Shared::stages_that_fit(Shared::kCtasPerSm);
-  shape.stages = forced_or(shape.stages, stages, Shared::kLeastStages, kMostStages);
-  if (kTokens != kQuantizingRows && params.quantize.rows > 0) {
-    const QuantizeRows<kQuantizeWarps> job(params.quantize);
-    const int first_wave = std::min<int64_t>(shape.ctas(), Shared::kCtasPerSm * multiprocessors);
-    launch<Overlap::kEarly>(quantize_kernel, {std::max<int64_t>(job.blocks(), first_wave)}, 32 * kQuantizeWarps, 0,
-                            stream, params, job, first_wave);
-  }
-  allow_shared_bytes<kKernel, true>(Shared::bytes(kMostStages), device);
-  launch<Overlap::kEarly>(kKernel, {shape.ctas(), int(shape.splits.value())}, Shared::kThreads,
-                          Shared::bytes(shape.stages), stream, params);
+  shape.stages = std::min(shape.stages, Shared::stages_that_fit(shape.shares_sms ? Shared::kCtasPerSm : 1));
+  if (kTokens != kQuantizingRows) launch_staging(params, stream);
+  allow_shared_bytes<kKernel, true>(kMostBytes, device);
+  // Given the room, the GPU puts two CTAs on one SM while others are idle.
+  const int bytes = Shared::bytes(shape.shares_sms ? shape.stages : std::max(shape.stages, Shared::stages_that_fit(2) + 1));
+  launch<Overlap::kEarly>(kKernel, {shape.ctas(), int(shape.splits.value())}, Shared::kThreads, bytes, stream, params);
 }
 
 ClusterRoom query_room(int device) {
@@ -118,12 +98,12 @@ ClusterRoom query_room(int device) {
 
 ClusterRoom cluster_room(int device) { return once_per_device<query_room>(device); }
 
-void launch_dense(DenseParams params, int multiprocessors, int device, Stream stream) {
-  with_tile_rows<kFp8DenseTiles>(params.shape.tile_rows, [&]<int kTokens>() {
+void launch_dense(DenseParams params, int device, Stream stream) {
+  with_first_to_hold<kFp8DenseTiles>(params.shape.tile_rows, [&]<int kTokens>() {
     if constexpr (kTokens <= kNarrowRows) {
-      if (params.fine_scales) return launch_as<true, kTokens>(params, multiprocessors, device, stream);
+      if (params.fine_scales) return launch_as<true, kTokens>(params, device, stream);
     }
-    launch_as<false, kTokens>(params, multiprocessors, device, stream);
+    launch_as<false, kTokens>(params, device, stream);
   });
 }
 

@@ -12,6 +12,7 @@
 namespace fp8moe::sm90 {
 
 constexpr int kMaxSplits = 16;
+constexpr int kLeastStages = 3;
 
 // For each size, the clusters that the GPU runs at once if every CTA takes an SM. A cluster must lie within one GPC.
 using ClusterRoom = std::array<int, kMaxSplits + 1>;
@@ -22,6 +23,8 @@ struct DenseShape {
   int column_tiles;
   int k_blocks;
   int stages;
+  bool shares_sms;
+ int knob;
   Divisor token_tiles;
   Divisor splits;
 
@@ -46,7 +49,7 @@ struct DenseProblem {
   int64_t tokens;
   int column_tiles;
   int k_blocks;
-  int least_blocks;            // that are worth a CTA
+  int block_bytes;             // of a tile's weights
   std::span<const int> tiles;  // the token tiles that the call may use, ascending
   int paired_rows;             // an SM holds two CTAs with tiles up to this
 };
@@ -63,14 +66,18 @@ inline std::optional<DenseShape> choose_dense(const DenseProblem& problem, const
   const bool pays = tiles <= room[1] || (is_paired && (token_tiles == 1 || tiles <= 2 * room[1]));
   if (!forced_or(forced.is_dense, pays, 0, 1)) return {};
 
-  int splits = std::clamp(problem.k_blocks / problem.least_blocks, 1, kMaxSplits);
+  int splits = std::clamp(problem.k_blocks / 2, 1, kMaxSplits);
   while (splits > 1 && room[splits] < tiles) --splits;
   splits = forced_or(forced.splits, splits, 1, std::min(problem.k_blocks, kMaxSplits));
+  constexpr int kSmBytes = 52 << 10;
+  const int loading = ceil_div(kSmBytes * room[1] / std::min<int64_t>(tiles * splits, 2 * room[1]), problem.block_bytes);
   return DenseShape{.tokens = int(problem.tokens),
                     .tile_rows = tile_rows,
                     .column_tiles = problem.column_tiles,
                     .k_blocks = problem.k_blocks,
-                    .stages = int(forced.stages),
+                    .stages = forced_or(forced.stages, loading + (tile_rows > 16 && problem.paired_rows == 0), kLeastStages, 16),
+                    .shares_sms = is_paired && (tiles > room[splits]),
+ .knob = std::max<int>(forced.log2_parts, 0),
                     .token_tiles = Divisor(token_tiles),
                     .splits = Divisor(splits)};
 }
@@ -79,24 +86,24 @@ constexpr int kQuantizingRows = 8;  // the FP8 kernel with this tile quantizes i
 constexpr std::array kFp8DenseTiles{kQuantizingRows, 16, 32, kNarrowRows, kWideRows};
 constexpr std::array kWeightOnlyDenseTiles{8, 16, 32, 64, 96, 128};
 
-// Calls `visit` with the one of kTiles that equals `tile_rows`, as a template argument.
-template <std::array kTiles, size_t kIndex = 0>
-FP8MOE_HOST_DEVICE constexpr void with_tile_rows(int tile_rows, auto visit) {
-  constexpr int kRows = kTiles[kIndex];
-  if constexpr (kIndex + 1 < kTiles.size()) {
-    if (tile_rows > kRows) return with_tile_rows<kTiles, kIndex + 1>(tile_rows, visit);
+// Calls `visit` with the first of kSizes to hold `size`, or else the last, as a template argument.
+template <std::array kSizes, size_t kIndex = 0>
+FP8MOE_HOST_DEVICE constexpr void with_first_to_hold(int size, auto visit) {
+  constexpr int kSize = kSizes[kIndex];
+  if constexpr (kIndex + 1 < kSizes.size()) {
+    if (size > kSize) return with_first_to_hold<kSizes, kIndex + 1>(size, visit);
   }
-  visit.template operator()<kRows>();
+  visit.template operator()<kSize>();
 }
 
 // A tile is one panel, which halves the sums that a cluster must exchange.
 inline DenseProblem fp8_dense_problem(int64_t tokens, const MatrixLayout& matrix, bool may_quantize, bool fine_scales) {
   const std::span<const int> tiles(kFp8DenseTiles.begin() + !may_quantize, kFp8DenseTiles.end() - fine_scales);
-  return {tokens, ceil_div(matrix.rows, kPanelRows), matrix.k_blocks(), 2, tiles, kNarrowRows};
+  return {tokens, ceil_div(matrix.rows, kPanelRows), matrix.k_blocks(), kPanelRows * kBlockK, tiles, kNarrowRows};
 }
 
-inline DenseProblem weight_only_dense_problem(int64_t tokens, const GemmShape& gemm) {
-  return {tokens, gemm.column_tiles, gemm.k_blocks, 2, kWeightOnlyDenseTiles, 0};
+inline DenseProblem weight_only_dense_problem(int64_t tokens, const GemmShape& gemm, int block_bytes) {
+  return {tokens, gemm.column_tiles, gemm.k_blocks, block_bytes, kWeightOnlyDenseTiles, 0};
 }
 
 }  // namespace fp8moe::sm90

@@ -8,11 +8,9 @@ namespace fp8moe::sm90 {
 
 template <int kTokens>
 struct DenseShared {
-  static constexpr int kLeastStages = 3;
   static constexpr int kMaxStages = 12;
-  // An SM has the registers for two CTAs with 64 tokens only if they have few other warps.
-  static constexpr int kTokenWarps = kTokens == kQuantizingRows || kTokens == kWideRows ? 3 : 1;
-  static constexpr int kThreads = kMathThreads + 32 * (1 + kTokenWarps);
+  static constexpr int kQuantizingWarps = kTokens == kQuantizingRows ? 3 : 0;
+  static constexpr int kThreads = kMathThreads + 32 * (1 + kQuantizingWarps);
   static constexpr int kCtasPerSm = kTokens <= kNarrowRows ? 2 : 1;
 
   struct alignas(1024) Stage {
@@ -25,16 +23,14 @@ struct DenseShared {
     float tokens[kTokens];
   };
 
-  using Sums = TileSums<kTokens, kPanelRows>;
-
   ptx::Mbarrier full[kMaxStages], empty[kMaxStages];
   Scales scales[kMaxStages];
   alignas(16) float bias[kPanelRows];
   float row_scale[kPanelRows];
   Stage stages[kMaxStages];  // a launch has only the first few, and the sums take their place at the end
 
-  static_assert(sizeof(Sums) <= kLeastStages * sizeof(Stage));
-  static_assert(kTokenWarps <= kLeastStages, "or a warp could wait for a stage two laps ahead");
+  static_assert(kTokens * sizeof(TokenSums<kPanelRows>) <= kLeastStages * sizeof(Stage));
+  static_assert(kQuantizingWarps <= kLeastStages, "or a warp could wait for a stage two laps ahead");
 
   static constexpr int bytes(int stages) { return offsetof(DenseShared, stages) + stages * sizeof(Stage); }
 

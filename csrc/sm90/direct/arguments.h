@@ -19,8 +19,7 @@ struct Pairs {
 // The first GEMM writes a row for each (token, slot) pair. The second reads them, and sums over the experts as it goes.
 struct Params : Pairs {
   Weights weights;
-  HalfRows input;
-  Fp8Rows quantized_input;  // if its data is set, stands in for `input`
+  TokenSource input;
   HalfRows output;
   Activation activation;
   float output_scale;

@@ -3,8 +3,8 @@
 
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
-#include "quant/group.cuh"
 #include "sm90/direct/shared.cuh"
+#include "sm90/token_source.cuh"
 
 namespace fp8moe::sm90::direct {
 
@@ -43,7 +43,7 @@ class BlockLoader {
     for (int token = 0; token < kMaxTokens && token < params_.tokens; ++token) {
       const int pair = members_[token].pair;
       tokens_[token] = {};
-      if (pair >= 0 && !block_.is_padding) load(reads_pairs ? pair : token, column, tokens_[token]);
+      if (pair >= 0 && !block_.is_padding) load_lane(params_.input, reads_pairs ? pair : token, block_.index, column, tokens_[token]);
     }
   }
 
@@ -51,8 +51,9 @@ class BlockLoader {
 #pragma unroll
     for (int token = 0; token < kMaxTokens && token < params_.tokens; ++token) {
       const Member member = members_[token];
-      const QuantizedLane quantized = __any_sync(~0u, member.pair >= 0) ? quantize(tokens_[token]) : QuantizedLane{};
-      *reinterpret_cast<uint2*>(tokens + swizzled_offset(first_row + token, lane() / 2, kBlockK) + lane() % 2 * 8) =
+      QuantizedLane quantized{};
+ if (__any_sync(~0u, member.pair >= 0)) quantize_loaded<1>(params_.input, &tokens_[token], &quantized);
+      codes_of_lane(tokens, first_row + token, lane()) =
           quantized.codes;
       if (lane() == 0) factors.tokens[token] = member.pair >= 0 ? quantized.scale * member.weight : 0.0f;
     }
@@ -81,24 +82,6 @@ class BlockLoader {
   // Where the half lies among the tiles that the weights and their tables are packed for.
   FP8MOE_DEVICE int table_tile() const { return uint32_t(row_) / (layout().gated ? kPanelRows : kTileColumns); }
   FP8MOE_DEVICE int table_half() const { return layout().gated ? half() : uint32_t(row_) / kPanelRows % kPanels; }
-
-  // Eight 16-bit values, or eight codes and their scale.
-  FP8MOE_DEVICE void load(int row, int column, uint4& values) const {
-    if (const Fp8Rows& input = params_.quantized_input; input.data) [[unlikely]] {
-      const uint2 codes = *reinterpret_cast<const uint2*>(input.data + int64_t{row} * input.stride + column);
-      values = {codes.x, codes.y,
-                __float_as_uint(input.scale[row * input.scale_row_stride + block_.index * input.scale_group_stride])};
-    } else if (column < params_.input.width) {
-      values = *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(params_.input.data) +
-                                               row * params_.input.stride + column);
-    }
-  }
-
-  FP8MOE_DEVICE QuantizedLane quantize(uint4 values) const {
-    if (params_.quantized_input.data) return {{values.x, values.y}, __uint_as_float(values.z)};
-    return params_.input.type == Scalar::kBf16 ? quantize_group<Scalar::kBf16>(values)
-                                               : quantize_group<Scalar::kFp16>(values);
-  }
 
   const Params& params_;
   Block block_;

@@ -11,14 +11,11 @@
 namespace fp8moe::sm90::weight_only {
 
 template <class Decoder, int kTokens>
-FP8MOE_DEVICE void compute_dense(const DenseParams& params, const Work& work, Shared& shared) {
-  const LayerParams& layer = params.layer;
+FP8MOE_DEVICE void sum_item(const LayerParams& layer, const Work& work, Shared& shared, TokenSums<kTileColumns>* staged) {
   const Gemm& gemm = layer.gemms[1];
   const uint32_t thread = threadIdx.x;
-  float* const biases = shared.slots[0].bias;
   const sm80::RowScales<Decoder> stored[] = {sm80::load_row_scales<Decoder>(
       gemm.weights, min(work.column_tile * kTileSlabs + thread / 32, gemm.order.slabs - 1))};
-  biases[thread] = load_bias(params.output.bias, work.column_tile * kTileColumns + thread);
 
   Sums<kTokens> sums = {};
   StageCursor stage(layer.stages);
@@ -29,20 +26,27 @@ FP8MOE_DEVICE void compute_dense(const DenseParams& params, const Work& work, Sh
   }
   ptx::let_next_kernel_start();
 
-  using Staged = TileSums<kTokens, kTileColumns>;
-  static_assert(sizeof(Staged) <= sizeof(shared.bytes));
-  Staged& staged = *reinterpret_cast<Staged*>(shared.bytes);
+  static_assert(kTokens * sizeof(*staged) <= sizeof(shared.bytes));
   MathBarrier::sync();
   sm80::for_each_token<Decoder, WarpTile<kTokens>>(stored, layer.input.type, sums, [&](int token, float4 scaled) {
-    *reinterpret_cast<float4*>(&staged.rows[token][thread / 4 * kGroupRows]) = scaled;
+    *reinterpret_cast<float4*>(staged[token].columns + thread / 4 * kGroupRows) = scaled;
   });
-  staged.join(work, biases, params.output.rows);
 }
 
 template <class Decoder>
-FP8MOE_DEVICE void load_dense_weights(const LayerParams& layer, const Work& work, Shared& shared) {
+FP8MOE_DEVICE void compute_dense(const DenseParams& params, const Work& work, Shared& shared) {
+  float* const biases = shared.slots[0].bias;
+  biases[threadIdx.x] = load_bias(params.output.bias, work.column_tile * kTileColumns + threadIdx.x);
+  auto* const staged = reinterpret_cast<TokenSums<kTileColumns>*>(shared.bytes);
+  with_first_to_hold<kWeightOnlyDenseTiles>(
+      params.shape.tile_rows, [&]<int kTokens>() { sum_item<Decoder, kTokens>(params.layer, work, shared, staged); });
+  join(staged, work, biases, params.output.rows);
+}
+
+template <class Decoder>
+FP8MOE_DEVICE void load_dense_weights(const DenseParams& params, const Work& work, Shared& shared) {
+  const LayerParams& layer = params.layer;
   WeightStream<Decoder> stream(layer, work);
-  stream.prefetch(work.k_end - work.k_begin);
   ptx::wait_for_previous_kernel();
   StageCursor stage(layer.stages);
 #pragma unroll 1
@@ -57,18 +61,14 @@ __global__ void __launch_bounds__(kThreads, 1) dense_kernel(const __grid_constan
   extern __shared__ Shared dynamic_shared[];
   Shared& shared = dynamic_shared[0];
   const Work work = params.shape.work(blockIdx.x);
-  if (threadIdx.x < kMaxStages) {
-    shared.init_stage(threadIdx.x);
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  }
+  const int warp = warp_uniform(threadIdx.x / 32);
+  init_stages(params.layer.stages, warp, [&](int stage) { shared.init_stage(stage); });
   __syncthreads();
 
-  const int warp = warp_uniform(threadIdx.x / 32);
   if (warp < kMathWarps) {
     ptx::grow_registers<kMathRegisters>();
     ptx::wait_for_previous_kernel();
-    with_tile_rows<kWeightOnlyDenseTiles>(
-        params.shape.tile_rows, [&]<int kTokens>() { compute_dense<Decoder, kTokens>(params, work, shared); });
+    compute_dense<Decoder>(params, work, shared);
   } else {
     ptx::shrink_registers<kProducerRegisters>();
     if (warp < kMathWarps + kTokenThreads / 32) {
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kThreads, 1) dense_kernel(const __grid_constan
       StageCursor stage(params.layer.stages);
       gather_tokens(params.layer, work, threadIdx.x - kMathThreads, stage, shared);
     } else if (warp == kMathWarps + kTokenThreads / 32) {
-      load_dense_weights<Decoder>(params.layer, work, shared);
+      load_dense_weights<Decoder>(params, work, shared);
     }
   }
 }
@@ -84,9 +84,8 @@ __global__ void __launch_bounds__(kThreads, 1) dense_kernel(const __grid_constan
 template <class Decoder>
 void launch_dense_kernel(DenseParams params, int device, Stream stream) {
   const DenseShape& shape = params.shape;
-  const int stages = count_stages<Decoder>(shape.tile_rows);
   params.layer.schedule.tile_rows = shape.tile_rows;
-  params.layer.stages = forced_or(shape.stages, stages, 2, stages);
+  params.layer.stages = std::min(shape.stages, count_stages<Decoder>(shape.tile_rows));
   allow_shared_bytes<dense_kernel<Decoder>, true>(sizeof(Shared), device);
   launch<Overlap::kEarly>(dense_kernel<Decoder>, {shape.ctas(), int(shape.splits.value())}, kThreads, sizeof(Shared),
                           stream, params);

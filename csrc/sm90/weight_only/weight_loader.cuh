@@ -22,16 +22,6 @@ class WeightStream {
     }
   }
 
-  // Unlike a load, this is safe while the kernel before may still be writing the weights.
-  FP8MOE_DEVICE void prefetch(int most_chunks) const {
-    constexpr int kChunks = (32 << 10) / kStageWeightBytes<Decoder>;
-#pragma unroll
-    for (int half = 0; half < kPanels; ++half) {
-      const uint32_t bytes = min(most_chunks, kChunks) * slabs_[half] * Decoder::kBlockBytes;
-      if (bytes > 0 && ptx::elect_one()) ptx::prefetch_bulk(panels_[half], bytes);
-    }
-  }
-
   FP8MOE_DEVICE void load_tables(Slot& slot, ptx::Mbarrier& full) const {
     const auto load = [&](void* target, const void* table, uint32_t slab_bytes) {
       const uint32_t bytes = (slabs_[0] + slabs_[1]) * slab_bytes;
