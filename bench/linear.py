@@ -28,7 +28,7 @@ from workload import FORMATS, positive_int
 
 DEVICE = torch.device("cuda")
 SHAPES = ((7168, 7168), (4096, 14336), (24576, 1536))
-LEAST_COPIES = 32  # what a call prefetches can outlast what it streams, so that alone must overflow L2
+LEAST_COPIES = 32  # with fewer, launching the graph is much of the spacers' time, and too much is taken off
 MOST_COPIES = 512
 COLUMNS = ("tokens", "us", "floor us", "over us", "TFLOP/s", "error", "bf16 us", "scaled_mm us")
 

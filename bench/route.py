@@ -41,9 +41,9 @@ RULES = {
     ),
     "deepseek-v4": Rule(256, 6, True, {"scoring": "sqrt_softplus", "scale": 1.5}),
     "large-k": Rule(256, 22, True, {"scoring": "sigmoid"}),
-    "kimi-k2": Rule(384, 8, True, {"scoring": "sigmoid", "scale": 2.827}),
+    "384-experts": Rule(384, 8, True, {"scoring": "sigmoid"}),
     "qwen3-next": Rule(512, 10, False, {}),
-    "nemotron-3": Rule(512, 22, True, {"scoring": "sigmoid", "scale": 5.0}),
+    "large-both": Rule(512, 22, True, {"scoring": "sigmoid"}),
     "largest": Rule(2048, 32, True, {"scoring": "sigmoid"}),
 }
 

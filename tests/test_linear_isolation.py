@@ -76,6 +76,15 @@ def test_out_may_be_x(target, width):
             assert_same_bits(rows, expected, f"shape {list(rows.shape)}")
 
 
+def test_bias_may_be_a_row_of_out(target):
+    packed, bias = dense_layer(target, k=640)
+    for tokens in token_counts(target):
+        x = tokens_on(target, tokens, 640)
+        out = bias.to(x.dtype).repeat(tokens, 1)
+        expected = fp8moe.linear(x, packed, out[0].clone())
+        assert_same_bits(fp8moe.linear(x, packed, out[0], out=out), expected, f"{tokens} tokens")
+
+
 def sliced_copy(tensor):
     """A gap follows each matrix, so a stack of them has no view as [rows, width]."""
     if tensor.dim() < 2:

@@ -101,7 +101,8 @@ struct LayerOps {
     if (rows == 0) return;
 
     Call call(operands, {Batch::Kind::kGrouped, rows, 1, rows, 1});
-    const Tensor values = bias ? dense(*bias) : operands.x;
+    Tensor values = bias ? dense(*bias) : operands.x;
+    if (bias && may_overlap(values, operands.out)) values = torch::stable::clone(values);
     call.run_linear(operands, {.experts = 1,
                                .rows = int(rows),
                                .plan = call.params.plan,

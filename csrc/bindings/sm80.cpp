@@ -75,14 +75,15 @@ struct Call : CallBase<Workspace> {
     const Descriptor& layer = operands.descriptor;
     Weights& weights = params.gemms[1].weights;
     jobs.weights = nullptr;
-    const auto dense_shape =
-        choose_dense(gpu.multiprocessors, block_bytes(weights.decoder), whole.rows, params.schedule.gemms[1], layer.dense_choice());
+    const auto dense_shape = choose_dense(gpu.multiprocessors, block_bytes(weights.decoder), whole.rows,
+                                          params.schedule.gemms[1], layer.dense_choice());
     if (!dense_shape) {
       weights.bias = whole.bias_table;
       return run(whole);
     }
     if (operands.x_scale) launch_plan(whole, jobs, stream);  // for its side job
-    launch_dense({*dense_shape, DenseGrid(*dense_shape), params, {out.half_rows(), whole.bias}, workspace.partials}, device, stream);
+    launch_dense({*dense_shape, DenseGrid(*dense_shape), params, {out.half_rows(), whole.bias}, workspace.partials},
+                 device, stream);
   }
 };
 

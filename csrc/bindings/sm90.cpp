@@ -91,8 +91,9 @@ struct Call : HopperCall<Workspace, LayerParams> {
       weights.bias = whole.bias_table;
       return run(whole);
     }
-    launch_dense({*dense_shape, weights, token_source(), workspace.staged, {out.half_rows(), whole.bias}, params.fine_scales},
-                 device, stream);
+    launch_dense(
+        {*dense_shape, weights, token_source(), workspace.staged, {out.half_rows(), whole.bias}, params.fine_scales},
+        device, stream);
   }
 
   TokenSource token_source() const { return {quantize.input, quantized ? quantized->rows : Fp8Rows{}}; }

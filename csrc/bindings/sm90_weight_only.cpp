@@ -60,8 +60,10 @@ struct Call : HopperCall<Workspace, LayerParams> {
   void run(const CountParams& count) { run_planned(count, tokens.dequantize_counted(count)); }
 
   void run_linear(const Operands& operands, const CountParams& whole) {
-    const auto dense_shape = choose_dense(sm90::weight_only_dense_problem(whole.rows, params.schedule.gemms[1], kTileSlabs * sm80::block_bytes(params.gemms[1].weights.decoder)),
-                                          sm90::cluster_room(device), operands.descriptor.dense_choice());
+    const auto dense_shape =
+        choose_dense(sm90::weight_only_dense_problem(whole.rows, params.schedule.gemms[1],
+                                                     kTileSlabs * sm80::block_bytes(params.gemms[1].weights.decoder)),
+                     sm90::cluster_room(device), operands.descriptor.dense_choice());
     if (!dense_shape) {
       params.gemms[1].weights.bias = whole.bias_table;
       return run(whole);

@@ -1,4 +1,4 @@
-// What the dense kernels of every back end share. They serve a `linear` call that has too few tiles to fill the GPU.
+// What the dense kernels of every back end share. They serve a `linear` call that has few tokens or few tiles.
 #pragma once
 
 #include <algorithm>

@@ -25,17 +25,23 @@ FP8MOE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "me
 // After this, each CTA sees what the others wrote to their own shared memory. A releasing arrival would also wait for
 // global memory.
 FP8MOE_DEVICE void share_with_cluster() {
+#if CUDART_VERSION >= 12080
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
   cluster_arrive();
   cluster_wait();
 }
 
 FP8MOE_DEVICE float4 fetch_or_zero(bool condition, int rank, const float* source) {
   float4 values{};
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4]; }"
-               : "+f"(values.x), "+f"(values.y), "+f"(values.z), "+f"(values.w)
-               : "r"(address_in(rank, source)), "r"(uint32_t{condition})
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; .reg .u32 address; setp.ne.u32 p, %6, 0; @p mapa.shared::cluster.u32 address, %4, %5; "
+      "@p ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [address]; }"
+      : "+f"(values.x), "+f"(values.y), "+f"(values.z), "+f"(values.w)
+      : "r"(shared_address(source)), "r"(rank), "r"(uint32_t{condition})
+      : "memory");
   return values;
 }
 

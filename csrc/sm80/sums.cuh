@@ -107,7 +107,8 @@ FP8MOE_DEVICE void for_each_token(const RowScales<Decoder> (&stored)[1], Scalar 
 #pragma unroll
   for (int i = 0; i < 2 * Tile::kWarpBlocks; ++i) {
     const auto row = [&](int member) {
-      return sums[i / 2][0][member / 2][member % 2 * 2 + i % 2] * gains[0][0][member / 2][member % 2 * 2] * scales[0][member];
+      return sums[i / 2][0][member / 2][member % 2 * 2 + i % 2] * gains[0][0][member / 2][member % 2 * 2] *
+             scales[0][member];
     };
     apply(i / 2 * kTokenBlock + threadIdx.x % 4 * 2 + i % 2, float4{row(0), row(1), row(2), row(3)});
   }

@@ -29,7 +29,8 @@ struct TokenSource {
   Fp8Rows quantized;  // if its data is set, stands in for `halves`
 };
 
-// What the first GEMM leaves for the second: for each group of columns, every token tile as wgmma reads it.
+// What the first GEMM leaves for the second, and the staging kernel for the dense one: for each group of columns, every
+// token tile as wgmma reads it.
 struct HiddenRows {
   uint8_t* data;  // [groups, rows, 128]
   float* scale;   // [groups, rows]

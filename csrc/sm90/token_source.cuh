@@ -24,8 +24,10 @@ FP8MOE_DEVICE void quantize_loaded(const TokenSource& source, const uint4* value
 #pragma unroll
     for (int i = 0; i < kCount; ++i) lanes[i] = quantize(values[i]);
   };
-  if (source.quantized.data) return for_each([](uint4 own) { return QuantizedLane{{own.x, own.y}, __uint_as_float(own.z)}; });
-  source.halves.type == Scalar::kBf16 ? for_each(quantize_group<Scalar::kBf16>) : for_each(quantize_group<Scalar::kFp16>);
+  if (source.quantized.data)
+    return for_each([](uint4 own) { return QuantizedLane{{own.x, own.y}, __uint_as_float(own.z)}; });
+  source.halves.type == Scalar::kBf16 ? for_each(quantize_group<Scalar::kBf16>)
+                                      : for_each(quantize_group<Scalar::kFp16>);
 }
 
 // Where a lane's codes lie among a block's token rows.

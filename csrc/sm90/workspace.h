@@ -45,8 +45,9 @@ class Workspace : public LayerWorkspace {
  public:
   Workspace(const CallShape& shape, void* base) : LayerWorkspace(shape, base) {
     const int input_width = round_up(shape.input_width, kGroup), hidden_groups = ceil_div(shape.hidden_width, kGroup);
-    const int64_t tokens =
-        shape.may_be_dense() ? round_up(shape.tokens, kVectorFloats) : shape.converts_input ? shape.tokens : 0;
+    const int64_t tokens = shape.may_be_dense()   ? round_up(shape.tokens, kVectorFloats)
+                           : shape.converts_input ? shape.tokens
+                                                  : 0;
     input = {.data = take<uint8_t>(tokens * input_width),
              .scale = take<float>(tokens * (input_width / kGroup)),
              .scale_row_stride = uint32_t(input_width / kGroup),

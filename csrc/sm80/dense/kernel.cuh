@@ -14,7 +14,8 @@ struct DenseShare : WarpShare<Tile> {
   DenseWork work;
   int column;  // the first of the thread's four
 
-  FP8MOE_DEVICE explicit DenseShare(const DenseParams& params) : work(params.grid.work(params.shape, ptx::block_index())) {
+  FP8MOE_DEVICE explicit DenseShare(const DenseParams& params)
+      : work(params.grid.work(params.shape, ptx::block_index())) {
     const uint32_t thread = ptx::thread_index();
     static_cast<WarpShare<Tile>&>(*this) = WarpShare<Tile>::multiplied(work, __shfl_sync(~0u, thread / 32, 0), 0);
     if (this->slab >= params.layer.schedule.gemms[1].slabs) this->tokens = 0;

@@ -81,8 +81,8 @@ inline DenseShape cut(int64_t tokens, const GemmShape& gemm, int most_rows, int 
 // Microseconds on an H100, less what every shape takes. Only their ratios matter.
 inline float estimate(const DenseShape& shape, const GemmShape& gemm, int block_bytes, int multiprocessors) {
   constexpr float kChunkTime = 0.35f, kChunkPerBlock = 0.125f;  // a lone CTA's, and the more for each block of tokens
-  constexpr float kFurtherCta = 0.85f;                      // on an SM, relative to the first
-  constexpr float kByte = 1 / 23e3f, kRereadShare = 0.4f;   // of an SM's weights from DRAM, and again from L2
+  constexpr float kFurtherCta = 0.85f;                          // on an SM, relative to the first
+  constexpr float kByte = 1 / 23e3f, kRereadShare = 0.4f;       // of an SM's weights from DRAM, and again from L2
   constexpr float kSecondLaunch = 1.6f, kPartialSlab = 0.016f, kFurtherWave = 2.3f, kUnhiddenShare = 1.0f / 16;
   const float sm_slabs = float(gemm.slabs) / multiprocessors;
   const int64_t sm_ctas = ceil_div(shape.ctas(), multiprocessors);

@@ -2,6 +2,7 @@
 // share of the tokens, in the order of K.
 #pragma once
 
+#include "common/dispatch.h"
 #include "dense/results.cuh"
 #include "ptx/cluster.cuh"
 #include "sm90/dense/schedule.h"
@@ -58,7 +59,8 @@ FP8MOE_DEVICE void add_parts(const TokenSums<kColumns>* sums, const Work& work, 
 
 // For all math threads, once they have written their sums. `biases` are the tile's, in shared memory.
 template <int kColumns>
-FP8MOE_DEVICE void join(const TokenSums<kColumns>* sums, const Work& work, const float* biases, const HalfRows& output) {
+FP8MOE_DEVICE void join(const TokenSums<kColumns>* sums, const Work& work, const float* biases,
+                        const HalfRows& output) {
   if (work.splits == 1) {
     MathBarrier::sync();
     return add_parts<1>(sums, work, biases, output);

@@ -62,34 +62,41 @@ __global__ void __launch_bounds__(DenseShared<kTokens>::kThreads, DenseShared<kT
   } else if (warp == kMathWarps) {
     load_blocks<kFine>(params, work, shared);
   } else if constexpr (kTokens == kQuantizingRows) {
-    with_first_to_hold<std::array{2, 4, kQuantizingRows}>(work.rows, [&]<int kRows>() { quantize_tokens<kRows>(params, work, warp - kMathWarps - 1, shared); });
+    with_first_to_hold<std::array{2, 4, kQuantizingRows}>(
+        work.rows, [&]<int kRows>() { quantize_tokens<kRows>(params, work, warp - kMathWarps - 1, shared); });
   }
+}
+
+template <bool kFine, int kTokens>
+auto allowed_kernel(int device) {
+  allow_shared_bytes<dense_kernel<kFine, kTokens>, true>(DenseShared<kTokens>::most_bytes(), device);
+  return dense_kernel<kFine, kTokens>;
 }
 
 template <bool kFine, int kTokens>
 void launch_as(DenseParams& params, int device, Stream stream) {
   using Shared = DenseShared<kTokens>;
-  constexpr auto kKernel = dense_kernel<kFine, kTokens>;
-  constexpr int kMostBytes = Shared::bytes(Shared::stages_that_fit(1));
   DenseShape& shape = params.shape;
   shape.stages = std::min(shape.stages, Shared::stages_that_fit(shape.shares_sms ? Shared::kCtasPerSm : 1));
   if (kTokens != kQuantizingRows) launch_staging(params, stream);
-  allow_shared_bytes<kKernel, true>(kMostBytes, device);
   // Given the room, the GPU puts two CTAs on one SM while others are idle.
-  const int bytes = Shared::bytes(shape.shares_sms ? shape.stages : std::max(shape.stages, Shared::stages_that_fit(2) + 1));
-  launch<Overlap::kEarly>(kKernel, {shape.ctas(), int(shape.splits.value())}, Shared::kThreads, bytes, stream, params);
+  const int bytes =
+      Shared::bytes(shape.shares_sms ? shape.stages : std::max(shape.stages, Shared::stages_that_fit(2) + 1));
+  launch<Overlap::kEarly>(allowed_kernel<kFine, kTokens>(device), {shape.ctas(), int(shape.splits.value())},
+                          Shared::kThreads, bytes, stream, params);
 }
 
 ClusterRoom query_room(int device) {
   using Shared = DenseShared<kWideRows>;
-  constexpr auto kKernel = dense_kernel<false, kWideRows>;
-  constexpr int kBytes = Shared::bytes(Shared::stages_that_fit(1));
-  allow_shared_bytes<kKernel, true>(kBytes, device);
+  const auto kernel = allowed_kernel<false, kWideRows>(device);
+  cudaLaunchConfig_t config{dim3(kMaxSplits), dim3(Shared::kThreads), Shared::most_bytes()};
+  int largest;  // a slice of a GPU may have no GPC large enough for kMaxSplits
+  check_cuda(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, &config));
   ClusterRoom room{0, count_multiprocessors(device)};
-  for (unsigned size = 2; size <= kMaxSplits; ++size) {
+  for (int size = 2; size <= std::min(largest, kMaxSplits); ++size) {
     cudaLaunchAttribute cluster = cluster_attribute(size);
-    const cudaLaunchConfig_t config{dim3(size), dim3(Shared::kThreads), kBytes, nullptr, &cluster, 1};
-    check_cuda(cudaOccupancyMaxActiveClusters(&room[size], kKernel, &config));
+    config.gridDim = dim3(size), config.attrs = &cluster, config.numAttrs = 1;
+    check_cuda(cudaOccupancyMaxActiveClusters(&room[size], kernel, &config));
   }
   return room;
 }

@@ -32,7 +32,8 @@ FP8MOE_DEVICE void load_blocks(const DenseParams& params, const Work& work, Dens
         ptx::copy_bulk(scales.panels, panel_scales + block * kBlockScales, kPanelScaleBytes, full, reread);
       if (kTokens != kQuantizingRows) {
         const HiddenRows& staged = params.staged;
-        ptx::copy_bulk(shared.stages[stage.index()].tokens, staged.codes(block, work.first_row), token_bytes, full, reread);
+        ptx::copy_bulk(shared.stages[stage.index()].tokens, staged.codes(block, work.first_row), token_bytes, full,
+                       reread);
         ptx::copy_bulk(scales.tokens, staged.scales(block, work.first_row), token_scale_bytes, full, reread);
       }
     }

@@ -38,6 +38,8 @@ struct DenseShared {
     constexpr int kSmBytes = 228 << 10, kReservedBytes = 1 << 10;
     return std::min<int>((kSmBytes / ctas_per_sm - kReservedBytes - bytes(0)) / sizeof(Stage), kMaxStages);
   }
+
+  static constexpr int most_bytes() { return bytes(stages_that_fit(1)); }
 };
 
 }  // namespace fp8moe::sm90

@@ -9,11 +9,11 @@ namespace {
 
 constexpr int kStagingThreads = 256;
 constexpr int kPassGroups = kStagingThreads / kGroupLanes;
+constexpr int kLoadsInFlight = 2;
 
-template <int kLoadsInFlight>
 __global__ void __launch_bounds__(kStagingThreads)
-    staging_kernel(const __grid_constant__ TokenSource source, const __grid_constant__ HiddenRows staged, const int rows,
-                   const Divisor groups) {
+    staging_kernel(const __grid_constant__ TokenSource source, const __grid_constant__ HiddenRows staged,
+                   const int rows, const Divisor groups) {
   ptx::let_next_kernel_start();  // it sets itself up meanwhile
   ptx::wait_for_previous_kernel();
   const uint32_t first = blockIdx.x * kLoadsInFlight * kPassGroups + threadIdx.x / kGroupLanes;
@@ -39,10 +39,9 @@ __global__ void __launch_bounds__(kStagingThreads)
 
 void launch_staging(const DenseParams& params, Stream stream) {
   const DenseShape& shape = params.shape;
-  with_first_to_hold<std::array{1, 2, 4}>(shape.knob ? shape.knob : 4, [&]<int kLoadsInFlight>() {
-  launch<Overlap::kEarly>(staging_kernel<kLoadsInFlight>, {ceil_div(int64_t{shape.tokens} * shape.k_blocks, kLoadsInFlight * kPassGroups)},
-                          kStagingThreads, 0, stream, params.tokens, params.staged, shape.tokens, Divisor(shape.k_blocks));
-  });
+  const Grid grid{ceil_div(int64_t{shape.tokens} * shape.k_blocks, kLoadsInFlight * kPassGroups)};
+  launch<Overlap::kEarly>(staging_kernel, grid, kStagingThreads, 0, stream, params.tokens, params.staged, shape.tokens,
+                          Divisor(shape.k_blocks));
 }
 
 }  // namespace fp8moe::sm90

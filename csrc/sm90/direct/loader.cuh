@@ -43,7 +43,8 @@ class BlockLoader {
     for (int token = 0; token < kMaxTokens && token < params_.tokens; ++token) {
       const int pair = members_[token].pair;
       tokens_[token] = {};
-      if (pair >= 0 && !block_.is_padding) load_lane(params_.input, reads_pairs ? pair : token, block_.index, column, tokens_[token]);
+      if (pair >= 0 && !block_.is_padding)
+        load_lane(params_.input, reads_pairs ? pair : token, block_.index, column, tokens_[token]);
     }
   }
 
@@ -52,9 +53,8 @@ class BlockLoader {
     for (int token = 0; token < kMaxTokens && token < params_.tokens; ++token) {
       const Member member = members_[token];
       QuantizedLane quantized{};
- if (__any_sync(~0u, member.pair >= 0)) quantize_loaded<1>(params_.input, &tokens_[token], &quantized);
-      codes_of_lane(tokens, first_row + token, lane()) =
-          quantized.codes;
+      if (__any_sync(~0u, member.pair >= 0)) quantize_loaded<1>(params_.input, &tokens_[token], &quantized);
+      codes_of_lane(tokens, first_row + token, lane()) = quantized.codes;
       if (lane() == 0) factors.tokens[token] = member.pair >= 0 ? quantized.scale * member.weight : 0.0f;
     }
     reinterpret_cast<float4*>(factors.rows)[lane()] = {row_scales_.x * panel_scale_, row_scales_.y * panel_scale_,

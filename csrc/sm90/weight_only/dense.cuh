@@ -11,7 +11,8 @@
 namespace fp8moe::sm90::weight_only {
 
 template <class Decoder, int kTokens>
-FP8MOE_DEVICE void sum_item(const LayerParams& layer, const Work& work, Shared& shared, TokenSums<kTileColumns>* staged) {
+FP8MOE_DEVICE void sum_item(const LayerParams& layer, const Work& work, Shared& shared,
+                            TokenSums<kTileColumns>* staged) {
   const Gemm& gemm = layer.gemms[1];
   const uint32_t thread = threadIdx.x;
   const sm80::RowScales<Decoder> stored[] = {sm80::load_row_scales<Decoder>(
