@@ -99,6 +99,9 @@ class TestEveryFamily:
     def test_the_layer_kernel_takes_few_tokens_too(self, target):
         check(target, "fp8_block", [1, 17, 64, 150], [Forced(is_dense=0)], quantizes=True)
 
+    def test_either_kernel_takes_many_tokens(self, target):
+        check(target, "fp8_block", [4000], [Forced(is_dense=0), Forced(is_dense=1)], quantizes=True, rows=2120)
+
     def test_more_ctas_than_the_gpu_holds(self, target):
         choices = [Forced(most_tile_rows=rows, splits=3) for rows in (8, 64, 128)]
         check(target, "fp8_channel", [300], choices, rows=4100)

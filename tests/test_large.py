@@ -66,9 +66,11 @@ def test_grouped_gemm_past_2_to_the_31(gpu_target):
     assert_close(ends(y), oracle.grouped_gemm(ends(x), weight, int32([8, 8])), gpu_target.gemm_bound)
 
 
-def test_linear_past_2_to_the_31(gpu_target):
-    weight, x = random_weight(1, 4096, 4096, device="cuda"), random_tokens(2, 265_000, 4096, device="cuda")
-    bias = torch.randn(4096, device="cuda")
+@pytest.mark.parametrize(("rows", "depth", "tokens"), [(4096, 4096, 265_000), (256, 17_408, 63_000)])
+def test_linear_past_2_to_the_31(gpu_target, rows, depth, tokens):
+    """The narrow weight has few enough tiles for sm80's dense kernel."""
+    weight, x = random_weight(1, rows, depth, device="cuda"), random_tokens(2, tokens, depth, device="cuda")
+    bias = torch.randn(rows, device="cuda")
     y = fp8moe.linear(x, gpu_target.prepare_weight(weight), bias)
     assert_close(ends(y.flatten(0, 1)), oracle.linear(ends(x.flatten(0, 1)), weight, bias), gpu_target.gemm_bound)
 

@@ -76,6 +76,20 @@ def test_out_may_be_x(target, width):
             assert_same_bits(rows, expected, f"shape {list(rows.shape)}")
 
 
+@pytest.mark.parametrize("function", ["linear", "grouped_gemm"])
+def test_quantized_tokens_may_lie_in_the_memory_of_out(target, function):
+    packed, _ = dense_layer(target, 1024, 1024)
+    for tokens in token_counts(target):
+        x = fp8moe.quantize(tokens_on(target, tokens, 1024), "fp8_group")
+        counts = [target.put(int32([tokens]))] if function == "grouped_gemm" else []
+        expected = getattr(fp8moe, function)(x, packed, *counts)
+        out = torch.empty_like(expected)
+        scale = out.view(torch.float32).flatten()[: x.scale.numel()].view_as(x.scale).copy_(x.scale)
+        data = out.view(x.data.dtype).view(2, tokens, 1024)[1].copy_(x.data)
+        getattr(fp8moe, function)(QTensor(data, scale, x.format), packed, *counts, out=out)
+        assert_same_bits(out, expected, f"{tokens} tokens")
+
+
 def test_bias_may_be_a_row_of_out(target):
     packed, bias = dense_layer(target, k=640)
     for tokens in token_counts(target):

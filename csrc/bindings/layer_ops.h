@@ -100,14 +100,14 @@ struct LayerOps {
     }
     if (rows == 0) return;
 
-    Call call(operands, {Batch::Kind::kGrouped, rows, 1, rows, 1});
-    Tensor values = bias ? dense(*bias) : operands.x;
-    if (bias && may_overlap(values, operands.out)) values = torch::stable::clone(values);
-    call.run_linear(operands, {.experts = 1,
-                               .rows = int(rows),
-                               .plan = call.params.plan,
-                               .bias = bias ? Bias{array_of(values), layer.output_width} : Bias{},
-                               .bias_table = bias ? call.workspace.bias_table : nullptr});
+    const StableOperands stable(operands);
+    Call call(stable.operands, {Batch::Kind::kGrouped, rows, 1, rows, 1});
+    const Tensor values = bias ? apart_from(operands.out, dense(*bias)) : operands.x;
+    call.run_linear(stable.operands, {.experts = 1,
+                                      .rows = int(rows),
+                                      .plan = call.params.plan,
+                                      .bias = bias ? Bias{array_of(values), layer.output_width} : Bias{},
+                                      .bias_table = bias ? call.workspace.bias_table : nullptr});
     call.out.write_back();
   }
 
@@ -124,7 +124,8 @@ struct LayerOps {
     require_shape("counts", given_counts, {experts});
     if (batch.tokens == 0) return;
 
-    Call call(operands, batch);
+    const StableOperands stable(operands);
+    Call call(stable.operands, batch);
     const Tensor counts = dense(given_counts);
     const int capacity = batch.kind == Batch::Kind::kMasked ? batch.expert_rows : 0;
     call.run(CountParams{static_cast<const int*>(counts.data_ptr()), experts, capacity, int(batch.tokens),

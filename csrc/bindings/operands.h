@@ -20,6 +20,19 @@ const void* packed_table(const Operands& operands, int index, ScalarType type, i
 
 Tensor scratch_for(const Operands& operands, int64_t bytes);
 
+// Some kernels read quantized tokens in place while they write `out`, so those that overlap it are copied.
+struct StableOperands {
+  Tensor x;
+  std::optional<Tensor> x_scale;
+  Operands operands;
+
+  explicit StableOperands(const Operands& given)
+      : x(given.x_scale ? apart_from(given.out, given.x) : given.x),
+        x_scale(given.x_scale ? std::optional(apart_from(given.out, *given.x_scale)) : std::nullopt),
+        operands{x, x_scale, given.packed, given.descriptor, given.out, given.workspace} {}
+  StableOperands(const StableOperands&) = delete;
+};
+
 // Tokens that the caller quantized.
 class QuantizedRows {
  public:

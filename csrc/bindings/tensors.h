@@ -85,6 +85,10 @@ inline bool may_overlap(const Tensor& a, const Tensor& b) {
   return begin(a) < end(b) && begin(b) < end(a);
 }
 
+inline Tensor apart_from(const Tensor& out, const Tensor& input) {
+  return may_overlap(input, out) ? torch::stable::clone(input) : input;
+}
+
 inline Array array_of(const Tensor& contiguous_tensor) {
   return {contiguous_tensor.data_ptr(), scalar_of(contiguous_tensor)};
 }

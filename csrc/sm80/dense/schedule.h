@@ -93,11 +93,13 @@ inline float estimate(const DenseShape& shape, const GemmShape& gemm, int block_
   return std::max(math, memory) + kUnhiddenShare * std::min(math, memory) + join + kFurtherWave * ((sm_ctas - 1) / 2);
 }
 
-// Nothing where the layer kernel is the faster, which is once its CTAs each have several items to run together.
+// Nothing for calls so large that the layer kernel is as fast. Its order of work keeps their tokens in L2.
 inline std::optional<DenseShape> choose_dense(int multiprocessors, int block_bytes, int64_t tokens,
                                               const GemmShape& gemm, const ForcedDense& forced) {
+  constexpr int kMostRounds = 16;
   DenseShape best = cut(tokens, gemm, Medium::kRows, 0, 1);
-  if (!forced_or(forced.is_dense, best.token_tiles == 1 || best.ctas() <= 4 * multiprocessors, 0, 1)) return {};
+  if (!forced_or(forced.is_dense, best.token_tiles == 1 || best.ctas() <= kMostRounds * multiprocessors, 0, 1))
+    return {};
   float least = INFINITY;
   for (int rows = Medium::kRows; rows >= Narrow::kRows / kWarps; rows /= 2) {
     if (rows / 2 >= std::max<int64_t>(tokens, Narrow::kRows / kWarps)) continue;  // the next gives the same tile

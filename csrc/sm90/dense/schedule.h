@@ -49,6 +49,7 @@ struct DenseShape {
 
 // What the schedule knows of one family's kernel. Times are microseconds on an H100, and only their ratios matter.
 struct DenseKernel {
+  int most_rounds;     // of tiles on every SM, past which the layer kernel is the faster
   int paired_rows;     // an SM holds two CTAs with tiles up to this
   int holding_rows;    // larger tiles multiply a stage for so long that it does not count as loading
   float block_time;    // to multiply a block,
@@ -122,7 +123,7 @@ inline std::optional<DenseShape> choose_dense(const DenseProblem& problem, const
   const int most_rows = problem.even_tile(forced_or(forced.most_tile_rows, sizes.back(), sizes.front(), sizes.back()));
   const int64_t fewest_tiles = problem.tile_count(most_rows);
   const bool pays =
-      fewest_tiles <= multiprocessors ||
+      fewest_tiles <= problem.kernel.most_rounds * multiprocessors ||
       (most_rows <= problem.kernel.paired_rows && (problem.tokens <= most_rows || fewest_tiles <= 2 * multiprocessors));
   if (!forced_or(forced.is_dense, pays, 0, 1)) return {};
 
@@ -148,7 +149,8 @@ constexpr std::array kWeightOnlyDenseTiles{kSmallestRows, 16, 32, 64, 96, 128};
 
 // A tile is one panel, which halves the sums that a cluster must exchange.
 inline DenseProblem fp8_dense_problem(int64_t tokens, const MatrixLayout& matrix, bool may_quantize, bool fine_scales) {
-  constexpr DenseKernel kKernel{.paired_rows = kNarrowRows,
+  constexpr DenseKernel kKernel{.most_rounds = 1,
+                                .paired_rows = kNarrowRows,
                                 .holding_rows = kWideRows,
                                 .block_time = 0.15f,
                                 .row_time = 0.0016f,
@@ -160,7 +162,8 @@ inline DenseProblem fp8_dense_problem(int64_t tokens, const MatrixLayout& matrix
 }
 
 inline DenseProblem weight_only_dense_problem(int64_t tokens, const GemmShape& gemm, int block_bytes) {
-  constexpr DenseKernel kKernel{.paired_rows = 0,
+  constexpr DenseKernel kKernel{.most_rounds = 2,
+                                .paired_rows = 0,
                                 .holding_rows = 16,
                                 .block_time = 0.22f,
                                 .row_time = 0.0035f,
