@@ -42,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="+", type=parse_shape, default=SHAPES, metavar="N,K")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["fp8_block"])
-    parser.add_argument("--tokens", nargs="+", type=positive_int, default=[1, 4, 8, 16, 32, 64, 128, 256, 1024, 4096])
+    parser.add_argument("--tokens", nargs="+", type=positive_int, default=[1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096])
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--weight-only", action="store_const", const=True)
     parser.add_argument("--quantized", action="store_true", help="x arrives in FP8, with a scale for each token")
