@@ -78,8 +78,7 @@ class HalfTokens {
  private:
   // Only the combine is sure to write `out` after the GEMMs have read x.
   static Tensor stable_input(const Operands& operands, const CallShape& shape) {
-    const bool is_at_risk = !shape.routes && !shape.converts_input && may_overlap(operands.x, operands.out);
-    return is_at_risk ? torch::stable::clone(operands.x) : operands.x;
+    return shape.routes || shape.converts_input ? operands.x : apart_from(operands.out, operands.x);
   }
 
   VectorRows x_;
