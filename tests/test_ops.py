@@ -77,7 +77,7 @@ def test_the_linear_op_refuses_operands_that_do_not_fit(target):
         ("bias", {"bias": bias.double()}),
         ("out", {"out": x}),
         ("packed|descriptor", {"packed": stack.tensors(), "descriptor": stack.descriptor()}),
-        ("packed|descriptor", {"packed": experts.tensors(), "descriptor": experts.descriptor()}),
+        ("descriptor|the result of pack_weight", {"packed": experts.tensors(), "descriptor": experts.descriptor()}),
     ]:
         with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
             OPS.linear(**(good | changes))

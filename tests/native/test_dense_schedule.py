@@ -70,14 +70,15 @@ def test_sm80_covers_every_product_once_within_its_buffers(native, sms):
 
 
 @pytest.mark.parametrize(("rows", "depth"), PROJECTIONS)
-def test_one_token_has_at_least_a_third_of_the_sms(native, rows, depth):
-    """Small weights gain nothing from more: a larger cluster takes longer to add up its parts."""
+def test_one_token_has_at_least_half_the_sms(native, rows, depth):
+    """On sm90 the smallest weight takes a little fewer: a larger cluster takes longer to add up its parts."""
+    share = 0.4 if (rows, depth) == (2048, 2048) else 0.5
     for family in FAMILIES:
-        assert len(native.dense.sm90(family, 1, rows, depth, ROOM, AUTO)[1]) >= SMS / 3
-    assert len(native.dense.sm80(1, rows, depth, A100_SMS, AUTO)[2]) / native.sm80.WARPS >= A100_SMS / 3
+        assert len(native.dense.sm90(family, 1, rows, depth, ROOM, AUTO)[1]) >= SMS * share
+    assert len(native.dense.sm80(1, rows, depth, A100_SMS, AUTO)[2]) / native.sm80.WARPS >= A100_SMS / 2
 
 
-@pytest.mark.parametrize("tokens", [16384, 2**31 - 1])
-def test_large_calls_go_to_the_layer_kernels(native, tokens):
-    assert all(native.dense.sm90(family, tokens, 4096, 4096, ROOM, AUTO) is None for family in FAMILIES)
-    assert native.dense.sm80(tokens, 4096, 4096, A100_SMS, AUTO) is None
+@pytest.mark.parametrize(("sm90_tokens", "sm80_tokens"), [(4096, 8192), (2**31 - 1, 2**31 - 1)])
+def test_large_calls_go_to_the_layer_kernels(native, sm90_tokens, sm80_tokens):
+    assert all(native.dense.sm90(family, sm90_tokens, 4096, 4096, ROOM, AUTO) is None for family in FAMILIES)
+    assert native.dense.sm80(sm80_tokens, 4096, 4096, A100_SMS, AUTO) is None
