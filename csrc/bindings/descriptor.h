@@ -30,26 +30,42 @@ struct Descriptor {
   ForcedDense dense_choice() const { return batch_invariant ? ForcedDense{.is_dense = 0} : forced_dense; }
 
   static Descriptor parse(const std::vector<int64_t>& fields) {
-    require(fields.size() >= 9, "descriptor: expected at least 9 integers, got ", fields.size());
-    const auto float_at = [&](int index) { return std::bit_cast<float>(uint32_t(fields[index])); };
-    std::span extra = std::span(fields).subspan(9);
-    const ForcedDense forced_dense = fields[8] & 64 ? take_forced_dense(extra) : ForcedDense{};
-    return {.backend = Backend(fields[0]),
-            .experts = int(fields[1]),
-            .output_width = int(fields[2]),
-            .input_width = int(fields[3]),
-            .hidden_width = int(fields[4]),
-            .activation = {ActivationKind(fields[5]), float_at(6), float_at(7)},
-            .batch_invariant = bool(fields[8] & 1),
-            .fine_scales = bool(fields[8] & 2),
-            .row_scales_only = bool(fields[8] & 8),
-            .weight_only = bool(fields[8] & 16),
-            .staged_hidden = bool(fields[8] & 32),
+    require(fields.size() >= kExtra, "descriptor: expected at least ", int(kExtra), " integers, got ", fields.size());
+    const auto is_size = [&](Field field) { return fields[field] >= 0 && fields[field] <= INT32_MAX; };
+    require(is_size(kExperts) && is_size(kOutputWidth) && is_size(kInputWidth) && is_size(kHiddenWidth) &&
+                fields[kKind] >= 0 && fields[kKind] <= int(ActivationKind::kRelu2),
+            "descriptor: expected one made by a pack op");
+    const auto float_at = [&](Field field) { return std::bit_cast<float>(uint32_t(fields[field])); };
+    const auto has = [&](Flag flag) { return (fields[kFlags] & flag) != 0; };
+    std::span extra = std::span(fields).subspan(kExtra);
+    const ForcedDense forced_dense = has(kForcedDense) ? take_forced_dense(extra) : ForcedDense{};
+    return {.backend = Backend(fields[kBackend]),
+            .experts = int(fields[kExperts]),
+            .output_width = int(fields[kOutputWidth]),
+            .input_width = int(fields[kInputWidth]),
+            .hidden_width = int(fields[kHiddenWidth]),
+            .activation = {ActivationKind(fields[kKind]), float_at(kLimit), float_at(kAlpha)},
+            .batch_invariant = has(kBatchInvariant),
+            .fine_scales = has(kFineScales),
+            .row_scales_only = has(kRowScalesOnly),
+            .weight_only = has(kWeightOnly),
+            .staged_hidden = has(kStagedHidden),
             .extra = extra,
             .forced_dense = forced_dense};
   }
 
  private:
+  enum Field { kBackend, kExperts, kOutputWidth, kInputWidth, kHiddenWidth, kKind, kLimit, kAlpha, kFlags, kExtra };
+
+  enum Flag {
+    kBatchInvariant = 1,
+    kFineScales = 2,
+    kRowScalesOnly = 8,
+    kWeightOnly = 16,
+    kStagedHidden = 32,
+    kForcedDense = 64,
+  };
+
   static ForcedDense take_forced_dense(std::span<const int64_t>& extra) {
     constexpr size_t kFields = sizeof(ForcedDense) / sizeof(int64_t);
     require(extra.size() >= kFields, "descriptor: expected one made by a pack op");

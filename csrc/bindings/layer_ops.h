@@ -38,7 +38,24 @@ struct CallBase {
         shape(needs),
         scratch(scratch_for(operands, Workspace(shape, nullptr).bytes())),
         workspace(shape, scratch.data_ptr()),
-        out(operands.out, kVectorBytes) {}
+        out(operands.out, kVectorBytes),
+        is_scratch_given_(operands.workspace.has_value()) {
+    require_apart("x", operands.x);
+    require_apart("out", operands.out);
+    if (operands.x_scale) require_apart("x_scale", *operands.x_scale);
+  }
+
+  // Scratch holds indices and counters, so a write to it from elsewhere could fault or hang a kernel. Only the part
+  // that this call uses counts.
+  void require_apart(const char* name, const Tensor& tensor) const {
+    if (!is_scratch_given_ || tensor.numel() == 0) return;
+    const auto begin = reinterpret_cast<uintptr_t>(scratch.data_ptr());
+    require(!range_of(tensor).meets({begin, begin + workspace.bytes()}),
+            "workspace: expected memory of its own, got some that overlaps ", name);
+  }
+
+ private:
+  bool is_scratch_given_;
 };
 
 template <class Call>
@@ -53,6 +70,9 @@ struct LayerOps {
     const auto& workspace = call.workspace;
     const Tensor ids = dense(routing.ids), weights = dense(routing.weights);
     const Tensor expert_map = routing.expert_map ? dense(*routing.expert_map) : ids;
+    call.require_apart("topk_ids", ids);
+    call.require_apart("topk_weights", weights);
+    if (routing.expert_map) call.require_apart("expert_map", expert_map);
     const SortParams sort{.routing = {.ids = array_of(ids),
                                       .expert_map = routing.expert_map ? array_of(expert_map) : Array{},
                                       .id_limit = id_limit,
@@ -103,6 +123,7 @@ struct LayerOps {
     const StableOperands stable(operands);
     Call call(stable.operands, {Batch::Kind::kGrouped, rows, 1, rows, 1});
     const Tensor values = bias ? apart_from(operands.out, dense(*bias)) : operands.x;
+    if (bias) call.require_apart("bias", values);
     call.run_linear(stable.operands, {.experts = 1,
                                       .rows = int(rows),
                                       .plan = call.params.plan,
@@ -127,6 +148,7 @@ struct LayerOps {
     const StableOperands stable(operands);
     Call call(stable.operands, batch);
     const Tensor counts = dense(given_counts);
+    call.require_apart("counts", counts);
     const int capacity = batch.kind == Batch::Kind::kMasked ? batch.expert_rows : 0;
     call.run(CountParams{static_cast<const int*>(counts.data_ptr()), experts, capacity, int(batch.tokens),
                          call.params.plan});

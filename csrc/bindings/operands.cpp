@@ -56,7 +56,10 @@ int64_t check_routing(const RouterOutput& routing, int64_t tokens, int device) {
   require_shape("topk_weights", routing.weights, {tokens, top_k});
   require_type("topk_ids", routing.ids, device, {ScalarType::Int, ScalarType::Long});
   require_type("topk_weights", routing.weights, device, {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half});
-  if (routing.expert_map) require_type("expert_map", *routing.expert_map, device, {ScalarType::Int, ScalarType::Long});
+  if (const auto& map = routing.expert_map) {
+    require_type("expert_map", *map, device, {ScalarType::Int, ScalarType::Long});
+    require(map->dim() == 1, "expert_map: expected one dimension, got ", map->dim());
+  }
   require(top_k > 0 || tokens == 0, "topk_ids: expected at least one expert for each token, got shape ",
           shape_of(routing.ids));
   return top_k;
@@ -68,10 +71,15 @@ const void* packed_table(const Operands& operands, int index, ScalarType type, i
   const int device = operands.x.get_device_index();
   require(tensor.is_cuda() && tensor.get_device_index() == device, "packed: expected weights on cuda:", device,
           " like x, got them on another device");
-  require(tensor.scalar_type() == type && tensor.numel() == operands.descriptor.experts * per_expert &&
-              per_expert > 0 && tensor.is_contiguous() && is_aligned(tensor.data_ptr(), kVectorBytes),
-          "packed: tensor ", index, " is not the one that was packed with this descriptor");
+  const int experts = operands.descriptor.experts;
+  require_packed(index, tensor.scalar_type() == type && per_expert > 0 && tensor.numel() == experts * per_expert &&
+                            tensor.dim() > 1 && tensor.size(0) == experts && tensor.is_contiguous() &&
+                            is_aligned(tensor.data_ptr(), kVectorBytes));
   return tensor.data_ptr();
+}
+
+void require_packed(int index, bool fits) {
+  require(fits, "packed: tensor ", index, " is not the one that was packed with this descriptor");
 }
 
 Tensor scratch_for(const Operands& operands, int64_t bytes) {

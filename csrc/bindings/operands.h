@@ -18,6 +18,8 @@ int64_t check_routing(const RouterOutput& routing, int64_t tokens, int device);
 // The data of one of the packed tensors. Null for an optional one that is absent.
 const void* packed_table(const Operands& operands, int index, ScalarType type, int64_t per_expert, bool is_optional);
 
+void require_packed(int index, bool fits);
+
 Tensor scratch_for(const Operands& operands, int64_t bytes);
 
 // Some kernels read quantized tokens in place while they write `out`, so those that overlap it are copied.

@@ -53,7 +53,8 @@ Source source_of(const Tensor& values, const OptionalTensor& scale, const Option
 Shape scales_shape(Format format, const Extent& extent, bool swizzles) {
   if (format == Format::kFp8Tensor) return {extent.matrices};
   if (format == Format::kFp8Channel) return {extent.matrices, extent.rows, 1};
-  const int width = format <= Format::kFp8Block ? kGroup : format == Format::kNvfp4 ? kNvfp4Width : kMxWidth;
+  const bool is_mx = format == Format::kMxfp8 || format == Format::kMxfp4;
+  const int width = is_mx ? kMxWidth : format == Format::kNvfp4 ? kNvfp4Width : kGroup;
   const int64_t columns = ceil_div(extent.columns, width);
   if (swizzles) return {extent.matrices, swizzled_bytes(extent.rows, columns)};
   return {extent.matrices, ceil_div(extent.rows, format == Format::kFp8Block ? kGroup : 1), columns};
@@ -63,11 +64,12 @@ Shape scales_shape(Format format, const Extent& extent, bool swizzles) {
 void quantize(const Tensor& values, const OptionalTensor& scale, const OptionalTensor& global_scale, int64_t height,
               int64_t width, int64_t format_id, int64_t rounding_id, bool is_given, const Tensor& codes,
               const Tensor& scales, const OptionalTensor& global_scales) {
-  require(format_id >= 0 && format_id <= int(Format::kMxfp4), "format: expected 0 to 6, got ", format_id);
+  require(format_id >= 0 && format_id <= int(Format::kMxfp4), "format: there is none numbered ", format_id);
   require(rounding_id >= 0 && rounding_id <= int(Rounding::kFloor), "rounding: expected 0 to 2, got ", rounding_id);
   const int device = values.get_device_index();
   const Format format = Format(format_id);
-  const bool has_byte_scales = format >= Format::kMxfp8, is_fp4 = format >= Format::kNvfp4;
+  const bool is_fp4 = format == Format::kNvfp4 || format == Format::kMxfp4;
+  const bool has_byte_scales = is_fp4 || format == Format::kMxfp8;
   QuantizeParams params{.source = source_of(values, scale, global_scale, height, width),
                         .format = format,
                         .rounding = Rounding(rounding_id),

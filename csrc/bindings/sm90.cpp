@@ -14,7 +14,11 @@ Weights weights_of(const Operands& operands, int first, WeightLayout layout) {
   };
   const Descriptor& layer = operands.descriptor;
   const int64_t columns = int64_t{layout.tiles()} * kTileColumns, row_scales = layout.matrix.k_blocks() * kBlockScales;
-  const int scale_rows = layer.fine_scales ? operands.packed[first + 1].size(1) : layout.tiles();
+  // A transposed weight has as many values and scales, so counting them is not enough.
+  const Tensor& block_scale = operands.packed[first + 1];
+  require_packed(first + 1, layer.fine_scales ? block_scale.dim() == 3
+                                              : block_scale.dim() == 4 && block_scale.size(1) == layout.tiles());
+  const int scale_rows = block_scale.size(1);
   return {.data = static_cast<const uint8_t*>(table(0, ScalarType::Byte, layout.expert_bytes(), false)),
           .block_scale = static_cast<const float*>(table(1, ScalarType::Float, scale_rows * row_scales, false)),
           .scale_row = static_cast<const int*>(table(2, ScalarType::Int, columns, !layer.fine_scales)),

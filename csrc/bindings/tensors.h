@@ -74,16 +74,21 @@ inline Tensor dense(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
 }
 
-// Whether the spans from their first to their last elements meet.
-inline bool may_overlap(const Tensor& a, const Tensor& b) {
-  const auto begin = [](const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data_ptr()); };
-  const auto end = [&](const Tensor& tensor) {
-    int64_t last = 0;
-    for (int axis = 0; axis < tensor.dim(); ++axis) last += (tensor.size(axis) - 1) * tensor.stride(axis);
-    return begin(tensor) + (last + 1) * tensor.element_size();
-  };
-  return begin(a) < end(b) && begin(b) < end(a);
+struct ByteRange {
+  uintptr_t begin, end;
+
+  bool meets(const ByteRange& other) const { return begin < other.end && other.begin < end; }
+};
+
+// From its first element to its last.
+inline ByteRange range_of(const Tensor& tensor) {
+  const auto begin = reinterpret_cast<uintptr_t>(tensor.data_ptr());
+  int64_t last = 0;
+  for (int axis = 0; axis < tensor.dim(); ++axis) last += (tensor.size(axis) - 1) * tensor.stride(axis);
+  return {begin, begin + (last + 1) * tensor.element_size()};
 }
+
+inline bool may_overlap(const Tensor& a, const Tensor& b) { return range_of(a).meets(range_of(b)); }
 
 inline Tensor apart_from(const Tensor& out, const Tensor& input) {
   return may_overlap(input, out) ? torch::stable::clone(input) : input;

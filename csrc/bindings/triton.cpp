@@ -103,7 +103,8 @@ Mainloop mainloop_of(const Descriptor& layer, size_t matrix) {
 CallShape needs_of(const Operands& operands, const Batch& batch) {
   CallShape needs = call_shape(operands.descriptor, batch.tokens, batch.top_k);
   needs.routes = batch.kind == Batch::Kind::kRouted;
-  needs.converts_input = !operands.x_scale || !has_float_scales(mainloop_of(operands.descriptor, 0));
+  const Mainloop first = mainloop_of(operands.descriptor, 0);  // which checks the descriptor's length
+  needs.converts_input = !operands.x_scale || !has_float_scales(first);
   return needs;
 }
 
@@ -178,10 +179,13 @@ struct Call : CallBase<Workspace> {
     const bool is_float = has_float_scales(gemm.mainloop), is_fine = gemm.mainloop == Mainloop::kFp8Fine;
     const int64_t groups = ceil_div(depth, kGroup), tiles = ceil_div(outputs, is_gated ? kPanelRows : kTileColumns);
     const int64_t rows = is_gated ? tiles * kPanelRows + outputs : outputs, columns = tiles * kTileColumns;
-    const int64_t group_bytes = gemm.mainloop >= Mainloop::kMxfp4 ? kGroup / 2 : kGroup;
+    const bool is_fp4 = gemm.mainloop == Mainloop::kMxfp4 || gemm.mainloop == Mainloop::kNvfp4;
+    const int64_t group_bytes = is_fp4 ? kGroup / 2 : kGroup;
     const int64_t group_scales = kGroup / (gemm.mainloop == Mainloop::kNvfp4 ? quant::kNvfp4Width : quant::kMxWidth);
     const int64_t scale_rows = is_fine ? packed[gemm.first_tensor + 2].size(1) : tiles;
     table(0, ScalarType::Byte, groups * rows * group_bytes, false);
+    const Tensor& codes = packed[gemm.first_tensor];
+    require_packed(gemm.first_tensor, codes.dim() == 4 && codes.size(2) == rows);  // a transposed weight has as many
     table(1, ScalarType::Byte, groups * columns * group_scales, is_float);
     gemm.arguments.weights = {table(2, ScalarType::Float, scale_rows * groups * 4, !is_float),
                               table(3, ScalarType::Int, columns, !is_fine),

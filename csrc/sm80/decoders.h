@@ -5,7 +5,9 @@
 #pragma once
 
 #include <algorithm>
+#include <stdexcept>
 
+#include "ptx/bits.h"
 #include "sm80/layout.h"
 
 namespace fp8moe::sm80 {
@@ -15,16 +17,6 @@ enum class DecoderId : int { kFp8, kFp8Blocks, kFp8RowBlocks, kMxfp8, kNvfp4, kM
 enum class Scaling { kNone, kFloat, kExponent, kE4m3 };
 
 constexpr int exponent_bias(Scalar type) { return type == Scalar::kBf16 ? 127 : 15; }
-
-// One instruction, where the compiler would spend one on each constant.
-FP8MOE_HOST_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t kept, uint32_t set) {
-#ifdef __CUDA_ARCH__
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(kept), "r"(set));
-  return word;
-#else
-  return (word & kept) | set;
-#endif
-}
 
 // A group's scales are [kScaleSteps][kMembers] of Scale. With fewer members or groups than a slab has, rows share them.
 template <class CodeType, Scaling kKind, class ScaleType, int kColumns, int kMembers = kGroupRows,
@@ -105,7 +97,8 @@ struct Nvfp4 : BlockFormat<E2m1, Scaling::kE4m3, uint8_t, 16> {
 
   template <Scalar kType>
   static FP8MOE_HOST_DEVICE uint32_t factors(uint32_t word, int fragment) {
-    if constexpr (kType == Scalar::kBf16) return mask_and_set(fragment ? word >> 4 : word << 4, 0x0ff00ff0, 0x70007000);
+    if constexpr (kType == Scalar::kBf16)
+      return ptx::mask_and_set(fragment ? word >> 4 : word << 4, 0x0ff00ff0, 0x70007000);
     return (fragment ? word >> 1 : word << 7) & 0x7f807f80;
   }
 };
@@ -124,9 +117,10 @@ auto with_decoder(DecoderId id, Visit visit) {
       return visit(Mxfp8{});
     case DecoderId::kNvfp4:
       return visit(Nvfp4{});
-    default:
+    case DecoderId::kMxfp4:
       return visit(Mxfp4{});
   }
+  throw std::logic_error("fp8moe: with_decoder has no case for this DecoderId");
 }
 
 inline int block_bytes(DecoderId id) {

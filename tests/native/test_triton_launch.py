@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from fp8moe import probes
 from fp8moe.kernels.variants import LARGE, MEDIUM, SMALL
+from fp8moe.probe_errors import _CROWD, _MEAN_ROWS
 
 TILES = [SMALL, MEDIUM, LARGE]
 # Experts, top-k, H and I.
@@ -20,7 +20,7 @@ def test_the_tile_holds_nearly_every_experts_rows(native):
 
 
 def test_a_probe_reaches_every_tile(native):
-    assert {native.triton.choose_tile(TILES, mean, probes._CROWD) for mean in probes._MEAN_ROWS} == set(TILES)
+    assert {native.triton.choose_tile(TILES, mean, _CROWD) for mean in _MEAN_ROWS} == set(TILES)
 
 
 @pytest.mark.parametrize("is_staged", [False, True])
