@@ -8,6 +8,7 @@ import pybind11
 import pytest
 import torch
 
+import fp8moe.cli
 import fp8moe.device
 import fp8moe.ops
 import fp8moe.probation
@@ -21,7 +22,9 @@ MARKERS = {
     "triton": "runs the triton back end, so needs capability 8.9 or more; implies gpu",
     "compile": "runs torch.compile or opcheck",
     "large": "too heavy for compute-sanitizer: real model sizes, many GB, or a fresh process",
-    "racecheck": "a few short calls on each path through the kernels, for the slowest sanitizers",
+    "racecheck": "short calls for the slowest sanitizers, which together launch every compiled kernel",
+    "graph": "captures a CUDA graph, so needs torch's allocator cache even under compute-sanitizer",
+    "memory_hungry": "frees so much GPU memory, which memcheck keeps, that a process can run only a few such tests",
 }
 ON_SM80 = pytest.param(SM80, marks=pytest.mark.sm80, id="sm80")
 ON_SM90 = pytest.param(SM90, marks=pytest.mark.sm90, id="sm90")
@@ -31,6 +34,8 @@ ON_TRITON = pytest.param(TRITON, marks=pytest.mark.triton, id="triton")
 
 def pytest_addoption(parser):
     parser.addoption("--shared-kb", type=int, help="choose tiles as if a CTA could have this much shared memory")
+    parser.addoption("--random-cases", type=int, default=25, help="seeds for each random test, on each back end")
+    parser.addoption("--soak-replays", type=int, default=2000, help="graph replays in the soak, on each back end")
 
 
 def pytest_configure(config):
@@ -122,6 +127,18 @@ def weight_only_target(request):
 def any_device(request):
     """For tests of plain torch code, which no back end takes part in."""
     return request.param
+
+
+@pytest.fixture
+def run(capsys):
+    """A function from a command's words to its status, its text and its table's rows."""
+
+    def run_command(*words):
+        status, text = fp8moe.cli.main(words), capsys.readouterr().out
+        rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("|")]
+        return status, text, rows[2:]
+
+    return run_command
 
 
 @pytest.fixture(scope="session")

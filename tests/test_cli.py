@@ -17,18 +17,6 @@ from wrong import Faulty, crash, misplace_an_expert
 
 
 @pytest.fixture
-def run(capsys):
-    """A function from a command's words to its status, its text and its table's rows."""
-
-    def run_command(*words):
-        status, text = cli.main(words), capsys.readouterr().out
-        rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("|")]
-        return status, text, rows[2:]
-
-    return run_command
-
-
-@pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
@@ -38,18 +26,29 @@ def only_backend(no_gpu, machine, monkeypatch):
     def offer(**faults):
         machine((10, 0), build="no kernels, so dequantizing stays in torch")
         monkeypatch.setattr(dispatch, "BACKENDS", {"new": Faulty("new", Reference(), **faults)})
-        monkeypatch.setattr("fp8moe.probes._MEAN_ROWS", (3,))
+        monkeypatch.setattr("fp8moe.probe_errors._MEAN_ROWS", (3,))
 
     return offer
 
 
-def test_the_module_runs_as_a_command():
+def python(*arguments):
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(Path(fp8moe.__file__).parents[1]), *sys.path]),
         "CUDA_VISIBLE_DEVICES": "",
     }
-    command = [sys.executable, "-m", "fp8moe", "selftest"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
+
+
+def test_without_transformers_only_whole_models_are_refused():
+    script = "import sys; sys.modules['transformers'] = None; import fp8moe.cli; sys.exit(fp8moe.cli.main())"
+    result = python("-c", script, "generate", "some/model", "Hello")
+    assert result.returncode == 1 and result.stderr.count("\n") == 1
+    assert "pip install 'fp8moe[transformers]'" in result.stderr
+
+
+def test_the_module_runs_as_a_command():
+    result = python("-m", "fp8moe", "selftest")
     assert result.returncode == 1
     assert "GPU: torch sees none" in result.stdout and "not sm80: it runs on an NVIDIA GPU" in result.stdout
 

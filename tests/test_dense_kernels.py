@@ -92,6 +92,22 @@ def test_sm80_shares_k_among_warps_and_ctas(kind, dtype):
     check(SM80, kind, [33, 40, 48, 64, 150], choices[::4], dtype=dtype)
 
 
+@pytest.mark.sm90
+@pytest.mark.racecheck
+@pytest.mark.parametrize("kind", ["fp8_block", "block32"])
+def test_each_fp8_kernel_once(kind):
+    check(SM90, kind, [7, 15, 31, 63, 127], [Forced(most_tile_rows=128, splits=2)])
+
+
+@pytest.mark.racecheck
+@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize(
+    "target", [pytest.param(SM80, marks=pytest.mark.sm80), pytest.param(SM90_A16, marks=pytest.mark.sm90)]
+)
+def test_each_weight_only_kernel_once(target, kind):
+    check(target, kind, [3, 50], [Forced(most_tile_rows=64, splits=2)])
+
+
 @pytest.mark.parametrize("target", [pytest.param(SM80, marks=pytest.mark.sm80), *(
     pytest.param(target, marks=pytest.mark.sm90) for target in (SM90, SM90_A16)
 )])  # fmt: skip

@@ -1,5 +1,6 @@
 """Choosing a back end. Most machines here are described, not real: their weights live on the meta device."""
 
+import dataclasses
 import importlib.util
 import os
 import re
@@ -12,18 +13,20 @@ import pytest
 import fp8moe
 import oracle
 from cases import FORMATS, TRITON, Target, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
-from fp8moe import dispatch, ops
+from fp8moe import dispatch, formats, ops
+from fp8moe.backends.native import _MAJORS_WITH_MACHINE_CODE
 from fp8moe.descriptor import Flags
 from fp8moe.problem import Options, experts_problem, weight_problem
 from machines import HEALTHY, SHARED_KB
 from oracle import TIGHT, assert_close
 
+ROOT = Path(__file__).parents[1]
 SUPPORTED = [capability for capability in SHARED_KB if capability >= (8, 0)]
 
 
 @pytest.fixture(scope="module")
 def setup_py():
-    spec = importlib.util.spec_from_file_location("setup", Path(__file__).parents[1] / "setup.py")
+    spec = importlib.util.spec_from_file_location("setup", ROOT / "setup.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -131,6 +134,15 @@ def test_triton_joins_only_float_scaled_formats(machine):
         dispatch.choose(weight_problem([fp8, mx], Options()), "auto")
 
 
+@pytest.mark.parametrize(("backend", "lack"), [("sm90", "decoder"), ("sm80", "decoder"), ("triton", "mainloop")])
+def test_a_format_that_is_only_described_is_refused(machine, monkeypatch, backend, lack):
+    machine()
+    monkeypatch.setitem(formats.FORMATS, "novel", formats.FORMATS["mxfp8"])
+    weight = dataclasses.replace(random_weight(2, 32, 128, "mxfp8").to("meta"), format="novel")
+    with pytest.raises(RuntimeError, match=f"{backend}: it has no {lack} for novel"):
+        dispatch.choose(weight_problem(weight, Options()), backend)
+
+
 def test_hopper_gets_triton_only_by_name(machine):
     machine()
     assert "not triton: on Hopper it is for checking" in explain(problem())
@@ -198,6 +210,15 @@ def test_a_native_build_without_a_gpu_has_every_arch(build_with):
     assert build_with("native").archs == HEALTHY.archs
 
 
+def test_every_arch_has_a_wheel_that_refusals_name(setup_py):
+    wheels = [f"sm{arch.replace('.', '')}" for arch in setup_py.ARCHS]
+    assert f"wheels=({' '.join(wheels)})" in (ROOT / "scripts/wheels").read_text()
+    assert [f"{major}.0" for major in _MAJORS_WITH_MACHINE_CODE] == list(setup_py.ARCHS)
+    workflow = ROOT / ".github/workflows/wheels.yml"
+    if workflow.exists():  # an sdist has none
+        assert f"target: [{', '.join(wheels)}, all]" in workflow.read_text()
+
+
 def test_an_old_nvcc_builds_the_archs_that_it_knows(build_with, capsys):
     assert build_with("", nvcc_codes="sm_80 sm_86 sm_90").archs == (80, 90)
     assert "skipping 10.0, 12.0" in capsys.readouterr().out
@@ -215,8 +236,8 @@ def test_hopper_runs_sm80_from_the_ptx_of_an_a100_build(machine, build_with):
     ("build", "message"),
     [
         ("the kernels were not built", "the kernels were not built"),
-        (ops.Build(13000, 13000, (80,)), r"built for sm_80; .*9\.0 in TORCH_CUDA_ARCH_LIST"),
-        (ops.Build(13000, 12080, (90,)), "driver is too old.*to 580 or later, or build fp8moe with CUDA 12"),
+        (ops.Build(13000, 13000, (80,)), r"built for sm_80; .*the sm90 wheel.*9\.0 in TORCH_CUDA_ARCH_LIST"),
+        (ops.Build(13000, 12080, (90,)), "driver is too old.*to 580 or later, or use a wheel or a build for CUDA 12"),
         (ops.Build(12080, 11080, (90,)), "driver is too old.*to 525 or later$"),
     ],
 )
@@ -317,7 +338,10 @@ def test_fork_after_import_with_no_compiler_and_no_jit(target):
     path = os.pathsep.join([str(Path(fp8moe.__file__).parents[1]), str(Path(__file__).parent), *sys.path])
     environment = {**os.environ, "PATH": "", "PYTHONPATH": path}
     if target == TRITON:  # Triton builds its launchers with the C compiler
-        environment["PATH"] = os.environ["PATH"]
+        folders = [
+            folder for folder in os.get_exec_path() if Path(folder, "gcc").exists() or not Path(folder, "nvcc").exists()
+        ]
+        environment["PATH"] = os.pathsep.join(folders)
     if target.device == "cpu" or not ops.build().ptx_archs:  # a build that was asked for PTX may depend on it
         environment["CUDA_DISABLE_PTX_JIT"] = "1"
     command = [sys.executable, "-c", FORK_AFTER_IMPORT, target.backend, target.device, str(target.weight_only)]

@@ -11,6 +11,7 @@ from cases import (
     HALF_DTYPES,
     KINDS,
     SM80,
+    SM90_A16,
     Layer,
     dirty,
     int32,
@@ -120,12 +121,16 @@ def test_sizes_that_break_other_kernels(target, hidden, intermediate, kind):
     check_fused(target, random_layer(2, hidden, intermediate, kind), [[3, 1], [40, 9], [131, 140]])
 
 
-@pytest.mark.sm80
 @pytest.mark.large
+@pytest.mark.parametrize(
+    "gpu",
+    [pytest.param(SM80, marks=pytest.mark.sm80), pytest.param(SM90_A16, marks=pytest.mark.sm90)],
+    ids=["sm80", "sm90a16"],
+)
 @pytest.mark.parametrize("kind", ["fp8_group", "mxfp8", "nvfp4", "mxfp4"])
 @pytest.mark.parametrize(("hidden", "intermediate"), [(2880, 2880), (2688, 1856), (4096, 14336)])
-def test_model_sizes(hidden, intermediate, kind):
-    check_fused(SM80, random_layer(4, hidden, intermediate, kind, device=SM80.device), [[0, 1, 0, 0], *EACH_KERNEL])
+def test_model_sizes(hidden, intermediate, kind, gpu):
+    check_fused(gpu, random_layer(4, hidden, intermediate, kind, device=gpu.device), [[0, 1, 0, 0], *EACH_KERNEL])
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

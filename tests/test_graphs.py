@@ -9,6 +9,8 @@ import fp8moe
 from cases import capture, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
 from oracle import assert_same_bits
 
+pytestmark = pytest.mark.graph
+
 
 @pytest.mark.parametrize(("tokens", "hidden"), [(2, 2048), (40, 256), (600, 256)])
 def test_replay_with_new_tokens_and_ids(gpu_target, tokens, hidden):

@@ -9,6 +9,7 @@ import torch
 import fp8moe
 from cases import VIEWS, Layer, dirty, int32, random_batch, random_layer, random_tokens, run_fused
 from fp8moe import QTensor
+from memory import contents
 from oracle import assert_same_bits
 
 # (tokens, hidden): a reduction that may be split, a small batch, and one with full tiles.
@@ -24,6 +25,18 @@ def test_a_bad_token_changes_no_other(target, poison, tokens, hidden):
     clean = run_fused(target, experts, x, weights, ids)
     x[0, 5], weights[-1, 0] = poison, poison
     assert_same_bits(run_fused(target, experts, x, weights, ids)[1:-1], clean[1:-1])
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), SIZES)
+def test_tokens_that_pad_a_batch_may_hold_anything(target, tokens, hidden):
+    layer = random_layer(3, hidden, 136)
+    experts = target.prepare(layer)
+    x, weights, ids = random_batch(layer, tokens)
+    ids[-2:] = -1
+    clean = run_fused(target, experts, x, weights, ids)
+    x[-2], x[-1], weights[-2], weights[-1] = torch.nan, torch.inf, torch.inf, torch.nan
+    assert_same_bits(run_fused(target, experts, x, weights, ids), clean)
+    assert not clean[-2:].any()
 
 
 @pytest.mark.parametrize(("tokens", "hidden"), SIZES)
@@ -59,6 +72,19 @@ def test_out_may_be_x(target, top_k, tokens, hidden):
     expected = fp8moe.fused_moe(x, experts, weights, ids)
     assert fp8moe.fused_moe(x, experts, weights, ids, out=x) is x
     assert_same_bits(x, expected)
+
+
+@pytest.mark.parametrize("tokens", [4, 300])
+@pytest.mark.parametrize("weight_on_input", [False, True])
+def test_a_call_in_place_changes_no_other_input(target, weight_on_input, tokens):
+    layer = random_layer(biases=("w13", "w2"))
+    experts = target.prepare(layer)
+    x, weights, ids = target.put(random_batch(layer, tokens))
+    weights, ids[0, 0] = weights.bfloat16(), 99
+    others = [weights, ids, *experts.tensors()]
+    before = contents(others)
+    fp8moe.fused_moe(x, experts, weights, ids, output_scale=1.5, weight_on_input=weight_on_input, out=x)
+    assert contents(others) == before
 
 
 @pytest.mark.parametrize("tokens", [4, 300])

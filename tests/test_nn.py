@@ -193,6 +193,7 @@ def test_compiled_with_dynamic_leading_dimensions(target):
             assert_same_bits(compiled(*batch), block(*batch))
 
 
+@pytest.mark.graph
 def test_graph_replay(gpu_target):
     block, static = Block(gpu_target), batch_on(gpu_target, 2, 3)
     graph, y = capture(lambda: block(*static))

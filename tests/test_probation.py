@@ -6,7 +6,7 @@ import torch
 import fp8moe
 import oracle
 from cases import KINDS, REFERENCE, SM80, Target, random_batch, random_layer, random_weight, run_fused, triton_for
-from fp8moe import dispatch, ops, probation, probes
+from fp8moe import dispatch, ops, probation, probe_errors, probes
 from fp8moe.backends.reference import Reference
 from fp8moe.backends.triton import variants_for
 from fp8moe.descriptor import Descriptor, Flags
@@ -164,7 +164,7 @@ def test_rounding_to_fp8_stays_well_inside_the_limit(kind, shape):
     layer = random_layer(kind=kind, **shape)
     options = Options(layer.activation, weight_only=False)
     probe = probes.probe_like(experts_problem(**layer.weights(), options=options))
-    assert 0.02 < probes.worst_error(Reference(), probe) < 0.7 * probes.error_limit(Reference(), options)
+    assert 0.02 < probe_errors.worst_error(Reference(), probe) < 0.7 * probe_errors.error_limit(Reference(), options)
 
 
 @pytest.mark.large

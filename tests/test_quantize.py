@@ -37,8 +37,8 @@ def test_round_trip(any_device, format, shape):
     assert_close(oracle.values(q), values.double(), Bound(0.16, 0.13) if "fp4" in format else Bound(0.04, 0.03))
 
 
-def test_the_largest_value_survives_in_a_ragged_block():
-    values = torch.randn(2, 192, 320)
+def test_the_largest_value_survives_in_a_ragged_block(any_device):
+    values = torch.randn(2, 192, 320, device=any_device)
     values[1, -1, -1] = 1000
     q = quantize(values, "fp8_block")
     assert q.scale.shape == (2, 2, 3)
@@ -94,8 +94,9 @@ def test_empty(format, shape):
 
 
 @pytest.mark.parametrize("scale", [0.5, torch.tensor(0.5), torch.tensor([0.5]).bfloat16()])
-def test_a_given_scale_saturates(scale):
-    q = quantize(torch.tensor([[1.0, 235.0, -1e9, torch.inf]]), "fp8_tensor", scale=scale)
+def test_a_given_scale_saturates(any_device, scale):
+    scale = scale.to(any_device) if isinstance(scale, torch.Tensor) else scale
+    q = quantize(torch.tensor([[1.0, 235.0, -1e9, torch.inf]], device=any_device), "fp8_tensor", scale=scale)
     assert q.dequantize().tolist() == [[1.0, 224.0, -224.0, 224.0]]
 
 

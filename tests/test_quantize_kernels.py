@@ -44,7 +44,10 @@ def test_the_kernels_are_what_runs(monkeypatch):
 @pytest.mark.racecheck
 @each_target
 def test_one_ragged_stack(target):
-    check(varied(2, 130, 1096), target)
+    """Each type has a reader of its own, and so have rows that are not aligned."""
+    for dtype in DTYPES:
+        check(varied(2, 130, 1096, dtype=dtype), target)
+    check(varied(2, 130, 1098), target)
 
 
 @each_dtype
@@ -141,6 +144,7 @@ def spread_out(q):
     return QTensor(data, scale, q.format, *global_scale, block=q.block)
 
 
+@pytest.mark.racecheck
 @each_storage
 def test_dequantize(kind):
     for shape in [(2, 130, 200), (3, 6, 1100), (1, 2, 2)]:
@@ -172,6 +176,7 @@ def test_the_twin_serves_a_gpu_that_the_binary_cannot(target, monkeypatch):
     assert_equals_twin(lambda values: [call(values), call(values).dequantize()], varied(2, 130, 200))
 
 
+@pytest.mark.graph
 def test_a_graph_replays_with_new_values():
     def call(values):
         results = [quantize(values, **target) for target in TARGETS]

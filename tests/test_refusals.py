@@ -212,6 +212,28 @@ def test_quantize(changes, error, message):
         fp8moe.quantize(**{"tensor": zeros(4, 32), "format": "fp8_tensor", **changes})
 
 
+def test_every_back_end_refuses_unquantized_weights_and_misshapen_scales(target):
+    weights = target.put(random_layer().weights())
+    w13, w2 = weights["w13"], weights["w2"]
+    with pytest.raises(TypeError, match=r"^w13: expected a QTensor.*got a torch\.bfloat16 tensor"):
+        fp8moe.prepare_experts(w13.dequantize(torch.bfloat16), w2, **target.options)
+    with pytest.raises(ValueError, match=r"^scale of w2: .*\[4\].*got \[4, 2\]"):
+        fp8moe.prepare_experts(w13, target.put(random_weight(4, 256, 128, "halves")), **target.options)
+
+
+def test_every_back_end_refuses_mixed_devices(target):
+    layer, elsewhere = random_layer(), "meta" if target.device == "cpu" else "cpu"
+    with pytest.raises(ValueError, match=f"^w13: expected device {target.device}.* got {elsewhere}"):
+        fp8moe.prepare_experts(layer.w13.to(elsewhere), target.put(layer.w2), **target.options)
+    experts, (x, weights, ids) = target.prepare(layer), random_batch(layer, 3)
+    workspace = torch.empty(experts.workspace_bytes(3, 2), dtype=torch.uint8)
+    good = {"x": x, "topk_weights": weights, "topk_ids": ids, "expert_map": int32([0, 1, 2, 3])}
+    good = target.put(good | {"out": torch.empty_like(x), "workspace": workspace})
+    for name, tensor in good.items():
+        with pytest.raises(ValueError, match=f"^{name}: expected device {target.device}.*, got {elsewhere}"):
+            fp8moe.fused_moe(experts=experts, **(good | {name: tensor.to(elsewhere)}))
+
+
 def test_a_workspace_that_is_short_or_misaligned(gpu_target):
     layer = random_layer()
     experts, batch = gpu_target.prepare(layer), random_batch(layer, 40)

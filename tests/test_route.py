@@ -108,6 +108,7 @@ def test_the_oracle_rejects_wrong_results():
             assert_matches_oracle(wrong, logits, bias, **DEEPSEEK_V3)
 
 
+@pytest.mark.racecheck
 @pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize("experts", [1, 2, 160, 384, *TILE_SIZES, *(size + 1 for size in TILE_SIZES[:-1]), 2047])
 def test_every_tile(any_device, scoring, experts):
@@ -272,6 +273,7 @@ def test_offsets_beyond_32_bits():
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [0, 3, 300])
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.graph
 def test_graph_replays_a_chain_with_new_logits(tokens):
     """Each launch may start before the one ahead of it ends, and must still wait for its data."""
     logits, bias = torch.randn(tokens, 256, device="cuda"), torch.randn(256, device="cuda")

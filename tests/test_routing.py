@@ -110,7 +110,8 @@ def test_masked_rows_past_a_count_are_neither_read_nor_written(target, capacity,
     clean = fp8moe.masked_moe(target.put(x), experts, target.put(counts)).cpu()
     assert_close(clean, oracle.masked_moe(x, layer, counts), target.layer_bound)
 
-    x[~live] = torch.nan
-    out = dirty(x.shape, x.dtype, target.device)
-    assert fp8moe.masked_moe(target.put(x), experts, target.put(counts), out=out) is out
-    assert_same_bits(out.cpu(), torch.where(live[..., None], clean.view(torch.int16), -1).view(x.dtype))
+    for poison in (torch.nan, torch.inf):
+        x[~live] = poison
+        out = dirty(x.shape, x.dtype, target.device)
+        assert fp8moe.masked_moe(target.put(x), experts, target.put(counts), out=out) is out
+        assert_same_bits(out.cpu(), torch.where(live[..., None], clean.view(torch.int16), -1).view(x.dtype))

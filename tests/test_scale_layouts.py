@@ -28,6 +28,7 @@ def by_formula(scale):
     return result
 
 
+@pytest.mark.racecheck
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_swizzle_and_back(any_device, shape):
     scale = random_bytes(*shape)
@@ -128,6 +129,7 @@ def test_deepgemm_sm100_packs_four_exponents_for_every_row(any_device, kind):
 
 
 @pytest.mark.gpu
+@pytest.mark.racecheck
 @pytest.mark.parametrize("pack_exponents", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.uint8], ids=str)
 def test_transposed_scales_equal_the_twin_with_their_padding(dtype, pack_exponents):
@@ -136,6 +138,7 @@ def test_transposed_scales_equal_the_twin_with_their_padding(dtype, pack_exponen
 
 
 @pytest.mark.gpu
+@pytest.mark.graph
 def test_a_graph_reads_new_counts():
     scale, counts = random_bytes(300, 6).cuda(), int32([100, 200]).cuda()
     swizzle_expert_scales(scale, counts)

@@ -9,6 +9,7 @@ from cases import (
     FORMATS,
     REFERENCE,
     ROWS_PER_EXPERT,
+    Target,
     int32,
     random_batch,
     random_layer,
@@ -143,6 +144,14 @@ def test_expert_counts_and_top_k(target, experts, tokens, top_k):
 def test_model_sizes(gpu_target, experts, hidden, intermediate, kind):
     layer = random_layer(experts, hidden, intermediate, kind, device="cuda")
     check_fused(gpu_target, layer, *(random_batch(layer, tokens, 4, device="cuda") for tokens in (1, 33, 1500)))
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize(("hidden", "intermediate"), [(2880, 2880), (2688, 1856), (4096, 14336)])
+def test_model_sizes_on_the_reference(hidden, intermediate):
+    layer = random_layer(2, hidden, intermediate, device="cuda")
+    check_fused(Target("reference", "cuda"), layer, random_batch(layer, 33, device="cuda"))
 
 
 @pytest.mark.parametrize("format", FORMATS)

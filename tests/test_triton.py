@@ -102,11 +102,34 @@ def test_layers(kind, options):
     check_masked(target, layer, EACH_TILE)
 
 
+@pytest.mark.parametrize("kind", BLOCK_SCALED)
+@pytest.mark.parametrize(
+    ("hidden", "intermediate"),
+    [
+        (192, 192),
+        (2048, 88),
+        *(pytest.param(*sizes, marks=pytest.mark.large) for sizes in [(2880, 2880), (2688, 1856), (4096, 14336)]),
+    ],
+)
+def test_sizes_that_break_other_kernels(hidden, intermediate, kind):
+    """Each token takes every expert, since one small expert's rows scatter past NVFP4's bound."""
+    target, layer = triton_for(kind), random_layer(4, hidden, intermediate, kind, device="cuda")
+    experts = target.prepare(layer)
+    for tokens in (3, 40, 150):
+        x, weights, _ = random_batch(layer, tokens, 4)
+        ids = torch.rand(tokens, 4).argsort()
+        y = run_fused(target, experts, x, weights, ids)
+        assert_close(y, oracle.fused_moe(x, layer, weights, ids), target.layer_bound, f"{tokens} tokens")
+
+
 @pytest.mark.racecheck
 @pytest.mark.parametrize(
     "kinds",
     [
         ("fp8_block", "fp8_block"),
+        ("fp8_channel", "fp8_channel"),
+        ("fp8_channel", "block64"),
+        ("mxfp4", "mxfp4"),
         ("mxfp8", "mxfp4"),
         ("mxfp4", "fp8_block"),
         ("fp8_channel", "mxfp8"),
@@ -167,6 +190,7 @@ def test_batch_invariance(kind):
         assert_same_bits(run_fused(target, experts, *(tensor[part] for tensor in batch)), whole[part])
 
 
+@pytest.mark.graph
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_graph_sees_new_tokens_and_updated_weights(kind):
     target, (old, new) = triton_for(kind), (random_layer(4, 328, 200, kind, biases=BOTH) for _ in range(2))

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+import threading
 
 import pytest
 import triton
@@ -96,6 +97,30 @@ def test_every_variant_is_native_and_fits(machine, capability):
         assert ("cp.async.bulk.tensor" in ptx) == (capability != (8, 9)), variant
         assert residents * (kernel.metadata.shared + RESERVED_BYTES) <= SHARED_KB[capability] * 1024 + RESERVED_BYTES
         assert residents * (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, variant
+
+
+def test_a_compilation_that_fails_in_a_thread_is_tried_again_alone(machine, monkeypatch):
+    machine((8, 9))
+    variant, compile_variant = variants_that_dispatch_picks()[0], compiling.compile_variant
+
+    def fails_in_threads(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            raise SystemError("AST constructor recursion depth mismatch")
+        return compile_variant(*arguments)
+
+    monkeypatch.setattr(compiling, "compile_variant", fails_in_threads)
+    [kernel] = compiling.compile_all([variant], fp8moe.device.describe("meta"))
+    assert kernel.asm["cubin"]
+
+
+def test_it_compiles_where_triton_is_told_to_keep_only_binaries(machine, monkeypatch, tmp_path):
+    machine((8, 9))
+    monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", "1")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    variant, gpu = variants_that_dispatch_picks()[0], fp8moe.device.describe("meta")
+    compiling.compile_all([variant], gpu)
+    assert compiling.compile_checked(variant, gpu).asm["cubin"]
+    assert triton.knobs.compilation.store_binary_only
 
 
 @pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="later releases serve more targets")

@@ -84,6 +84,23 @@ def test_maxima_near_the_smallest_float32(target, size):
     assert (y.float().abs() < 1e-30).all()
 
 
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_channel"])
+@pytest.mark.parametrize("size", [0.0, 1e-36, 1e-40])
+def test_weights_near_the_smallest_float32(target, size, format):
+    """Expert 0's gate and up are tiny, expert 1's down is, and expert 2 is sound."""
+    w13, w2 = torch.randn(3, 256, 256) / 16, torch.randn(3, 256, 128) / 16
+    w13[0] *= size
+    w2[1] *= size
+    layer = Layer(fp8moe.quantize(w13, format), fp8moe.quantize(w2, format))
+    experts = target.prepare(layer)
+    for tokens in (3, 300):
+        x, weights, _ = random_batch(layer, tokens, 1)
+        ids = torch.arange(tokens)[:, None] % 3
+        y, is_sound = run_fused(target, experts, x, weights, ids).cpu(), ids[:, 0] == 2
+        assert (y[~is_sound].float().abs() < 1e-30).all()
+        assert_close(y[is_sound], oracle.fused_moe(x, layer, weights, ids)[is_sound], target.layer_bound)
+
+
 @pytest.mark.parametrize("format", ["fp8_group", "fp8_channel", "fp8_tensor"])
 @pytest.mark.parametrize("out_dtype", [None, torch.float16], ids=str)
 @pytest.mark.parametrize("tokens", [5, 200])

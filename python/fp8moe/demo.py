@@ -7,32 +7,15 @@ import torch
 from torch import Tensor
 
 import fp8moe
-from fp8moe import QTensor
+from fp8moe.benchmark.shapes import MODELS
+from fp8moe.benchmark.workload import Batch, float32_layer, random_batch, random_weights
 
-EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 64, 6, 2048, 1408
-FORMAT = "fp8_block"
-
-
-def random_weight(rows: int, cols: int, device: torch.device) -> QTensor:
-    """Quantized an expert at a time, so that the whole weight never exists in float32."""
-    parts = [fp8moe.quantize(torch.randn(rows, cols, device=device) * cols**-0.5, FORMAT) for _ in range(EXPERTS)]
-    return QTensor(torch.stack([part.data for part in parts]), torch.stack([part.scale for part in parts]), FORMAT)
+SHAPE, FORMAT = MODELS["deepseek-v2-lite"], "fp8_block"
 
 
-def float32_layer(x: Tensor, w13: QTensor, w2: QTensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-    """The same layer on the same weights, with no activation rounded."""
-    y = torch.zeros_like(x, dtype=torch.float32)
-    for expert in topk_ids.unique().tolist():
-        gate_up, down = (QTensor(w.data[expert], w.scale[expert], FORMAT).dequantize(torch.float32) for w in (w13, w2))
-        tokens, slots = torch.where(topk_ids == expert)
-        gate, up = (x[tokens].float() @ gate_up.T).chunk(2, dim=-1)
-        y[tokens] += topk_weights[tokens, slots, None] * ((torch.nn.functional.silu(gate) * up) @ down.T)
-    return y
-
-
-def timed_layer(x: Tensor, experts: fp8moe.Experts, topk_weights: Tensor, topk_ids: Tensor) -> tuple[Tensor, float]:
+def timed_layer(batch: Batch, experts: fp8moe.Experts) -> tuple[Tensor, float]:
     """The layer's output, and the seconds that a call takes."""
-    calls = 1
+    x, topk_weights, topk_ids, calls = batch.x, batch.topk_weights, batch.topk_ids, 1
     if x.is_cuda:
         calls = 100
         fp8moe.fused_moe(x, experts, topk_weights, topk_ids)  # the first call loads the kernels
@@ -60,27 +43,23 @@ def main() -> None:
             torch.device("cpu"),
             f"CPU: torch {torch.__version__} sees no GPU, so this is the slow reference",
         )
-    print(
-        f"layer     {EXPERTS} experts, top-{TOP_K}, H={HIDDEN}, I={INTERMEDIATE}, {FORMAT}, {args.tokens} bf16 tokens"
-    )
+    print(f"layer     {SHAPE}, {FORMAT}, {args.tokens} bf16 tokens")
     print(f"device    {where}", flush=True)
 
     torch.manual_seed(0)
-    w13, w2 = random_weight(2 * INTERMEDIATE, HIDDEN, device), random_weight(HIDDEN, INTERMEDIATE, device)
+    weights = random_weights(SHAPE, FORMAT, device)
     try:
-        experts = fp8moe.prepare_experts(w13, w2, backend=args.backend, weight_only=False)
+        experts = fp8moe.prepare_experts(weights.w13, weights.w2, backend=args.backend, weight_only=False)
     except (RuntimeError, ValueError) as refusal:
         raise SystemExit(f"{refusal}\nTo run the demo in plain torch instead, pass --backend reference.") from None
     print(f"back end  {experts.backend}", flush=True)
 
-    x = torch.randn(args.tokens, HIDDEN, device=device, dtype=torch.bfloat16)
-    logits, topk_ids = torch.randn(args.tokens, EXPERTS, device=device).topk(TOP_K)
-    topk_weights, topk_ids = logits.softmax(-1), topk_ids.to(torch.int32)
-    y, seconds = timed_layer(x, experts, topk_weights, topk_ids)
-    expected = float32_layer(x, w13, w2, topk_weights, topk_ids)
+    batch = random_batch(SHAPE, args.tokens, device)
+    y, seconds = timed_layer(batch, experts)
+    expected = float32_layer(weights, batch)
     error = (y.float() - expected).norm() / expected.norm()
     print(f"error     {error:.4f} relative L2, against float32 with unquantized activations")
-    print(f"time      {seconds * 1e6:.1f} us a call" if x.is_cuda else f"time      {seconds:.2f} s a call")
+    print(f"time      {seconds * 1e6:.1f} us a call" if y.is_cuda else f"time      {seconds:.2f} s a call")
 
 
 if __name__ == "__main__":

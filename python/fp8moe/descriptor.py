@@ -35,6 +35,13 @@ class Descriptor:
     flags: Flags
     extra: tuple[int, ...] = ()  # the back end's own
 
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether the kernels multiply in 8 or 4 bits."""
+        if self.backend == "sm90":
+            return Flags.WEIGHT_ONLY not in self.flags
+        return self.backend == "triton" or Flags.ROUND_ACTIVATIONS in self.flags
+
     def encode(self) -> list[int]:
         return [
             BACKEND_IDS.index(self.backend),

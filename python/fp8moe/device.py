@@ -1,6 +1,9 @@
 """What a GPU is. Asked on first use, since asking initialises CUDA."""
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +14,7 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     shared_bytes: int  # the most that a block can opt in to
+    is_imagined: bool = False
 
     @property
     def arch(self) -> int:
@@ -21,11 +25,28 @@ class Gpu:
         return f"{self.name} (capability {self.capability[0]}.{self.capability[1]})"
 
 
-@functools.cache
+_imagined: contextvars.ContextVar[Gpu | None] = contextvars.ContextVar("imagined", default=None)
+
+
+@contextlib.contextmanager
+def imagine(gpu: Gpu | None) -> Iterator[None]:
+    """Lets the meta device pass for `gpu`, to ask what a GPU that is not here would get."""
+    token = _imagined.set(gpu)
+    try:
+        yield
+    finally:
+        _imagined.reset(token)
+
+
 def describe(device: torch.device) -> Gpu | None:
-    """None for anything but a CUDA device."""
-    if device.type != "cuda":
-        return None
+    """None for anything but a CUDA device, or an imagined one."""
+    if device.type == "meta":
+        return _imagined.get()
+    return _ask(device) if device.type == "cuda" else None
+
+
+@functools.cache
+def _ask(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs omit it
     return Gpu(properties.name, (properties.major, properties.minor), shared_bytes)

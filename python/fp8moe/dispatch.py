@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8moe import probation
+from fp8moe import device, probation
+from fp8moe.arguments import check_batch_size
 from fp8moe.backends.base import Backend, Layout, Packing
 from fp8moe.backends.reference import Reference
 from fp8moe.backends.sm80 import Sm80
 from fp8moe.backends.sm90 import Sm90
 from fp8moe.backends.triton import Triton
 from fp8moe.checks import check_choice
+from fp8moe.descriptor import Descriptor
 from fp8moe.problem import Problem
 from fp8moe.screening import screen
 
@@ -30,6 +32,15 @@ def choose(problem: Problem, requested: str) -> Backend:
             return backend
         lines += [f"  {backend.name}: {reason}" for reason in reasons]
     raise RuntimeError("\n".join([f"backend={requested!r} cannot run {problem}:", *lines]))
+
+
+def choose_for(gpu: device.Gpu | None, problem: Problem) -> Backend:
+    """What `gpu`, or else the CPU, would get for weights that are on the meta device."""
+    try:
+        with device.imagine(gpu):
+            return choose(problem, "auto" if gpu else "reference")
+    except RuntimeError as refusal:
+        raise RuntimeError(str(refusal).replace(" on meta", "").replace("meta is ", "this is ")) from None
 
 
 def choose_proven(problem: Problem, requested: str) -> Backend:
@@ -56,6 +67,11 @@ def explain(problem: Problem, requested: str, chosen: Backend, packing: Packing)
             reasons = _objections(other, problem, forced=False) or [f"it could run this, but backend={requested!r}"]
             lines += [f"not {other.name}: {reason}" for reason in reasons]
     return "\n".join(lines)
+
+
+def workspace_bytes(descriptor: Descriptor, tokens: int, top_k: int) -> int:
+    check_batch_size(tokens, top_k)
+    return BACKENDS[descriptor.backend].workspace_bytes(descriptor, tokens, top_k)
 
 
 # Inference mode may write to tensors made in any mode, and records no gradients.

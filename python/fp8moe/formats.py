@@ -1,7 +1,7 @@
 """QTensor and the table of its formats."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +13,7 @@ from fp8moe.minifloats import E4M3, E8M0
 
 DEFAULT_BLOCK = (128, 128)
 BLOCKS = (DEFAULT_BLOCK, (64, 64), (32, 32))
-GROUP = 128
+GROUP, MX_GROUP, NVFP4_GROUP = 128, 32, 16  # values along K that share a scale
 ROUNDINGS = (None, "up", "floor")
 SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
 
@@ -43,9 +43,9 @@ FORMATS = {
     "fp8_channel": Format(E4M3, FLOAT_DTYPES, 1, None),
     "fp8_group": Format(E4M3, FLOAT_DTYPES, 1, GROUP),
     "fp8_block": Format(E4M3, (*FLOAT_DTYPES, E8M0), *DEFAULT_BLOCK),
-    "mxfp8": Format(E4M3, (torch.uint8, E8M0), 1, 32),
-    "nvfp4": Format(torch.uint8, (E4M3,), 1, 16, has_global_scale=True),
-    "mxfp4": Format(torch.uint8, (torch.uint8, E8M0), 1, 32),
+    "mxfp8": Format(E4M3, (torch.uint8, E8M0), 1, MX_GROUP),
+    "nvfp4": Format(torch.uint8, (E4M3,), 1, NVFP4_GROUP, has_global_scale=True),
+    "mxfp4": Format(torch.uint8, (torch.uint8, E8M0), 1, MX_GROUP),
 }
 
 
@@ -163,8 +163,12 @@ class QTensor:
 
     def to(self, device: torch.device | str | int) -> "QTensor":
         target = torch.device(device)
-        global_scale = None if self.global_scale is None else self.global_scale.to(target)
-        return QTensor(self.data.to(target), self.scale.to(target), self.format, global_scale, block=self.block)
+        return self.map(lambda part: part.to(target))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "QTensor":
+        """The same format, with `function` applied to each of `tensors()`."""
+        global_scale = None if self.global_scale is None else function(self.global_scale)
+        return QTensor(function(self.data), function(self.scale), self.format, global_scale, block=self.block)
 
     def unswizzled(self) -> "QTensor":
         """The same values with plain scales. The data is shared."""
@@ -185,8 +189,7 @@ class QTensor:
 
     def stack_of_one(self, index: tuple[int, ...]) -> "QTensor":
         """A view of the matrix at `index` of the leading dimensions, as [1, N, K]."""
-        global_scale = None if self.global_scale is None else self.global_scale[index][None]
-        return QTensor(self.data[index][None], self.scale[index][None], self.format, global_scale, block=self.block)
+        return self.map(lambda part: part[index][None])
 
     def tensors(self) -> list[Tensor]:
         """The data, the scale, and the global scale if there is one."""
@@ -196,6 +199,10 @@ class QTensor:
         block = f", block={self.block}" if self.format == "fp8_block" else ""
         swizzled = ", swizzled" if self.is_swizzled else ""
         return f"QTensor({self.format}, shape={list(self.shape)}{block}{swizzled}, device={self.device})"
+
+
+def format_and_block(weight: QTensor) -> str:
+    return f"{weight.format} {weight.block[0]}x{weight.block[1]}" if weight.format == "fp8_block" else weight.format
 
 
 def from_storage(data: Tensor, scale: Tensor, format: str, global_scale: Tensor | None, block: int) -> QTensor:

@@ -22,6 +22,8 @@ from fp8moe.problem import Options, Weights, experts_problem
 class Experts(Prepared):
     """A layer's weights, packed by `prepare_experts`. Any number of streams and threads may use it at once."""
 
+    expert_map: Tensor | None = None  # `fused_moe`'s default, which `load_experts` sets under expert parallelism
+
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         """Enough for `fused_moe` on up to `tokens` tokens. For `masked_moe`, pass E * capacity and 1."""
         return self._workspace_bytes(tokens, top_k)
@@ -73,14 +75,17 @@ def fused_moe(
 ) -> Tensor:
     """y[t] = output_scale * sum over j of topk_weights[t, j] * expert topk_ids[t, j] applied to x[t].
 
-    x and y are [T, H], and `out` may be x. `expert_map` turns global ids into local ones. An id that names no local
-    expert adds nothing. `weight_on_input` applies the router weight to x instead of to the expert's result.
+    x and y are [T, H], and `out` may be x. `expert_map` turns global ids into local ones, and defaults to the one that
+    `experts` carries. An id that names no local expert adds nothing. `weight_on_input` applies the router weight to x
+    instead of to the expert's result.
     """
     check_experts(experts)
     data, scale = split_tokens(x)
     device, hidden = experts.device, experts._input_width
     check_rows(data, scale, hidden, device)
     tokens = data.shape[0]
+    if expert_map is None:
+        expert_map = experts.expert_map
     check_routing(tokens, topk_weights, topk_ids, expert_map, output_scale, device)
     check_buffers(data, hidden, out, workspace, device)
     if out is None:

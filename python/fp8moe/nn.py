@@ -18,10 +18,10 @@ from fp8moe.quantization import quantize
 
 __all__ = ["Linear", "MoE"]
 
-_Self = TypeVar("_Self", bound="_PackedModule")
+_Self = TypeVar("_Self", bound="PackedModule")
 
 
-class _PackedModule(torch.nn.Module):
+class PackedModule(torch.nn.Module):
     """Packed tensors are neither parameters nor buffers, so no cast of a model reaches them."""
 
     packed: Prepared
@@ -43,7 +43,7 @@ class _PackedModule(torch.nn.Module):
         raise RuntimeError(f"state_dict: {prefix}packed is {self.packed}, and {NOT_STORED}")
 
 
-class Linear(_PackedModule):
+class Linear(PackedModule):
     """`fp8moe.linear` with its weight and bias.
 
     `weight` is a PackedWeight, or what `prepare_weight` takes, which then gets `prepare_options` too.
@@ -83,7 +83,7 @@ class Linear(_PackedModule):
         return f"{sizes}, bias={self.bias is not None}, {self.packed}"
 
 
-class MoE(_PackedModule):
+class MoE(PackedModule):
     """`fp8moe.fused_moe` with its experts and options. The caller routes."""
 
     packed: Experts

@@ -102,11 +102,18 @@ def _linear(
     layers.linear(x, x_scale, network, bias, out)
 
 
+def _fake_run(*args: Any) -> None:
+    """These ops only write to their arguments. A real call comes here too, if any one of its tensors is on meta."""
+    values = (value for arg in args for value in (arg if isinstance(arg, (list, tuple)) else (arg,)))
+    devices = {value.device.type for value in values if isinstance(value, Tensor)}
+    if "meta" in devices and len(devices) > 1:
+        raise ValueError(f"expected every tensor on one device, got some on {' and '.join(sorted(devices))}")
+
+
 def _register_run_op(name: str, kernel: Callable[..., None]) -> None:
     for op in (name, ops.python_twin(name)):
         ops.LIBRARY.impl(op, torch.no_grad()(kernel), ops.EVERY_DEVICE)
-        # These ops only write to their arguments, so a fake has nothing to describe.
-        torch.library.register_fake(f"fp8moe::{op}", lambda *args: None, lib=ops.LIBRARY)
+        torch.library.register_fake(f"fp8moe::{op}", _fake_run, lib=ops.LIBRARY)
 
 
 def _qtensors(
@@ -168,10 +175,15 @@ def _register_pack_op(name: str, read: Callable[..., tuple[Problem, str]]) -> No
     torch.library.register_fake(f"fp8moe::{name}", lambda *args: kernel(*args, fake=True), lib=ops.LIBRARY)
 
 
+def _workspace_bytes(encoded: Sequence[int], tokens: int, top_k: int) -> int:
+    return dispatch.workspace_bytes(Descriptor.decode(encoded), tokens, top_k)
+
+
 _register_run_op("fused_moe", _fused_moe)
 _register_run_op("masked_moe", _masked_moe)
 _register_run_op("grouped_gemm", _grouped_gemm)
 _register_run_op("linear", _linear)
 _register_pack_op("pack_experts", _read_pack_experts)
 _register_pack_op("pack_weight", _read_pack_weight)
+ops.LIBRARY.impl("workspace_bytes", _workspace_bytes, ops.EVERY_DEVICE)
 ops.LIBRARY.impl("_triton_gemm", triton.launch_gemm, "CUDA")

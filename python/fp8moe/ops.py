@@ -42,6 +42,7 @@ _SCHEMAS = {
         f"float? alpha=None, {_CHOICE}) -> {_PACKED}"
     ),
     "pack_weight": f"({_WEIGHTS}, {_CHOICE}) -> {_PACKED}",
+    "workspace_bytes": "(int[] descriptor, int tokens, int top_k) -> int",
     "route": (
         '(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None, int? groups=None, '
         'int? top_groups=None, str group_score="max", float scale=1.0) -> (Tensor topk_weights, Tensor topk_ids)'

@@ -6,7 +6,6 @@ from typing import NoReturn
 from torch import Tensor
 
 from fp8moe import dispatch
-from fp8moe.arguments import check_batch_size
 from fp8moe.backends.base import Packing
 from fp8moe.problem import Problem
 
@@ -62,8 +61,7 @@ class Prepared:
         return twin
 
     def _workspace_bytes(self, tokens: int, top_k: int) -> int:
-        check_batch_size(tokens, top_k)
-        return dispatch.BACKENDS[self.backend].workspace_bytes(self._layout.descriptor, tokens, top_k)
+        return dispatch.workspace_bytes(self._layout.descriptor, tokens, top_k)
 
     def _update(self, problem: Problem) -> None:
         backend = dispatch.BACKENDS[self.backend]

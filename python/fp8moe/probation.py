@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from fp8moe import device, probes
+from fp8moe import device, probe_errors, probes
 from fp8moe.backends.base import Backend
 from fp8moe.problem import Problem
 
@@ -35,12 +35,12 @@ def _find_failure(backend: Backend, problem: Problem) -> str | None:
         backend.load_kernels(problem)
         if gpu.arch in PROVEN_ARCHS:
             return None
-        error = probes.worst_error(backend, probes.probe_like(problem))
+        error = probe_errors.worst_error(backend, probes.probe_like(problem))
     except Exception as failure:  # a compiler can raise anything
         if "out of memory" in str(failure):  # that says nothing of the kernels, so it must not be remembered
             raise
         return f"its kernels do not work on {gpu}: {type(failure).__name__}: {failure}"
-    limit = probes.error_limit(backend, problem.options)
+    limit = probe_errors.error_limit(backend, problem.options)
     if error <= limit:
         return None
     return (

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8moe.activation import Activation
 from fp8moe.checks import FLOAT_DTYPES, check_flag, check_shape, check_tensor, shape_error
 from fp8moe.descriptor import Descriptor, Flags
-from fp8moe.formats import QTensor
+from fp8moe.formats import QTensor, format_and_block
 
 MAX_EXPERTS = 2048
 
@@ -56,10 +56,7 @@ class Matrix:
         return [(piece, end - piece.shape[1], end) for piece, end in zip(self.pieces, ends, strict=True)]
 
     def __str__(self) -> str:
-        formats = " + ".join(
-            f"{piece.format} {piece.block[0]}x{piece.block[1]}" if piece.format == "fp8_block" else piece.format
-            for piece in self.pieces
-        )
+        formats = " + ".join(map(format_and_block, self.pieces))
         bias = "" if self.bias is None else " with a bias"
         return f"{self.name} {[self.experts, self.rows, self.columns]} in {formats}{bias}"
 

@@ -1,5 +1,6 @@
 """`quantize`, and `quantize_experts` for a checkpoint that is read one expert at a time."""
 
+import itertools
 from collections.abc import Iterable, Sequence, Sized
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from fp8moe import ops
 from fp8moe.checks import VALUE_DTYPES, check_choice, check_flag, check_positive, check_size, check_tensor, shape_error
 from fp8moe.formats import FORMATS, ROUNDINGS, QTensor
+from fp8moe.slicing import stack
 
 
 def quantize(
@@ -55,24 +57,16 @@ def quantize_experts(
             raise TypeError(f"experts: expected an int, since a {type(matrices).__name__} has no length, got None")
         experts = len(matrices)
     check_size("experts", experts, least=1)
-    stacked, done = None, 0
-    for matrix in matrices:  # enumerate would hold each matrix while the next is read
-        name = f"matrices[{done}]"
-        if done == experts:
-            raise ValueError(f"matrices: expected {experts}, got more")
+    target, names = torch.device(device), (f"matrices[{i}]" for i in itertools.count())
+
+    def convert(name: str, matrix: Tensor | QTensor) -> QTensor:
         _check_source(name, matrix)
-        if len(matrix.shape) != 2 or (stacked is not None and matrix.shape != stacked.shape[1:]):
-            raise shape_error(name, "[N, K]" if stacked is None else str(list(stacked.shape[1:])), matrix.shape)
-        parts = quantize(matrix.to(torch.device(device)), format, rounding=rounding, swizzle=swizzle).tensors()
-        if stacked is None:
-            stacked = _from_tensors([part.new_empty((experts, *part.shape)) for part in parts], format)
-        for target in stacked.tensors():
-            target[done] = parts.pop(0)
-        done += 1
-        del matrix
-    if stacked is None or done < experts:
-        raise ValueError(f"matrices: expected {experts}, got {done}")
-    return stacked
+        if len(matrix.shape) != 2:
+            raise shape_error(name, "[N, K]", matrix.shape)
+        return quantize(matrix.to(target), format, rounding=rounding, swizzle=swizzle)
+
+    # Unlike a loop's variable, map lets go of each matrix before the next is read.
+    return stack(map(convert, names, matrices), experts, target)
 
 
 def _check_source(name: str, tensor: object) -> None:

@@ -42,6 +42,9 @@ class Backend(Protocol):
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
         """Everything that keeps this back end from taking the problem, each with its remedy."""
 
+    def rounds_activations(self, problem: Problem) -> bool:
+        """Whether it multiplies in 8 or 4 bits, as far as is known without the values."""
+
     def load_kernels(self, problem: Problem) -> None:
         """Compiles the kernels that are not in the binary, and raises if they cannot serve the GPU."""
 

@@ -24,6 +24,8 @@ def portable_build_refusals(gpu: device.Gpu) -> list[str]:
 
 def build_refusals(gpu: device.Gpu, arch_to_add: str, oldest_arch: int) -> list[str]:
     """Why `gpu` cannot run kernels that are compiled for `oldest_arch` and later. `arch_to_add` would serve it."""
+    if gpu.is_imagined:  # its machine will have a build of its own
+        return []
     build = ops.build()
     if isinstance(build, str):
         return [build]
@@ -32,6 +34,8 @@ def build_refusals(gpu: device.Gpu, arch_to_add: str, oldest_arch: int) -> list[
     has_machine_code = any(arch in usable and arch // 10 == own // 10 for arch in build.archs)
     has_ptx = any(arch in usable for arch in build.ptx_archs)
     remedy = f"rebuild fp8moe with {arch_to_add} in TORCH_CUDA_ARCH_LIST"
+    if not arch_to_add.endswith("PTX"):
+        remedy = f"install the sm{arch_to_add.replace('.', '')} wheel or the one for all archs, or {remedy}"
     reasons = _driver_refusals(build)
     if not has_machine_code and not has_ptx:
         reasons.append(f"the kernels were built for {build.targets}; to run them on {gpu}, {remedy}")
@@ -50,7 +54,7 @@ def _driver_refusals(build: ops.Build) -> list[str]:
     if supported >= needed:
         return []
     release = f" to {_FIRST_DRIVER_FOR_CUDA[needed]} or later" if needed in _FIRST_DRIVER_FOR_CUDA else ""
-    rebuild = f", or build fp8moe with CUDA {supported}" if supported in _FIRST_DRIVER_FOR_CUDA else ""
+    rebuild = f", or use a wheel or a build for CUDA {supported}" if supported in _FIRST_DRIVER_FOR_CUDA else ""
     return [
         f"the driver is too old: it supports CUDA {supported}, and the kernels were built with CUDA {needed}; "
         f"update the driver{release}{rebuild}"

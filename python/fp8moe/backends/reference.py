@@ -29,6 +29,9 @@ class Reference:
             reasons.append("it does not round activations to FP4; pass fp4_activations=False")
         return reasons
 
+    def rounds_activations(self, problem: Problem) -> bool:
+        return problem.options.weight_only is False
+
     def load_kernels(self, problem: Problem) -> None:
         pass
 
@@ -38,7 +41,7 @@ class Reference:
             extra.append(len(matrix.pieces))
             for piece in matrix.pieces:
                 extra += [list(FORMATS).index(piece.format), piece.block[0]]
-        flags = Flags.ROUND_ACTIVATIONS if problem.options.weight_only is False else Flags.NONE
+        flags = Flags.ROUND_ACTIVATIONS if self.rounds_activations(problem) else Flags.NONE
         absent = (problem.matrices[0].experts, 0)
         specs = (TensorSpec(absent if t is None else tuple(t.shape), dtype) for t, dtype in _sources(problem))
         return Layout(problem.descriptor(self.name, flags, extra), tuple(specs))
@@ -81,11 +84,17 @@ def unpack(packed: Sequence[Tensor], descriptor: Descriptor) -> Network:
         format, block = list(FORMATS)[next(extra)], next(extra)
         return from_storage(next(tensors), next(tensors), format, optional(), block)
 
+    mismatch = f"packed: expected the tensors packed with this descriptor, got {len(packed)} others"
     try:
         names = ("w13", "w2") if descriptor.intermediate else ("weight",)
         matrices = [Matrix(name, tuple([piece() for _ in range(next(extra))]), optional()) for name in names]
     except StopIteration:
-        raise ValueError(f"packed: expected the tensors packed with this descriptor, got {len(packed)}") from None
+        raise ValueError(mismatch) from None
+    first, last = matrices[0], matrices[-1]
+    sizes = (first.experts, last.rows, first.columns, last.columns if descriptor.intermediate else 0)
+    described = (descriptor.experts, descriptor.output_width, descriptor.input_width, descriptor.intermediate)
+    if sizes != described or next(tensors, None) is not None:
+        raise ValueError(mismatch)
     flags = descriptor.flags
     return Network(
         (*matrices,), descriptor.activation, Flags.ROUND_ACTIVATIONS in flags, Flags.BATCH_INVARIANT in flags

@@ -26,6 +26,9 @@ class Sm80:
             reasons.append("it keeps activations in 16 bits; pass fp4_activations=False")
         return reasons
 
+    def rounds_activations(self, problem: Problem) -> bool:
+        return False
+
     def load_kernels(self, problem: Problem) -> None:
         pass
 

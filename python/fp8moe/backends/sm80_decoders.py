@@ -31,6 +31,7 @@ MXFP4 = Decoder("mxfp4", 1024 + 64, ("mxfp4",))
 # The binary knows a decoder by its position. Of two that take the same formats, the faster comes first.
 DECODERS = (FP8, FP8_BLOCKS, FP8_ROW_BLOCKS, MXFP8, NVFP4, MXFP4)
 FLOAT_GRIDS = (FP8_BLOCKS, FP8_ROW_BLOCKS)
+BYTE_ROW_SCALES = (MXFP8, MXFP4)
 
 
 def candidates(matrix: Matrix) -> list[Decoder]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fp8moe.backends import sm80_decoders
 from fp8moe.backends.base import TensorSpec
-from fp8moe.backends.sm80_decoders import FLOAT_GRIDS, FP8, MXFP4, MXFP8, SLAB_ROWS, Decoder
+from fp8moe.backends.sm80_decoders import BYTE_ROW_SCALES, FLOAT_GRIDS, FP8, SLAB_ROWS, Decoder
 from fp8moe.formats import QTensor, ceil_div
 from fp8moe.minifloats import decode_scale, floor_to_power_of_two
 from fp8moe.problem import Matrix
@@ -23,7 +23,6 @@ from fp8moe.problem import Matrix
 THREAD_ROWS = 4
 ROW_GROUPS = SLAB_ROWS // THREAD_ROWS
 
-_BYTE_ROW_SCALES = (MXFP8, MXFP4)
 # Experts with fewer rows and scales than this are packed several at a time, to save launches.
 _BATCH_ELEMENTS = 1 << 16
 
@@ -35,7 +34,7 @@ def slabs(matrix: Matrix) -> int:
 def table_specs(matrix: Matrix, decoder: Decoder) -> list[TensorSpec]:
     """row_scale and bias."""
     per_row = (matrix.experts, slabs(matrix), ROW_GROUPS, THREAD_ROWS)
-    if decoder in _BYTE_ROW_SCALES:
+    if decoder in BYTE_ROW_SCALES:
         row_scale = TensorSpec(per_row, torch.uint8)
     elif sm80_decoders.on_slab_edges(matrix, [_factor_height(piece) for piece in matrix.pieces]):
         row_scale = TensorSpec((matrix.experts, slabs(matrix), 1, THREAD_ROWS), torch.float32)
@@ -54,7 +53,7 @@ def expert_batches(matrix: Matrix) -> list[slice]:
 def fill_tables(matrix: Matrix, decoder: Decoder, experts: slice, tables: Sequence[Tensor]) -> None:
     """Writes every element of these experts, in tensors that match `table_specs`."""
     row_scale, bias = tables
-    if decoder in _BYTE_ROW_SCALES:
+    if decoder in BYTE_ROW_SCALES:
         row_scale[experts] = 0
     else:
         factors = torch.cat([_row_factors(piece, experts) for piece in matrix.pieces], 1)

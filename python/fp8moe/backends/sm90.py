@@ -20,7 +20,7 @@ from fp8moe.backends.sm80_decoders import SLAB_ROWS
 from fp8moe.backends.sm90_rebasing import ERROR_LIMIT, Rebasing
 from fp8moe.checks import either
 from fp8moe.descriptor import Descriptor, Flags
-from fp8moe.formats import ceil_div
+from fp8moe.formats import round_up
 from fp8moe.problem import Matrix, Problem
 
 _ARCH = 90
@@ -48,17 +48,20 @@ class Sm90:
 
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
         reasons = _machine_refusals(problem.device)
-        if _why_weight_only(problem):
+        if why_weight_only(problem):
             reasons += weight_only.refusals(problem)
         if problem.options.fp4_activations:
             reasons.append("Hopper has no FP4 tensor cores; pass fp4_activations=False")
         return reasons
 
+    def rounds_activations(self, problem: Problem) -> bool:
+        return why_weight_only(problem) is None
+
     def load_kernels(self, problem: Problem) -> None:
         pass
 
     def layout(self, problem: Problem) -> Layout:
-        if _why_weight_only(problem):
+        if why_weight_only(problem):
             return _weight_only_layout(problem)
         if sm90_rebasing.applies_to(problem) and not weight_only.refusals(problem):
             raise RuntimeError(
@@ -68,7 +71,7 @@ class Sm90:
         return _fp8_layout(problem)
 
     def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
-        if why := _why_weight_only(problem):
+        if why := why_weight_only(problem):
             return _weight_only_packing(problem, why)
         refusals = weight_only.refusals(problem)
         if not refusals and current == _weight_only_layout(problem):
@@ -94,7 +97,7 @@ def _machine_refusals(where: torch.device) -> list[str]:
     return native.build_refusals(gpu, "9.0", _ARCH)
 
 
-def _why_weight_only(problem: Problem) -> str | None:
+def why_weight_only(problem: Problem) -> str | None:
     """The reason, if there is one that no value changes."""
     if problem.options.weight_only:
         return "weight_only=True"
@@ -145,8 +148,7 @@ def _uses_fine_scales(problem: Problem) -> bool:
 
 
 def _data_spec(matrix: Matrix) -> TensorSpec:
-    rows = ceil_div(matrix.part_rows, _ROW_MULTIPLE) * _ROW_MULTIPLE
-    columns = ceil_div(matrix.columns, _COLUMN_MULTIPLE) * _COLUMN_MULTIPLE
+    rows, columns = round_up(matrix.part_rows, _ROW_MULTIPLE), round_up(matrix.columns, _COLUMN_MULTIPLE)
     return TensorSpec((matrix.experts, matrix.parts, rows * columns), torch.uint8)
 
 

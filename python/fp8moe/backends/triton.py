@@ -18,6 +18,7 @@ from fp8moe.problem import Matrix, Problem
 
 _ADA, _HOPPER = 89, 90
 _ARCHS = (_ADA, _HOPPER, 100, 103, 120, 121)
+_FLOAT_SCALED = ("fp8_tensor", "fp8_channel", "fp8_group", "fp8_block")
 _BLOCK_SCALED = {mainloop.name: mainloop for mainloop in (MXFP8, MXFP4, NVFP4)}
 _SUMMARIES = {
     FP8: "FP8 activations with float scales",
@@ -33,6 +34,9 @@ class Triton:
 
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
         return _machine_refusals(problem, forced) + _format_refusals(problem)
+
+    def rounds_activations(self, problem: Problem) -> bool:
+        return True
 
     def load_kernels(self, problem: Problem) -> None:
         from fp8moe.kernels import compiling, launching  # Triton is slow to import, and no other back end needs it
@@ -98,7 +102,9 @@ def _format_refusals(problem: Problem) -> list[str]:
         reasons.append("only nvfp4 weights meet FP4 activations; pass fp4_activations=False")
     for matrix in problem.matrices:
         formats = dict.fromkeys(piece.format for piece in matrix.pieces)
-        if len(formats) > 1 and formats.keys() & _BLOCK_SCALED:
+        if unknown := formats.keys() - {*_FLOAT_SCALED, *_BLOCK_SCALED}:
+            reasons.append(f"it has no mainloop for {either(sorted(unknown))}; fp8moe.quantize converts {matrix.name}")
+        elif len(formats) > 1 and formats.keys() & _BLOCK_SCALED:
             reasons.append(
                 f"only the fp8_* formats can share a matrix, and {matrix.name} joins {' and '.join(formats)}; "
                 "fp8moe.quantize converts them to one format, at the cost of a second rounding"

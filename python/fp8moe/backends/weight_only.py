@@ -12,6 +12,7 @@ from torch import Tensor
 from fp8moe.backends import sm80_decoders, sm80_tables
 from fp8moe.backends.base import TensorSpec
 from fp8moe.backends.sm80_decoders import CHUNK_COLUMNS, DECODERS, FP8_ROW_BLOCKS, Decoder
+from fp8moe.checks import either
 from fp8moe.formats import ceil_div
 from fp8moe.problem import Matrix, Problem
 
@@ -19,11 +20,14 @@ from fp8moe.problem import Matrix, Problem
 def refusals(problem: Problem) -> list[str]:
     reasons = []
     for matrix in problem.matrices:
-        if not sm80_decoders.candidates(matrix):
-            formats = " and ".join(dict.fromkeys(piece.format for piece in matrix.pieces))
+        formats = dict.fromkeys(piece.format for piece in matrix.pieces)
+        if unknown := formats.keys() - {format for decoder in DECODERS for format in decoder.formats}:
+            reasons.append(f"it has no decoder for {either(sorted(unknown))}; fp8moe.quantize converts {matrix.name}")
+        elif not sm80_decoders.candidates(matrix):
             reasons.append(
                 f"with 16-bit activations only the fp8_* formats can share a matrix, and {matrix.name} joins "
-                f"{formats}; fp8moe.quantize converts them to one format, at the cost of a second rounding"
+                f"{' and '.join(formats)}; fp8moe.quantize converts them to one format, at the cost of a second "
+                "rounding"
             )
     return reasons
 

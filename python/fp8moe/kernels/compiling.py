@@ -79,8 +79,14 @@ def compile_variant(variant: Variant, arch: int) -> Any:
 
 def compile_all(variants: Iterable[Variant], gpu: Gpu) -> list[Any]:
     """Leaves them in Triton's cache on disk."""
-    with ThreadPoolExecutor() as executor:  # the compiler releases the GIL
-        return list(executor.map(lambda variant: compile_checked(variant, gpu), dict.fromkeys(variants)))
+    variants = list(dict.fromkeys(variants))
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.store_binary_only = False  # engines set it, and the check needs the PTX
+        with ThreadPoolExecutor() as executor:  # the compiler releases the GIL
+            for variant in variants:
+                executor.submit(compile_variant, variant, gpu.arch)
+        # Only a failure here counts: on some Pythons, such as 3.11.7, threads can upset each other's ast.parse.
+        return [compile_checked(variant, gpu) for variant in variants]
 
 
 def compile_checked(variant: Variant, gpu: Gpu) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fp8moe.device import Gpu
-from fp8moe.formats import GROUP
+from fp8moe.formats import GROUP, MX_GROUP, NVFP4_GROUP
 
 
 class Mainloop(NamedTuple):
@@ -25,9 +25,9 @@ class Mainloop(NamedTuple):
 FP8, FP8_FINE, MXFP8, MXFP4, NVFP4 = MAINLOOPS = (
     Mainloop("fp8", GROUP, 8, 8, 0),
     Mainloop("fp8_fine", 32, 8, 8, 0),
-    Mainloop("mxfp8", GROUP, 8, 8, 32),
-    Mainloop("mxfp4", GROUP, 4, 8, 32),
-    Mainloop("nvfp4", GROUP, 4, 4, 16),
+    Mainloop("mxfp8", GROUP, 8, 8, MX_GROUP),
+    Mainloop("mxfp4", GROUP, 4, 8, MX_GROUP),
+    Mainloop("nvfp4", GROUP, 4, 4, NVFP4_GROUP),
 )
 
 

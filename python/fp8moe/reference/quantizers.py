@@ -16,9 +16,9 @@ from fp8moe.minifloats import (
     E4M3_MAX,
     E8M0_BIAS,
     E8M0_NAN,
-    decode_e2m1,
     decode_e8m0,
     decode_scale,
+    decode_values,
     encode_e2m1,
     encode_e4m3,
     unify_nans_,
@@ -64,7 +64,7 @@ def _matrix_values(source: QTensor, index: tuple[int, ...]) -> Tensor:
     if source.is_swizzled:
         swizzled, scale = scale, scale.new_empty(grid.shape, dtype=FORMATS[source.format].scale_dtypes[0])
         scale_layouts.unswizzle(swizzled.view(torch.uint8), scale.view(torch.uint8))
-    values = data.float() if data.dtype == E4M3 else decode_e2m1(data)
+    values = decode_values(data)
     if source.has_scale_per_half:
         return values * decode_scale(scale).repeat_interleave(len(values) // 2)[:, None]
     values = grid.join(grid.split(values).mul_(grid.spread(decode_scale(scale))))
