@@ -1,0 +1,1 @@
+"""Reading and writing safetensors checkpoints. Nothing here imports transformers, or unpickles."""

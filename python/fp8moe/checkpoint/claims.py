@@ -1,0 +1,115 @@
+"""What a checkpoint's config claims about its quantization. The tensors decide; this is the cross-check."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fp8moe.checkpoint import names
+from fp8moe.formats import DEFAULT_BLOCK, MX_GROUP
+
+_IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules", "exclude")
+_MODELOPT_FORMATS = {
+    "FP8": "fp8_tensor",
+    "FP8_PER_CHANNEL_PER_TOKEN": "fp8_channel",
+    "FP8_PB_WO": "fp8_block",
+    "FP8_BLOCK_SCALES": "fp8_block",
+    "MXFP8": "mxfp8",
+    "NVFP4": "nvfp4",
+    "W4A16_NVFP4": "nvfp4",
+}
+
+
+class Claims:
+    """A claim is one of our formats, or else the config's own word for something that we do not run."""
+
+    def __init__(self, config: Mapping[str, Any], modelopt_file: Mapping[str, Any] | None) -> None:
+        stated = config.get("quantization_config") or config.get("compression_config") or {}
+        older = {} if modelopt_file is None else {"quant_method": "modelopt", **modelopt_file.get("quantization", {})}
+        self._values = values = {**older, **stated}
+        self.method: str | None = values.get("quant_method")
+        self._ignored = names.check_patterns("ignore", [p for key in _IGNORE_KEYS for p in values.get(key) or ()])
+        self._by_module = {name: _modelopt(entry) for name, entry in (values.get("quantized_layers") or {}).items()}
+
+        groups = (values.get("config_groups") or {}).values()
+        specs = [group.get("weights") or {} for group in groups if not isinstance(group, list)]  # a preset's targets
+        sizes = [values.get("weight_block_size"), *(_block(spec) for spec in specs)]
+        # A grid of scales does not show its block size: 192 rows in two blocks could be 128 + 64 or 96 + 96.
+        self.blocks = [(int(size[0]), int(size[1])) for size in sizes if size]
+        if all(height == 1 for height, _ in self.blocks):  # groups within a row say nothing of other modules' blocks
+            self.blocks.append(DEFAULT_BLOCK)
+        self.formats = self._overall(specs)
+        self._expert_formats = self._for_experts(config)
+
+    @property
+    def has_idle_scales(self) -> bool:
+        """Whether compressed-tensors saved the original 16-bit weights, with scales that it never applied."""
+        return self._values.get("format") == "dense"
+
+    @property
+    def transforms_inputs(self) -> bool:
+        """Whether some layers expect rotated activations. Rotations of weights alone are already in the values."""
+        groups = (self._values.get("transform_config") or {}).get("config_groups") or {}
+        places = [str(step.get("location")) for group in groups.values() for step in group.get("apply", ())]
+        return any(not place.startswith("weight") for place in places)
+
+    @property
+    def routed_formats(self) -> set[str]:
+        """Those of the routed experts, as far as they can be told without the modules' names."""
+        listed = {format for name, format in self._by_module.items() if "experts" in name.split(".")}
+        return self._expert_formats or (listed if self._by_module else self.formats)
+
+    def formats_of(self, module: str) -> set[str]:
+        """Empty if the config has the module unquantized."""
+        if names.matches_any(module, self._ignored):
+            return set()
+        if self._by_module:
+            parents = (module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1))
+            return next(({self._by_module[name]} for name in parents if name in self._by_module), set())
+        return self.formats | self._expert_formats if names.projection(module) else self.formats
+
+    def __str__(self) -> str:
+        formats = sorted(self.formats | self._expert_formats)
+        if not self.method:
+            return "no quantization"
+        return self.method if formats in ([], [self.method]) else f"{self.method} ({', '.join(formats)})"
+
+    def _overall(self, specs: list[Mapping[str, Any]]) -> set[str]:
+        if self._by_module:
+            return set(self._by_module.values())
+        if self.method == "fp8":
+            return {"fp8_block" if self._values.get("weight_block_size") else "fp8_tensor"}
+        if self._values.get("quant_algo"):  # ModelOpt's config_groups only resemble those of compressed-tensors
+            return {_modelopt(self._values)}
+        if specs:
+            return {_compressed_tensors(spec) for spec in specs if spec}
+        if self.method in ("awq", "gptq"):
+            return {f"INT{self._values.get('bits', 4)}"}
+        return {self.method} if self.method else set()
+
+    def _for_experts(self, config: Mapping[str, Any]) -> set[str]:
+        """DeepSeek-V4's experts differ from its other layers. Engines disagree on what no expert_dtype means."""
+        default = "fp4" if config.get("model_type") == "deepseek_v4" and self.method else None
+        stated = self._values.get("expert_dtype", config.get("expert_dtype", default))
+        is_fp4 = stated == "fp4" or self._values.get("store_dtype") == "mxfp4"
+        algorithm = self._values.get("moe_quant_algo")
+        return {*(["mxfp4"] if is_fp4 else []), *([_modelopt({"quant_algo": algorithm})] if algorithm else [])}
+
+
+def _modelopt(entry: Mapping[str, Any]) -> str:
+    algorithm = str(entry.get("quant_algo")).upper()
+    return _MODELOPT_FORMATS.get(algorithm, algorithm)
+
+
+def _block(spec: Mapping[str, Any]) -> Any:
+    """The block of a compressed-tensors spec for 8-bit weights."""
+    if spec.get("num_bits") != 8:
+        return None
+    return (1, spec["group_size"]) if spec.get("strategy") == "group" else spec.get("block_structure")
+
+
+def _compressed_tensors(spec: Mapping[str, Any]) -> str:
+    bits, strategy, group = spec.get("num_bits"), spec.get("strategy"), spec.get("group_size")
+    if spec.get("type", "int") == "int":
+        return f"INT{bits}"
+    if group == MX_GROUP:
+        return f"mxfp{bits}"
+    return "nvfp4" if bits == 4 else f"fp{bits}_{strategy}"

@@ -1,0 +1,76 @@
+"""Load a model with transformers, run it on fp8moe, and print its answer to a prompt."""
+
+import argparse
+from typing import Any
+
+from fp8moe.checkpoint.config import CONFIG
+from fp8moe.checkpoint.errors import CheckpointError
+from fp8moe.checkpoint.reader import Checkpoint
+from fp8moe.cli import values
+from fp8moe.dispatch import BACKENDS
+from fp8moe.formats import FORMATS
+from fp8moe.integrations import load_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+    add("prompt", metavar="PROMPT")
+    add("--quantize", choices=FORMATS, help="quantize the layers that are stored in 16 bits while loading")
+    add("--ignore", nargs="+", action="extend", default=[], metavar="PATTERN", help="modules to run in 16 bits")
+    add("--max-new-tokens", type=values.positive, default=128, metavar="N", help="default: %(default)s")
+    add("--raw", action="store_true", help="continue the prompt as it is, without the model's chat template")
+    add("--sample", action="store_true", help="sample as the model's generation config says; the default is greedy")
+    add("--device", type=values.device, help="cpu, cuda or cuda:INDEX; default: the first GPU, or else the CPU")
+    add("--backend", choices=("auto", *BACKENDS), default="auto")
+    add("--weight-only", action="store_const", const=True, help="keep activations in 16 bits")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import fp8moe.integrations.transformers  # noqa: F401 (its error says what to install)
+
+    # isort: split
+    import transformers
+
+    tokenizer = _tokenizer(arguments.model)  # first, since the weights can take minutes
+    if tokenizer.chat_template and not arguments.raw:
+        chat = [{"role": "user", "content": arguments.prompt}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+    else:
+        inputs = tokenizer(arguments.prompt, return_tensors="pt", return_token_type_ids=False)
+    if not inputs["input_ids"].numel():
+        raise ValueError(f"PROMPT: expected at least one token, and {arguments.prompt!r} has none")
+    model: Any = load_model(
+        arguments.model,
+        quantize=arguments.quantize,
+        ignore=arguments.ignore,
+        device=arguments.device,
+        backend=arguments.backend,
+        weight_only=arguments.weight_only,
+    )
+    model.generate(
+        **inputs.to(model.device),
+        max_new_tokens=arguments.max_new_tokens,
+        do_sample=arguments.sample,
+        streamer=transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+    )
+    return 0
+
+
+def _tokenizer(source: str) -> Any:
+    import transformers
+    from huggingface_hub.errors import StrictDataclassError
+
+    files = Checkpoint(source).files
+    cause = "transformers finds no tokenizer here, and text needs one; fp8moe.load_model takes token ids"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source if files.is_on_hub else files.folder, trust_remote_code=False
+        )
+    except StrictDataclassError as error:
+        raise CheckpointError(files.describe(CONFIG), "transformers refuses it", error) from error
+    except (OSError, TypeError, ValueError) as error:
+        raise CheckpointError(source, cause, error) from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what it makes of a folder with only a config
+        raise CheckpointError(source, cause)
+    return tokenizer

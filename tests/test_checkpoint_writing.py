@@ -1,0 +1,349 @@
+"""`fp8moe quantize`."""
+
+import json
+import os
+import signal
+import stat
+
+import pytest
+import safetensors.torch
+import torch
+from safetensors.torch import load_file, save_file
+
+import fp8moe
+from fp8moe.checkpoint import names, writing
+from fp8moe.checkpoint.loading import load_experts, load_weight
+from fp8moe.cli import main
+
+E, H, I = 3, 256, 128  # noqa: E741
+SCALES = {"fp8_block": "weight_scale_inv"} | dict.fromkeys(("fp8_channel", "fp8_tensor", "mxfp8"), "weight_scale")
+ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
+LINEARS = [f"{ATTENTION}.{part}_proj" for part in "qkvo"]
+
+
+def random(*shape):
+    return (torch.randn(shape) * 0.05).bfloat16()
+
+
+def dense_tensors():
+    tensors = {f"{name}.weight": random(128, H) for name in (*LINEARS, "model.embed_tokens")}
+    tensors |= {f"{MLP}.gate.weight": random(E, H), "model.norm.weight": random(H), f"{LINEARS[0]}.bias": random(128)}
+    return tensors | {f"{ATTENTION}.mask": torch.full((4,), -torch.inf), "model.steps": torch.arange(3)}
+
+
+def expert_values(size=I):
+    return {"gate": random(E, size, H), "up": random(E, size, H), "down": random(E, H, size)}
+
+
+def per_expert(values, spelling=None):
+    spelling = spelling or {role: f"{role}_proj" for role in values}
+    return {f"{MLP}.experts.{e}.{spelling[role]}.weight": values[role][e] for role in values for e in range(E)}
+
+
+def fused(values):
+    gate_up = torch.cat([values["gate"], values["up"]], 1)
+    return {f"{MLP}.experts.gate_up_proj": gate_up, f"{MLP}.experts.down_proj": values["down"]}
+
+
+def transposed(values):
+    return {name: tensor.mT for name, tensor in fused(values).items()}
+
+
+def granite(values):
+    gate_up, down = fused(values).values()
+    block = "model.layers.0.block_sparse_moe"
+    return {f"{block}.input_linear.weight": gate_up, f"{block}.output_linear.weight": down}
+
+
+def joined_per_expert(values):
+    return per_expert(dict(zip(("gate_up", "down"), fused(values).values(), strict=True)))
+
+
+def plain_model():
+    return dense_tensors() | per_expert(expert_values())
+
+
+def same_bytes(got, expected):
+    def raw(tensor):
+        return tensor.contiguous().reshape(-1).view(torch.uint8)
+
+    return (got.dtype, got.shape) == (expected.dtype, expected.shape) and torch.equal(raw(got), raw(expected))
+
+
+class Conversion:
+    def __init__(self, folder, capsys):
+        self.source, self.result, self._capsys = folder / "source", folder / "result", capsys
+
+    def given(self, tensors, **config):
+        self.source.mkdir()
+        copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+        save_file(copies, self.source / "model.safetensors")
+        (self.source / "config.json").write_text(json.dumps({"num_experts": E, **config}))
+        return self
+
+    def run(self, *options, status=0):
+        """Returns what went to stderr."""
+        got = main(["quantize", str(self.source), str(self.result), "--device", "cpu", *options])
+        errors = self._capsys.readouterr().err
+        assert got == status, errors
+        return errors
+
+    def refusal(self, *options):
+        errors = self.run(*options, status=1)
+        assert self.left_behind() == []
+        return errors
+
+    def left_behind(self):
+        return [path.name for path in self.source.parent.iterdir() if path != self.source]
+
+    def tensors(self):
+        return {name: t for shard in self.result.glob("*.safetensors") for name, t in load_file(shard).items()}
+
+    def quantized(self):
+        return {names.split(name)[0] for name, t in self.tensors().items() if t.dtype == torch.float8_e4m3fn}
+
+    def config(self):
+        return json.loads((self.result / "config.json").read_text())
+
+    def ignored(self):
+        config = self.config()["quantization_config"]
+        return {name for key in ("ignore", "ignored_layers", "modules_to_not_convert") for name in config.get(key, ())}
+
+
+@pytest.fixture
+def conversion(tmp_path, capsys):
+    return Conversion(tmp_path, capsys)
+
+
+def before_each_matrix(monkeypatch, action):
+    def quantize(*arguments):
+        action()
+        return fp8moe.quantize(*arguments)
+
+    monkeypatch.setattr(writing, "quantize", quantize)
+
+
+@pytest.mark.parametrize("format", SCALES)
+@pytest.mark.parametrize("layout", [per_expert, joined_per_expert, fused, transposed, granite])
+def test_every_layout_becomes_one_matrix_an_expert(conversion, layout, format):
+    dense, values = dense_tensors(), expert_values()
+    assert "warning" not in conversion.given(dense | layout(values)).run("--format", format)
+
+    block = "block_sparse_moe" if layout is granite else "mlp"
+    matrices = {name.replace("mlp", block): matrix for name, matrix in per_expert(values).items()}
+    matrices |= {f"{name}.weight": dense[f"{name}.weight"] for name in LINEARS}
+    expected = dict(dense)
+    for name, matrix in matrices.items():
+        weight = fp8moe.quantize(matrix, format)
+        expected |= {name: weight.data, name.removesuffix("weight") + SCALES[format]: weight.scale}
+    got = conversion.tensors()
+    assert got.keys() == expected.keys()
+    assert [name for name in got if not same_bytes(got[name], expected[name])] == []
+    assert conversion.ignored() == {"lm_head", "model.embed_tokens", f"{MLP}.gate"}
+    assert load_weight(conversion.result, LINEARS[0]).format == format
+
+
+@pytest.mark.parametrize("format", SCALES)
+@pytest.mark.parametrize("spelling", [{"gate": "w1", "up": "w3", "down": "w2"}, {"up": "up_proj", "down": "down_proj"}])
+def test_the_result_runs_like_quantizing_on_loading(conversion, spelling, format):
+    values = {role: matrices for role, matrices in expert_values().items() if role in spelling}
+    activation = "silu" if "gate" in spelling else "relu2"
+    conversion.given(per_expert(values, spelling), hidden_act=activation).run("--format", format)
+    x, weights, ids = random(5, H), torch.rand(5, 2), torch.randint(E, (5, 2), dtype=torch.int32)
+    written = load_experts(conversion.result, 0, device="cpu")
+    direct = load_experts(conversion.source, 0, device="cpu", quantize=format)
+    got, expected = (fp8moe.fused_moe(x, each, topk_weights=weights, topk_ids=ids) for each in (written, direct))
+    assert expected.any() and torch.equal(got, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", SCALES)
+def test_the_gpu_writes_the_same_bytes(conversion, format):
+    conversion.given(dense_tensors() | transposed(expert_values())).run("--format", format)
+    expected = conversion.tensors()
+    conversion.result = conversion.result.with_name("gpu")
+    conversion.run("--format", format, "--device", "cuda")
+    got = conversion.tensors()
+    assert [name for name in expected if not same_bytes(got[name], expected[name])] == []
+
+
+@pytest.mark.parametrize(("format", "preset"), [("fp8_channel", "FP8_DYNAMIC"), ("mxfp8", "MXFP8")])
+def test_compressed_tensors_reads_the_config_as_its_own_preset(conversion, format, preset):
+    library = pytest.importorskip("compressed_tensors.quantization")
+    conversion.given(plain_model()).run("--format", format)
+    [got] = library.QuantizationConfig.model_validate(conversion.config()["quantization_config"]).config_groups.values()
+    expected = library.preset_name_to_scheme(preset, ["Linear"])
+    for side in ("weights", "input_activations"):
+        ours, theirs = (getattr(scheme, side).model_dump(exclude={"observer"}) for scheme in (got, expected))
+        assert ours == theirs
+
+
+def test_ignoring_a_part_keeps_all_that_vllm_joins_with_it(conversion):
+    errors = conversion.given(plain_model()).run("--ignore", "k_proj", "experts.1.up_proj", "--ignore", "nothing")
+    assert conversion.quantized() == {f"{ATTENTION}.o_proj"}
+    assert {*LINEARS[:3], f"{MLP}.experts", f"{MLP}.experts.0.gate_proj"} <= conversion.ignored()
+    assert f"{ATTENTION}.q_proj (with 1 more) stays in 16 bits" in errors
+    assert "(with 7 more) stays in 16 bits" in errors
+    assert errors.count("matches no module") == 1 and "--ignore nothing" in errors
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "llama4_text"])
+def test_ignored_fused_experts_stay_as_they_are_except_in_llama4(conversion, model_type):
+    values = expert_values()
+    conversion.given(dense_tensors() | transposed(values), model_type=model_type).run("--ignore", "experts")
+    expected = per_expert(values) if model_type == "llama4_text" else transposed(values)
+    got = {name: tensor for name, tensor in conversion.tensors().items() if "experts" in name}
+    assert got.keys() == expected.keys() and all(same_bytes(got[name], expected[name]) for name in got)
+    assert {f"{MLP}.experts.0.{role}_proj" for role in values} <= conversion.ignored()
+
+
+@pytest.mark.parametrize(
+    ("format", "shapes", "cause"),
+    [
+        ("mxfp8", {"down_proj": (128, 48)}, "48 columns are not a multiple of 32"),
+        ("fp8_block", {"down_proj": (128, 192)}, "192 columns are not a multiple of 128"),
+        ("fp8_block", {"gate_proj": (192, H), "up_proj": (192, H)}, "192 rows are not a multiple of 128"),
+        ("fp8_block", {"gate_up_proj": (384, H)}, "192 rows are not a multiple of 128"),
+        ("fp8_block", {"gate_proj": (128, H), "up_proj": (128, H)}, None),
+        ("fp8_block", {"q_a_proj": (128, H), "kv_a_proj_with_mqa": (576, H)}, None),
+        ("fp8_channel", {"gate_proj": (50, 48), "up_proj": (50, 48)}, None),
+        ("fp8_tensor", {"in_proj": (128, H), "x_proj": (48, H)}, "Mamba-1"),
+    ],
+)
+def test_what_vllm_cannot_run_stays_in_16_bits_with_a_warning(conversion, format, shapes, cause):
+    extra = {f"model.layers.1.block.{name}": random(*shape) for name, shape in shapes.items()}
+    conversion.given(dense_tensors() | {f"{name}.weight": matrix for name, matrix in extra.items()})
+    errors = conversion.run("--format", format)
+    assert conversion.quantized() == {*LINEARS, *(() if cause else extra)}
+    assert extra.keys() - conversion.quantized() <= conversion.ignored()
+    assert (cause in errors) if cause else ("warning" not in errors)
+
+
+def test_experts_off_the_grid_stay_in_16_bits_together(conversion):
+    assert "96 columns" in conversion.given(dense_tensors() | per_expert(expert_values(96))).run()
+    assert conversion.quantized() == set(LINEARS)
+
+
+def test_one_large_file_becomes_bounded_shards(conversion, monkeypatch):
+    monkeypatch.setattr(writing, "LARGEST_SHARD", 100_000)
+    conversion.given(plain_model() | {"lm_head.weight": random(512, H)}).run()
+    index = json.loads((conversion.result / "model.safetensors.index.json").read_text())
+    shards = {path.name: load_file(path) for path in conversion.result.glob("*.safetensors")}
+    assert index["weight_map"] == {name: shard for shard, tensors in shards.items() for name in tensors}
+    sizes = {shard: sum(tensor.nbytes for tensor in tensors.values()) for shard, tensors in shards.items()}
+    assert index["metadata"]["total_size"] == sum(sizes.values())
+    assert [[*shards[shard]] for shard, size in sizes.items() if size > 100_000] == [["lm_head.weight"]]
+    assert load_weight(conversion.result, f"{MLP}.experts.2.down_proj").format == "fp8_block"
+
+
+def test_companions_are_copied_and_other_weights_are_not(conversion):
+    config = {"limit": [0.0, {"__float__": "Infinity"}], "text_config": {"name": "é"}}
+    conversion.given(plain_model(), **config)
+    kept = ["tokenizer.json", "tokenizer.model", "merges.txt", "chat_template.jinja", "modeling.py", "LICENSE"]
+    for name in (*kept, "pytorch_model.bin", "pytorch_model.bin.index.json", "a.pt", "a.gguf", "a.safetensors"):
+        (conversion.source / name).write_text(name)
+        (conversion.source / name).chmod(0o400)
+    mask = os.umask(0o022)
+    try:
+        conversion.run()
+    finally:
+        os.umask(mask)
+    modes = {path.name: stat.S_IMODE(path.lstat().st_mode) for path in conversion.result.iterdir()}
+    assert modes == dict.fromkeys((*kept, "config.json", "model.safetensors"), 0o644)
+    assert conversion.result.stat().st_mode & 0o777 == 0o755
+    assert [(conversion.result / name).read_text() for name in kept] == kept
+    assert conversion.config().items() >= config.items()
+    assert conversion.left_behind() == ["result"]
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("kind", ["file", "empty folder", "dangling link"])
+def test_the_destination_is_never_overwritten(conversion, monkeypatch, kind, is_late):
+    result, made = conversion.given(plain_model()).result, []
+    makers = {"file": result.touch, "empty folder": result.mkdir, "dangling link": lambda: result.symlink_to("no")}
+
+    def appear():
+        if not made:
+            makers[kind]()
+            made.append(result.lstat())
+
+    if is_late:
+        before_each_matrix(monkeypatch, appear)
+    else:
+        appear()
+    assert "already exists" in conversion.run(status=1)
+    assert os.path.samestat(result.lstat(), made[0]) and conversion.left_behind() == ["result"]
+
+
+@pytest.mark.parametrize(("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_leaves_nothing_behind(conversion, monkeypatch, number, ending):
+    def deliver():  # a real signal would end the whole test run if it had no handler
+        assert conversion.left_behind() != []
+        (signal.default_int_handler if number == signal.SIGINT else signal.getsignal(number))(number, None)
+
+    handler = signal.getsignal(number)
+    before_each_matrix(monkeypatch, deliver)
+    with pytest.raises(ending):
+        conversion.given(plain_model()).run()
+    assert conversion.left_behind() == [] and signal.getsignal(number) == handler
+
+
+def test_a_full_disk_leaves_nothing_behind(conversion, monkeypatch):
+    def fail(*_, **__):
+        raise safetensors.SafetensorError("No space left on device")
+
+    conversion.given(plain_model())
+    monkeypatch.setattr(safetensors.torch, "save_file", fail)
+    assert "No space left" in conversion.refusal()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("name", [f"{LINEARS[3]}.weight", "model.norm.weight", f"{MLP}.experts.gate_up_proj"])
+def test_weights_that_are_not_finite_are_refused_by_name(conversion, name, value):
+    tensors = dense_tensors() | fused(expert_values())
+    tensors[name].view(-1)[-1] = value
+    assert f"model.safetensors: {name}: it holds NaN or infinity" in conversion.given(tensors).refusal()
+
+
+FP8_LINEAR = {"a.0.weight": torch.zeros(4, 4, dtype=torch.float8_e4m3fn), "a.0.weight_scale": torch.ones(())}
+
+
+@pytest.mark.parametrize(
+    ("changes", "config", "options", "cause"),
+    [
+        ({}, {"quantization_config": {"quant_method": "awq"}}, (), "already quantized: awq"),
+        (FP8_LINEAR, {}, (), "a.0.weight: it is already quantized, to fp8_tensor"),
+        ({f"{MLP}.experts.1.up_proj.weight": None}, {}, (), "experts.1.up_proj.weight: the tensor is missing"),
+        ({f"{MLP}.experts.2.up_proj.weight": torch.zeros(8, H)}, {}, (), "to match the other experts"),
+        ({"model.layers.1.moe.up_proj.weight": torch.zeros(E, I, H)}, {}, (), "layout that fp8moe does not know"),
+        ({}, {"model_type": "gpt_oss"}, (), "vLLM has no loader for gpt-oss"),
+        ({}, {}, ("--ignore", "layers"), "no matrix of this model can be quantized"),
+        ({}, {}, ("--ignore", "re:("), "expected a regular expression"),
+    ],
+)
+def test_refusals_come_before_any_writing(conversion, monkeypatch, changes, config, options, cause):
+    monkeypatch.delattr(writing, "write")
+    tensors = {name: tensor for name, tensor in (plain_model() | changes).items() if tensor is not None}
+    assert cause in conversion.given(tensors, **config).refusal(*options)
+
+
+def test_a_truncated_source_is_refused(conversion):
+    file = conversion.given(plain_model()).source / "model.safetensors"
+    os.truncate(file, file.stat().st_size - 1)
+    assert "truncated" in conversion.refusal()
+
+
+def test_a_missing_device_is_a_usage_error(conversion, capsys):
+    with pytest.raises(SystemExit):
+        conversion.run("--device", "cuda:99")
+    assert "GPUs that torch sees, got 99" in capsys.readouterr().err
+
+
+def test_which_modules_are_worth_quantizing():
+    worth = ["mlp.gate_proj", "mlp.shared_expert.up_proj", "linear_attn.in_proj_qkv", "block_sparse_moe.input_linear"]
+    routers = ["mlp.gate", "mlp.gate.wg", "router.proj", "block_sparse_moe.router.layer", "mlp.shared_expert_gate"]
+    others = ["embed_tokens", "shared_head.head", "eh_proj", "linear_attn.in_proj_ba", "indexer.weights_proj"]
+    inside = {f"model.layers.3.{name}": name for name in (*worth, *routers, *others)}
+    outside = ["lm_head", "transformer.wte", "mtp.fc", "model.visual.blocks.0.attn.qkv", "audio_tower.layers.0.fc1"]
+    assert [inside.get(name) for name in (*inside, *outside, "mlp1.1") if names.is_worth_quantizing(name)] == worth
+    assert [inside[name] for name in inside if names.is_router(name)] == routers
