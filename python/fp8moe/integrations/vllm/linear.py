@@ -1,0 +1,65 @@
+"""vLLM's method for a dense MXFP8 or NVFP4 layer."""
+
+import itertools
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors, schemes
+from vllm.model_executor.layers.quantization.modelopt import ModelOptLinearMethod
+from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
+from vllm.model_executor.layers.quantization.online.mxfp8 import Mxfp8OnlineLinearMethod
+from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Static, kNvfp4Static
+
+from fp8moe.gemm import linear, prepare_weight
+from fp8moe.integrations.vllm.repacking import Repacking, read_weights
+
+# Models set these on a layer whose weight they use as something other than one matrix.
+_OTHER_USES = ("is_bmm", "_retain_weight_for_gather")
+_LAYOUTS = "fp8moe_layouts"
+
+
+def takes(source: Any, layer: torch.nn.Module) -> bool:
+    """By exact types, since a subclass may also rotate or scale its inputs."""
+    if not isinstance(layer, LinearBase):
+        return False
+    if type(source) is compressed_tensors.CompressedTensorsLinearMethod:
+        return type(layer.scheme) in (schemes.CompressedTensorsW8A8Mxfp8, schemes.CompressedTensorsW4A4Fp4)
+    if type(source) is ModelOptLinearMethod:
+        return source.spec.weight in (kMxfp8Static, kNvfp4Static)
+    return type(source) is Mxfp8OnlineLinearMethod
+
+
+class LinearMethod(Repacking, OnlineLinearBase):
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self._compile_key = get_current_vllm_config().additional_config
+
+    def pack(self, layer: Any) -> None:
+        for use in _OTHER_USES:
+            if getattr(layer, use, False):
+                raise ValueError(f"the model sets {use} on it, which needs the weight unpacked")
+        weights = read_weights(layer, "", layer.logical_widths)
+        if self.packed is None:
+            self.packed = prepare_weight(weights, **self.options_for(weights[0]))
+            # A compiled model holds the descriptor, which other values or another release can change.
+            layout = zlib.crc32(f"{layer.prefix} {self.packed.descriptor()}".encode())
+            self._compile_key[_LAYOUTS] = self._compile_key.get(_LAYOUTS, 0) + layout
+            if hasattr(layer, "_use_min_latency_gemm"):  # DeepSeek's way around the method, for a bf16 weight
+                layer._use_min_latency_gemm = False
+        else:
+            self.packed.update(weights)
+
+    def name_of(self, layer: Any) -> str:
+        return str(layer.prefix)
+
+    def parameter_names(self) -> Iterator[str]:
+        """Latent attention asks `weight` for its device, and knows from its uint8 that it is packed."""
+        return itertools.chain(["weight"], super().parameter_names())
+
+    def apply(self, layer: torch.nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, self.packed, bias)

@@ -1,0 +1,139 @@
+"""vLLM's method for a layer of routed experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
+from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
+
+from fp8moe import device
+from fp8moe.activation import Activation
+from fp8moe.formats import DEFAULT_BLOCK, FORMATS, GROUP, QTensor
+from fp8moe.integrations.vllm.experts import KINDS, FusedExperts, MaskedExperts
+from fp8moe.integrations.vllm.repacking import Repacking, read_weights
+from fp8moe.minifloats import E4M3
+from fp8moe.moe import prepare_experts
+
+# The methods whose parameters `read_weights` understands. A subclass may change what they mean.
+_SOURCES = (
+    "Fp8MoEMethod",
+    "CompressedTensorsW8A8Fp8MoEMethod",
+    "CompressedTensorsW8A8Mxfp8MoEMethod",
+    "CompressedTensorsW4A4Nvfp4MoEMethod",
+    "ModelOptFp8MoEMethod",
+    "ModelOptMxFp8FusedMoE",
+    "ModelOptNvFp4FusedMoE",
+    "Mxfp8OnlineMoEMethod",
+)
+_FP8_DISPATCHERS = ("deepep_ht", "deepep_ll", "deepep_v2", "nixl_ep", "mooncake_ep")
+
+
+class MoEMethod(Repacking, OnlineMoEMethodBase):
+    def __init__(self, source: Any, layer: Any) -> None:
+        if type(source).__name__ not in _SOURCES:
+            raise ValueError(
+                f"fp8moe serves FP8, MXFP8 and NVFP4 experts in vLLM, and {layer.layer_name} needs "
+                f"{type(source).__name__}"
+            )
+        super().__init__(source, layer.moe_config)
+        self.activation = _activation(self.moe)
+        self.experts_cls = MaskedExperts if self.moe.activation_format.is_batched else FusedExperts
+
+    def create_weights(self, layer: torch.nn.Module, *sizes: Any, **attributes: Any) -> None:
+        super().create_weights(layer, *sizes, **attributes)
+        moe = self.moe
+        if moe.has_bias and not hasattr(layer, "w13_bias"):
+            raise ValueError(f"fp8moe cannot load experts' biases, which {type(self.source).__name__} leaves out")
+        unpadded = (moe.hidden_dim_unpadded, moe.intermediate_size_per_partition_unpadded)
+        if (moe.hidden_dim, moe.intermediate_size_per_partition) != unpadded:
+            for parameter in layer.parameters(recurse=False):  # the loader leaves padding as it finds it
+                if parameter.dim() == 3:
+                    parameter.data.zero_()
+
+    def pack(self, layer: Any) -> None:
+        # Shards that are off the checkpoint's grid of scales have a finer one.
+        block = getattr(self.source, "moe_block_shape", getattr(self.source, "weight_block_size", None))
+        rows = [self.moe.intermediate_size_per_partition] * self.moe.w13_num_shards
+        w13, [w2] = read_weights(layer, "w13_", rows, block), read_weights(layer, "w2_", None, block)
+        biases = {name: getattr(layer, name) for name in ("w13_bias", "w2_bias") if self.moe.has_bias}
+        if self.packed is not None:
+            self.packed.update(w13, w2, **biases)
+            return
+        self.packed = prepare_experts(w13, w2, activation=self.activation, **biases, **self.options_for(w2))
+        self.moe_quant_config = self._token_format(w2)
+        self.moe_kernel = make_moe_kernel(
+            self.moe_quant_config,
+            self.moe,
+            self.experts_cls,
+            layer._expert_routing_tables(),
+            prepare_finalize_kwargs={"input_dtype": self.moe.in_dtype},
+            experts_kwargs={"packed": self.packed},
+        )
+
+    def name_of(self, layer: Any) -> str:
+        return str(layer.layer_name)
+
+    def options_for(self, weight: QTensor) -> dict[str, Any]:
+        gpu = device.describe(weight.device)
+        is_rebased = weight.format == "mxfp8" and gpu is not None and gpu.capability == (9, 0)
+        # Values decide the layout of re-based weights, and ranks that trade experts need the same one.
+        same_everywhere = {"weight_only": True} if is_rebased and self.moe.moe_parallel_config.enable_eplb else {}
+        return super().options_for(weight) | same_everywhere
+
+    def get_fused_moe_quant_config(self, layer: torch.nn.Module) -> FusedMoEQuantConfig | None:
+        return self.moe_quant_config
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any,
+        shared_experts_input: Tensor | None,
+    ) -> Tensor:
+        y: Tensor = self.moe_kernel.apply(
+            x,
+            layer.packed_0,  # vLLM counts the experts in these two
+            layer.packed_0,
+            topk_weights,
+            topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
+        )
+        return y
+
+    def _token_format(self, weight: QTensor) -> FusedMoEQuantConfig:
+        """Our kernels quantize faster than vLLM does, so tokens arrive in FP8 only where that halves their traffic.
+
+        Every rank must decide alike, so no value of a weight takes part.
+        """
+        keeps_16_bits = self.packed.backend == "sm80" or self.options_for(weight).get("weight_only")
+        is_sent_in_fp8 = (
+            any(getattr(self.moe, f"use_{name}_kernels") for name in _FP8_DISPATCHERS)
+            and FORMATS[weight.format].data_dtype == E4M3
+            and self.moe.hidden_dim % GROUP == 0
+            and not keeps_16_bits
+        )
+        if is_sent_in_fp8:
+            return FusedMoEQuantConfig.make(E4M3, block_shape=list(DEFAULT_BLOCK))
+        return FusedMoEQuantConfig.make()
+
+
+def _activation(moe: Any) -> Activation:
+    kind = KINDS.get(moe.activation)
+    if kind is None:
+        raise ValueError(f"fp8moe does not support the activation {moe.activation.value} in vLLM")
+    if moe.activation == MoEActivation.SWIGLUOAI_UNINTERLEAVE:
+        if moe.swiglu_beta != 1 or moe.swiglu_limit is None:
+            got = f"swiglu_beta={moe.swiglu_beta} and swiglu_limit={moe.swiglu_limit}"
+            raise ValueError(f"fp8moe supports {moe.activation.value} with swiglu_beta=1 and a limit, got {got}")
+        return Activation(kind, limit=moe.swiglu_limit, alpha=moe.swiglu_alpha or 1.0)
+    return Activation(kind, limit=moe.swiglu_limit if kind == "silu" else None)

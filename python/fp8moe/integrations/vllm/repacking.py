@@ -1,0 +1,130 @@
+"""What the MoE and linear methods share: vLLM's own method makes and loads the parameters, and then they are packed."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.logger import init_logger
+from vllm.model_executor.layers.quantization.online import requantization
+
+from fp8moe.checkpoint.detection import detect
+from fp8moe.checkpoint.names import STATIC_SCALE
+from fp8moe.formats import QTensor
+from fp8moe.integrations.vllm import settings
+from fp8moe.prepared import Prepared
+from fp8moe.quantization import quantize
+
+_logger = init_logger("vllm.fp8moe")  # under vLLM's name, to get its handlers
+# vLLM can process a layer twice in one load. It removes this attribute when the layer has new weights.
+_IS_PACKED = "_already_called_process_weights_after_loading"
+# --load-format dummy would draw scales from a range that has negative values.
+_DUMMY_SCALES = {"weight_scale": 2**-9, "weight_scale_inv": 2**-9, "weight_scale_2": 1.0, "weight_global_scale": 1.0}
+
+
+class Repacking(requantization.OnlineRequantizationMixin):
+    """As a requantization, a method gets its source's weight loaders, and is reloaded a layer at a time."""
+
+    def __init__(self, source: Any, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.source = source
+        self.uses_meta_device = source.uses_meta_device  # true for 16-bit weights, which are packed as they arrive
+        if not self.uses_meta_device:
+            self.set_requantization_source(source)
+        self.options = settings.prepare_options()
+        self.packed: Any = None
+        self._loaded: list[str] = []
+
+    def create_weights(self, layer: torch.nn.Module, *sizes: Any, **attributes: Any) -> None:
+        before = dict(layer.named_parameters(recurse=False))
+        maker: Any = super() if self.uses_meta_device else self.source  # a 16-bit source would only limit sizes
+        with requantization.skip_checkpoint_backend_selection():
+            maker.create_weights(layer, *sizes, **attributes)
+        made: dict[str, Any] = {
+            name: each for name, each in layer.named_parameters(recurse=False) if name not in before
+        }
+        for name, parameter in made.items():
+            suffix = name.removeprefix("w13_").removeprefix("w2_")
+            if STATIC_SCALE.fullmatch(suffix):
+                # Our scales are dynamic. A reload, which packs once it has counted a layer's values, miscounts these.
+                parameter.weight_loader, parameter.weight_loader_numel = _discard, 0
+                continue
+            self._loaded.append(name)
+            if suffix in _DUMMY_SCALES and parameter.is_floating_point():
+                vars(parameter).setdefault("dummy_weight_value", _DUMMY_SCALES[suffix])
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if getattr(layer, _IS_PACKED, False):
+            return
+        is_first = self.packed is None
+        try:
+            self.pack(layer)
+        except (ValueError, RuntimeError) as error:
+            raise RuntimeError(f"fp8moe cannot run {self.name_of(layer)}: {error}") from error
+        if is_first:
+            _logger.info_once("fp8moe %s", "; ".join(map(str.strip, self.packed.explain().splitlines()[:2])))
+        self._replace_parameters(layer, self.packed)
+        setattr(layer, _IS_PACKED, True)
+
+    def pack(self, layer: Any) -> None:
+        """Sets `self.packed`, or updates it in place, so that captured graphs see a reload."""
+        raise NotImplementedError
+
+    def name_of(self, layer: Any) -> str:
+        raise NotImplementedError
+
+    def parameter_names(self) -> Iterator[str]:
+        """Not the checkpoint's, so that a model which reads its weights directly finds none, and fails."""
+        return (f"packed_{i}" for i in itertools.count())
+
+    def options_for(self, weight: QTensor) -> dict[str, Any]:
+        return self.options if weight.format == "nvfp4" else self.options | {"fp4_activations": False}
+
+    def _replace_parameters(self, layer: torch.nn.Module, packed: Prepared) -> None:
+        """As parameters, the packed tensors follow their experts when vLLM balances the load."""
+        for name in self._loaded:
+            # The name stays, because the loader looks it up for other ranks' experts too.
+            getattr(layer, name).data = torch.empty(0, dtype=torch.uint8, device=packed.device)
+        for name, tensor in zip(self.parameter_names(), packed.tensors(), strict=False):
+            layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+
+
+def _discard(param: Tensor, *arguments: Any, **options: Any) -> bool:
+    return True
+
+
+def _quantize(weight: Tensor) -> QTensor:
+    if not weight.any():  # which is how vLLM leaves one that it did not load
+        raise ValueError("a matrix is missing or all zeros; to keep the layer in 16 bits, name it in `ignore`")
+    return quantize(weight, "mxfp8")
+
+
+def read_weights(
+    layer: torch.nn.Module, prefix: str, rows: Sequence[int] | None = None, block: Sequence[int] | None = None
+) -> list[QTensor]:
+    """The matrices that vLLM joined in the parameters named with `prefix`, each with its own scales.
+
+    `rows` are their heights, if there are several. 16-bit ones are quantized.
+    """
+
+    def find(*suffixes: str) -> Any:
+        found = (getattr(layer, prefix + suffix, None) for suffix in suffixes)
+        return next((parameter.data for parameter in found if parameter is not None), None)
+
+    data, scale = find("weight", "weight_packed"), find("weight_scale", "weight_scale_inv")
+    rows = rows or [data.shape[-2]]
+    if scale is None:
+        return [_quantize(piece) for piece in data.split(rows, -2)]
+    divisor = find("weight_global_scale")
+    global_scale = find("weight_scale_2") if divisor is None else divisor.reciprocal()
+
+    def split(scales: Tensor | None) -> Sequence[Any]:
+        if scales is None or len(rows) == 1:
+            return [scales] * len(rows)
+        if scales.dim() < data.dim():
+            return scales.unbind(-1)
+        return scales.split(rows, -2) if scales.shape[-2] == sum(rows) else scales.chunk(len(rows), -2)
+
+    pieces = zip(data.split(rows, -2), split(scale), split(global_scale), strict=True)
+    return [detect(*parts, [(block[0], block[1])] if block else []) for parts in pieces]

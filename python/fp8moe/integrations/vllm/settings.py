@@ -1,0 +1,40 @@
+"""What the engine's settings mean for fp8moe: its options, and the features that it refuses."""
+
+from typing import Any
+
+from vllm import envs
+from vllm.config import get_current_vllm_config
+
+from fp8moe.checkpoint.loading import check_options
+from fp8moe.checks import check_choice
+from fp8moe.integrations.vllm import NAME
+
+_OPTIONS = ("backend", "weight_only", "fp4_activations")
+_ALL_TO_ALL_WITH_OWN_EXPERTS = ("passthrough", "moonep")
+
+
+def prepare_options() -> dict[str, Any]:
+    """From `--additional-config`, which reaches every worker and is in the key of vLLM's compile cache."""
+    given = get_current_vllm_config().additional_config.get(NAME, {})
+    if not isinstance(given, dict):
+        raise TypeError(f"{NAME} in --additional-config: expected an object, got {given!r}")
+    for name in given:
+        check_choice(f"an option of {NAME} in --additional-config", name, _OPTIONS)
+    check_options(None, **given)
+    return {"batch_invariant": bool(envs.VLLM_BATCH_INVARIANT), **given}
+
+
+def check_engine() -> None:
+    config = get_current_vllm_config()
+    parallel, offload, moe_backend = config.parallel_config, config.offload_config, config.kernel_config.moe_backend
+    in_use = {
+        "LoRA": config.lora_config is not None,
+        "elastic expert parallelism": parallel.enable_elastic_ep,
+        "offloading weights to the CPU": offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0,
+        "VLLM_RELOAD_MODE=direct": envs.VLLM_RELOAD_MODE == "direct",
+        "--monokernel": config.kernel_config.monokernel,
+        f"--moe-backend {moe_backend}": moe_backend != "auto",
+        f"--all2all-backend {parallel.all2all_backend}": parallel.all2all_backend in _ALL_TO_ALL_WITH_OWN_EXPERTS,
+    }
+    if refused := [feature for feature, is_used in in_use.items() if is_used]:
+        raise ValueError(f"fp8moe does not support {' or '.join(refused)}; drop that, or --quantization {NAME}")

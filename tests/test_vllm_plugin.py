@@ -1,0 +1,134 @@
+"""Registering with vLLM, choosing a config, and the settings that are refused."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import checkpoints
+import models
+from checkpoints import WRITERS, per_expert_layer
+from vllm_layers import engine, load_moe, make_moe, quant_config
+
+configs = pytest.importorskip("vllm.config")
+
+ROOT = Path(__file__).parent.parent
+
+
+def chosen_config(folder, settings, quantization, model_type="qwen3_moe", **options):
+    from vllm.model_executor.model_loader.weight_utils import get_quant_config
+
+    stated = {"quantization_config": settings} if settings else {}
+    models.tiny_config(model_type, architectures=["Qwen3MoeForCausalLM"], **stated).save_pretrained(folder)
+    model = configs.ModelConfig(str(folder), quantization=quantization, skip_tokenizer_init=True, **options)
+    return model.quantization and get_quant_config(model, configs.LoadConfig())
+
+
+@pytest.mark.parametrize("writer", ["autofp8", "ct_channel", "minimax", "modelopt_fp8", "modelopt_nvfp4"])
+def test_the_flag_subclasses_the_config_that_vllm_uses_without_it(tmp_path, writer):
+    settings = WRITERS[writer].config()["quantization_config"]
+    theirs, ours = (chosen_config(tmp_path, settings, flag) for flag in (None, "fp8moe"))
+    assert type(theirs).__module__.startswith("vllm.")
+    assert type(ours).__module__.startswith("fp8moe.")
+    assert isinstance(ours, type(theirs))
+
+
+def test_a_16_bit_checkpoint_is_quantized_only_with_the_flag(tmp_path):
+    assert chosen_config(tmp_path, None, None) is None
+    arguments = configs.quantization.QuantizationConfigArgs
+    config = chosen_config(tmp_path, None, "fp8moe", quantization_config=arguments(ignore=["*.o_proj"]))
+    assert config.ignored_layers == ["*.o_proj"]
+    assert config.args.moe == config.args.linear == arguments(moe="mxfp8").moe
+
+
+def test_a_mixed_export_that_lists_its_layers_in_a_side_file(tmp_path):
+    formats = {checkpoints.EXPERTS: {"quant_algo": "NVFP4", "group_size": 16}}
+    listed = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "MIXED_PRECISION"}}
+    listed["quantization"]["quantized_layers"] = formats
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(listed))
+    config = chosen_config(tmp_path, {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "fp8moe")
+    with engine():
+        layer = load_moe(config, per_expert_layer(WRITERS["modelopt_nvfp4"]))
+    assert "nvfp4" in repr(layer.quant_method.packed)
+
+
+@pytest.mark.parametrize(
+    ("settings", "model_type", "named"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}, "qwen3_moe", "gptq"),
+        (WRITERS["gpt_oss"].settings, "qwen3_moe", "mxfp4"),
+        (WRITERS["v4_block"].settings, "deepseek_v4", "deepseek_v4_fp8"),
+    ],
+)
+def test_other_checkpoints_are_refused_by_name(tmp_path, settings, model_type, named):
+    with pytest.raises(ValueError, match=f"fp8moe does not serve '.*{named}'"):
+        chosen_config(tmp_path, settings, "fp8moe", model_type)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "named"),
+    [
+        ("lora_config", object(), "LoRA"),
+        ("parallel_config.enable_elastic_ep", True, "elastic expert parallelism"),
+        ("parallel_config.all2all_backend", "moonep", "--all2all-backend moonep"),
+        ("kernel_config.moe_backend", "triton", "--moe-backend triton"),
+        ("kernel_config.monokernel", True, "--monokernel"),
+        ("offload_config.uva.cpu_offload_gb", 1, "offloading"),
+    ],
+)
+def test_unsupported_features_are_refused_by_name(field, value, named):
+    with engine() as owner:
+        *path, name = field.split(".")
+        for part in path:
+            owner = getattr(owner, part)
+        setattr(owner, name, value)
+        with pytest.raises(ValueError, match=f"fp8moe does not support {named}"):
+            quant_config(WRITERS["block"]).get_quant_method(torch.nn.Module(), "")
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [({"weightonly": True}, "weightonly"), ({"backend": "sm70"}, "sm70"), ({"weight_only": 1}, "")],
+)
+def test_bad_options_are_refused_before_any_weight_loads(options, named):
+    with engine(**options), pytest.raises((TypeError, ValueError), match=named or "weight_only"):
+        make_moe(quant_config(WRITERS["block"]), per_expert_layer(checkpoints.BFLOAT16))
+
+
+def run_python(code):
+    subprocess.run([sys.executable, "-c", f"import sys; sys.path.insert(0, 'python')\n{code}"], cwd=ROOT, check=True)
+
+
+@pytest.mark.large
+def test_the_entry_point_registers_twice_and_leaves_cuda_alone():
+    [entry] = re.findall(r'general_plugins"\]\nfp8moe = "(.*)"', (ROOT / "pyproject.toml").read_text())
+    run_python(f"""
+import pkgutil, torch
+from vllm.model_executor.layers import quantization
+register = pkgutil.resolve_name({entry!r})
+register(), register()
+assert quantization.QUANTIZATION_METHODS.count("fp8moe") == 1
+assert quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG["fp8moe"].__name__ == "Fp8moeConfig"
+assert not torch.cuda.is_initialized()
+""")
+
+
+@pytest.mark.large
+def test_a_vllm_that_has_changed_fails_only_with_the_flag():
+    run_python("""
+import pytest
+from vllm.model_executor.layers import quantization
+from fp8moe.integrations.vllm import register
+from vllm.model_executor.layers.quantization import modelopt
+del modelopt.ModelOptMixedPrecisionConfig
+register()
+config = quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG["fp8moe"]
+assert config.override_quantization_method({"quant_method": "fp8"}, None, hf_config=None) is None
+for use in (lambda: config.override_quantization_method({}, "fp8moe", hf_config=None), config.get_config_filenames):
+    with pytest.raises(RuntimeError, match="fp8moe was tested with vLLM"):
+        use()
+""")
