@@ -12,10 +12,11 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 import fp8moe
-from workload import Shape, random_batch, random_checkpoint
+from fp8moe.benchmark.shapes import Shape
+from fp8moe.benchmark.workload import random_batch, random_weights
 
 DEVICE = torch.device("cuda")
-SHAPE = Shape("small", 16, 4, 512, 256)
+SHAPE = Shape(16, 4, 512, 256)
 CALLS = 100  # few enough that the launch queue never fills
 SAMPLES = 21
 
@@ -37,12 +38,12 @@ def main() -> None:
     backend = parser.parse_args().backend
     if not torch.cuda.is_available():
         raise SystemExit(f"bench/host.py launches CUDA kernels, and torch {torch.__version__} sees no CUDA GPU.")
-    gate, up, down = random_checkpoint(SHAPE, "fp8_block", DEVICE)
-    experts = fp8moe.prepare_experts((gate, up), down, backend=backend)
+    weights = random_weights(SHAPE, "fp8_block", DEVICE)
+    experts = fp8moe.prepare_experts(weights.w13, weights.w2, backend=backend)
     for tokens in (1, 16, 256):
-        x, weights, ids = random_batch(SHAPE, tokens, torch.zeros(SHAPE.experts, device=DEVICE))
-        layer_us = host_microseconds(fp8moe.fused_moe, x, experts, weights, ids)
-        add_us = host_microseconds(torch.add, x, x)
+        batch = random_batch(SHAPE, tokens, DEVICE)
+        layer_us = host_microseconds(fp8moe.fused_moe, batch.x, experts, batch.topk_weights, batch.topk_ids)
+        add_us = host_microseconds(torch.add, batch.x, batch.x)
         print(f"{experts.backend}, {tokens:>3} tokens: {layer_us:.1f} us a call; torch.add {add_us:.1f} us")
 
 

@@ -10,6 +10,7 @@ scratch   MiB that a call needs beside its output, and the bound T*k*(2H + 2I) +
 
 import argparse
 import dataclasses
+import functools
 import json
 import statistics
 import sys
@@ -20,21 +21,40 @@ import torch
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
-from measure import ColdLayer, Point, measure_point
-from roofline import measure_roofline
-from workload import FORMATS, MODEL_SHAPES, Shape, parse_shape, positive_int, random_checkpoint
+from fp8moe.benchmark.contenders import Fp8moe
+from fp8moe.benchmark.measure import ColdLayer
+from fp8moe.benchmark.roofline import Ceilings, measure_ceilings
+from fp8moe.benchmark.shapes import Shape
+from fp8moe.benchmark.workload import Batch, random_batch, random_weights
+from fp8moe.cli.values import positive
+from fp8moe.formats import FORMATS
+from shapes import MAIN_LAYERS, parse_layer
 
 DEVICE = torch.device("cuda")
 TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
 HEADER = f"{'tokens':>8}{'us':>10}{'floor':>10}{'ratio':>7}{'rate':>14}{'error':>8}{'scratch/bound':>16}"
 
 
+@dataclasses.dataclass(frozen=True)
+class Point:
+    tokens: int
+    us: float
+    floor_us: float
+    memory_bound: bool
+    tb_per_s: float
+    tflop_per_s: float
+    error: float
+    scratch_bytes: int
+    scratch_bound_bytes: int
+    cold: bool
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    shapes_help = f"{', '.join(shape.name for shape in MODEL_SHAPES)} (default: all), or E,k,H,I"
-    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=MODEL_SHAPES, help=shapes_help)
+    shapes_help = f"{', '.join(layer.name for layer in MAIN_LAYERS)} (default: all), or E,k,H,I"
+    parser.add_argument("--shapes", nargs="+", type=parse_layer, default=MAIN_LAYERS, help=shapes_help)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["fp8_block"], help="default: fp8_block")
-    parser.add_argument("--tokens", nargs="+", type=positive_int, default=TOKENS, help="default: %(default)s")
+    parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS, help="default: %(default)s")
     parser.add_argument("--backend", default="auto", help="force a back end")
     parser.add_argument("--weight-only", action="store_const", const=True, help="16-bit activations, and a bf16 floor")
     parser.add_argument("--fp4-activations", action="store_true", help="for nvfp4; the floor stays that of FP8")
@@ -42,6 +62,37 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here too")
     return parser.parse_args()
+
+
+def scratch_bytes(layer: Fp8moe, batch: Batch) -> int:
+    """The workspace that a call declares, or what it really allocates beside its output if that is more."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    y = layer(batch, batch.topk_ids)
+    allocated: int = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - y.nbytes
+    return max(allocated, layer.experts.workspace_bytes(*batch.topk_ids.shape))
+
+
+def scratch_bound_bytes(shape: Shape, tokens: int) -> int:
+    per_token = shape.top_k * 2 * (shape.hidden + shape.intermediate) + 2 * shape.hidden
+    return tokens * per_token + 32 * 2**20
+
+
+def measure_point(layer: ColdLayer[Fp8moe], tokens: int, popularity: torch.Tensor, ceilings: Ceilings) -> Point:
+    us, work, error, cold = layer.measure(tokens, popularity)
+    memory_us, compute_us = ceilings.memory_us(work), ceilings.compute_us(work, layer.copies[0].rounds_activations)
+    return Point(
+        tokens=tokens,
+        us=us,
+        floor_us=max(memory_us, compute_us),
+        memory_bound=memory_us >= compute_us,
+        tb_per_s=work.moved_bytes / us / 1e6,
+        tflop_per_s=work.flops / us / 1e6,
+        error=error,
+        scratch_bytes=scratch_bytes(layer.copies[0], random_batch(layer.shape, tokens, DEVICE, popularity)),
+        scratch_bound_bytes=scratch_bound_bytes(layer.shape, tokens),
+        cold=cold,
+    )
 
 
 def table_row(point: Point) -> str:
@@ -55,34 +106,31 @@ def table_row(point: Point) -> str:
     )
 
 
-def run_table(shape: Shape, format: str, args: argparse.Namespace) -> dict[str, Any]:
+def run_table(name: str, shape: Shape, format: str, args: argparse.Namespace) -> dict[str, Any]:
     """Print one layer's table as it is measured, and return its figures."""
     torch.manual_seed(args.seed)
     popularity = args.skew * torch.randn(shape.experts, device=DEVICE)
-    checkpoint = random_checkpoint(shape, format, DEVICE)
+    weights = random_weights(shape, format, DEVICE)
     options = {"backend": args.backend, "weight_only": args.weight_only, "fp4_activations": args.fp4_activations}
-    layer = ColdLayer(shape, checkpoint, **options)
-    backend, size_ratio = layer.copies[0].backend, layer.prepared_over_checkpoint()
-    fp8 = layer.multiplies_in_fp8()
+    layer = ColdLayer(weights, functools.partial(Fp8moe, **options), weights.nbytes)
+    experts, fp8 = layer.copies[0].experts, layer.copies[0].rounds_activations
+    size_ratio = sum(tensor.nbytes for tensor in experts.tensors()) / weights.nbytes
     activations = "FP4" if args.fp4_activations else "FP8" if fp8 else "16-bit"
-    roofline = measure_roofline(DEVICE, fp8=fp8)
     print(
-        f"\n{shape.name} (E={shape.experts} k={shape.top_k} H={shape.hidden} I={shape.intermediate}) {format} "
-        f"on {backend} with {activations} activations, prepared/checkpoint bytes {size_ratio:.3f}\n"
-        f"floor from copies at {roofline.bytes_per_us / 1e6:.2f} TB/s "
-        f"and {'FP8' if fp8 else 'bf16'} cuBLAS at {roofline.flops_per_us / 1e6:.0f} TFLOP/s\n{HEADER}"
+        f"\n{name} ({shape}) {format} on {experts.backend} with {activations} activations, "
+        f"prepared/checkpoint bytes {size_ratio:.3f}\n{HEADER}"
     )
     points = []
     for tokens in args.tokens:
         torch.manual_seed(args.seed + tokens)  # a point's routing does not depend on which others are run
-        points.append(measure_point(layer, tokens, popularity, roofline))
+        points.append(measure_point(layer, tokens, popularity, measure_ceilings(DEVICE)))
         print(table_row(points[-1]), flush=True)
     return {
-        "shape": shape._asdict(),
+        "name": name,
+        "shape": dataclasses.asdict(shape),
         "format": format,
-        "backend": backend,
+        "backend": experts.backend,
         "fp8_activations": fp8,
-        "roofline": roofline._asdict(),
         "prepared_over_checkpoint": size_ratio,
         "points": [dataclasses.asdict(point) for point in points],
     }
@@ -92,13 +140,13 @@ def main() -> None:
     args = parse_arguments()
     if not torch.cuda.is_available():
         raise SystemExit(f"bench/layer.py times CUDA kernels, and torch {torch.__version__} sees no CUDA GPU.")
-    gpu = torch.cuda.get_device_name()
-    print(f"{gpu}, torch {torch.__version__}")
+    gpu, ceilings = torch.cuda.get_device_name(), measure_ceilings(DEVICE)
+    print(f"{gpu}, torch {torch.__version__}: {ceilings}")
     tables: list[dict[str, Any]] = []
-    report = {"gpu": gpu, "torch": torch.__version__, "skew": args.skew}
+    report = {"gpu": gpu, "torch": torch.__version__, "ceilings": dataclasses.asdict(ceilings), "skew": args.skew}
     for format in args.formats:
-        for shape in args.shapes:
-            tables.append(run_table(shape, format, args))
+        for name, shape in args.shapes:
+            tables.append(run_table(name, shape, format, args))
             if args.json:  # after every table, so that a run cut short keeps its figures
                 args.json.write_text(json.dumps({**report, "tables": tables}, indent=1))
     ratios = [point["us"] / point["floor_us"] for table in tables for point in table["points"]]

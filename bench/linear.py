@@ -21,10 +21,11 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the c
 
 import fp8moe
 from fp8moe import QTensor
-from measure import CHECKED_ROWS, EVICTING_L2_SIZES
-from roofline import copy_rate
-from timing import time_graph
-from workload import FORMATS, positive_int
+from fp8moe.benchmark.measure import CHECKED_ROWS, EVICTING_L2_SIZES
+from fp8moe.benchmark.roofline import copy_rate
+from fp8moe.benchmark.timing import time_graph
+from fp8moe.cli.values import positive
+from fp8moe.formats import FORMATS
 
 DEVICE = torch.device("cuda")
 SHAPES = ((7168, 7168), (4096, 14336), (24576, 1536))
@@ -35,14 +36,14 @@ COLUMNS = ("tokens", "us", "floor us", "over us", "TFLOP/s", "error", "bf16 us",
 
 def parse_shape(text: str) -> tuple[int, int]:
     rows, _, columns = text.partition(",")
-    return positive_int(rows), positive_int(columns)
+    return positive(rows), positive(columns)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="+", type=parse_shape, default=SHAPES, metavar="N,K")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["fp8_block"])
-    parser.add_argument("--tokens", nargs="+", type=positive_int, default=[1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096])
+    parser.add_argument("--tokens", nargs="+", type=positive, default=[1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096])
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--weight-only", action="store_const", const=True)
     parser.add_argument("--quantized", action="store_true", help="x arrives in FP8, with a scale for each token")

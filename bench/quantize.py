@@ -15,10 +15,10 @@ from torch import Tensor
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 import fp8moe
+from fp8moe.benchmark.roofline import copy_rate
+from fp8moe.benchmark.timing import time_graph
+from fp8moe.cli.values import positive
 from fp8moe.formats import FORMATS
-from roofline import copy_rate
-from timing import time_graph
-from workload import positive_int
 
 DEVICE = torch.device("cuda")
 CALLS = 8  # in a graph, which spreads the cost of launching it
@@ -28,7 +28,7 @@ COLUMNS = ("quantize", "swizzled", "dequantize")
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shape", nargs="+", type=positive_int, default=[16384, 7168], help="default: %(default)s")
+    parser.add_argument("--shape", nargs="+", type=positive, default=[16384, 7168], help="default: %(default)s")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="default: all")
     return parser.parse_args()

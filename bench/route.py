@@ -16,9 +16,9 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 import fp8moe
+from fp8moe.benchmark.timing import time_graph
+from fp8moe.cli.values import positive
 from host import host_microseconds
-from timing import time_graph
-from workload import positive_int
 
 DEVICE = torch.device("cuda")
 CALLS = 100  # in a graph, which spreads the cost of launching it
@@ -51,7 +51,7 @@ RULES = {
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     tokens = [1, 16, 64, 1024, 8192]
-    parser.add_argument("--tokens", nargs="+", type=positive_int, default=tokens, help="default: %(default)s")
+    parser.add_argument("--tokens", nargs="+", type=positive, default=tokens, help="default: %(default)s")
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES), help="default: all")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
     parser.add_argument("--apart", action="store_true", help="put a torch kernel before each call")

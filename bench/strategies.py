@@ -15,9 +15,13 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 from fp8moe.backends.sm90 import Forced
-from measure import ColdLayer, experts_used
-from timing import time_side_by_side
-from workload import FORMATS, OTHER_SHAPES, parse_shape, positive_int, random_batch, random_checkpoint
+from fp8moe.benchmark.contenders import Fp8moe
+from fp8moe.benchmark.measure import ColdLayer
+from fp8moe.benchmark.timing import time_side_by_side
+from fp8moe.benchmark.workload import random_batch, random_weights
+from fp8moe.cli.values import positive
+from fp8moe.formats import FORMATS
+from shapes import OTHER_LAYERS, parse_layer
 
 DEVICE = torch.device("cuda")
 TOKENS = (2, 3, 8, 24, 48, 100, 180, 400, 700, 1500, 2500, 6000)
@@ -25,31 +29,34 @@ SAMPLES = 3
 NOTEWORTHY = 1.02
 
 
-def alternatives(layer: ColdLayer, tokens: int) -> dict[str, Forced]:
+def alternatives(layer: ColdLayer[Fp8moe], tokens: int) -> dict[str, Forced]:
     """Leaves out what cannot apply, and tiles so small that most experts would need more than two."""
     if tokens <= 4:
         return {"chosen": Forced(), "direct": Forced(is_direct=1), "planned": Forced(is_direct=0)}
     mean_rows = tokens * layer.shape.top_k / layer.shape.experts
-    smaller_tiles = (16, 32, 64) if layer.multiplies_in_fp8() else (16, 32, 64, 128)
+    is_fp8 = layer.copies[0].rounds_activations
+    smaller_tiles = (16, 32, 64) if is_fp8 else (16, 32, 64, 128)
     multiprocessors = torch.cuda.get_device_properties(DEVICE).multi_processor_count
     found = {"chosen": Forced(), "discard": Forced(discards_rows=1), "keep": Forced(discards_rows=0)}
     found |= {"prefetch": Forced(prefetches=1), "no-prefetch": Forced(prefetches=0)}
     found |= {f"tile{rows}": Forced(tile_rows=rows) for rows in smaller_tiles if 2 * rows >= mean_rows}
     if tokens > 64:
         found["after"] = Forced(leaving_ctas=0)
-        if layer.multiplies_in_fp8():
+        if is_fp8:
             found |= {"pairs": Forced(cluster=2), "single": Forced(cluster=1)}
         for share in (3, 6):
             found[f"beside1/{share}"] = Forced(cluster=1, leaving_ctas=multiprocessors // share, discards_rows=1)
     return found
 
 
-def time_alternatives(layer: ColdLayer, tokens: int, skew: float) -> dict[str, float]:
+def time_alternatives(layer: ColdLayer[Fp8moe], tokens: int, skew: float) -> dict[str, float]:
     shape = layer.shape
     popularity = skew * torch.randn(shape.experts, device=DEVICE)
-    first = random_batch(shape, tokens, popularity)
-    copies = layer.copies[: layer.copies_needed(experts_used(first))] * (4 if tokens <= 8 else 1)
-    batches = [random_batch(shape, tokens, popularity) for _ in copies]
+    first = random_batch(shape, tokens, DEVICE, popularity)
+    copies = [copy.experts for copy in layer.copies[: layer.copies_needed(first.experts_used)]] * (
+        4 if tokens <= 8 else 1
+    )
+    batches = [random_batch(shape, tokens, DEVICE, popularity) for _ in copies]
     out, ids = torch.empty_like(first.x), torch.empty_like(first.topk_ids)
     workspace = torch.empty(copies[0].workspace_bytes(tokens, shape.top_k), dtype=torch.uint8, device=DEVICE)
 
@@ -68,20 +75,21 @@ def time_alternatives(layer: ColdLayer, tokens: int, skew: float) -> dict[str, f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=OTHER_SHAPES, help="names, or E,k,H,I")
+    parser.add_argument("--shapes", nargs="+", type=parse_layer, default=OTHER_LAYERS, help="names, or E,k,H,I")
     parser.add_argument("--format", choices=FORMATS, default="fp8_channel")
     parser.add_argument("--weight-only", action="store_const", const=True, help="16-bit activations for any format")
-    parser.add_argument("--tokens", nargs="+", type=positive_int, default=TOKENS, help="default: %(default)s")
+    parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS, help="default: %(default)s")
     parser.add_argument("--skew", type=float, default=0.0, help="spread of the experts' popularity; 0 routes evenly")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit(f"bench/strategies.py times CUDA kernels, and torch {torch.__version__} sees no CUDA GPU.")
     torch.manual_seed(0)
     losses = []
-    for shape in args.shapes:
-        checkpoint = random_checkpoint(shape, args.format, DEVICE)
-        layer = ColdLayer(shape, checkpoint, backend="sm90", weight_only=args.weight_only)
-        print(f"{shape.name} (E={shape.experts} k={shape.top_k} H={shape.hidden} I={shape.intermediate})")
+    for name, shape in args.shapes:
+        weights = random_weights(shape, args.format, DEVICE)
+        prepare = functools.partial(Fp8moe, backend="sm90", weight_only=args.weight_only)
+        layer = ColdLayer(weights, prepare, weights.nbytes)
+        print(f"{name} ({shape})")
         for tokens in args.tokens:
             times = time_alternatives(layer, tokens, args.skew)
             best = min(times, key=times.__getitem__)

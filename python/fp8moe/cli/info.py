@@ -1,11 +1,12 @@
 """Show the GPU, the compiled archs, and the back end that each format gets."""
 
+import argparse
 import warnings
 
 import torch
 
 from fp8moe import dispatch, probes
-from fp8moe.cli import report
+from fp8moe.cli import report, values
 from fp8moe.formats import FORMATS
 from fp8moe.problem import Options
 
@@ -17,7 +18,11 @@ _OPTIONS = {
 _WIDTHS = {"Weights": 11} | dict.fromkeys(_OPTIONS, 20)
 
 
-def run(where: torch.device) -> int:
+add_arguments = values.add_index_option
+
+
+def run(arguments: argparse.Namespace) -> int:
+    where = values.chosen_device(arguments.gpu)
     report.print_machine(where)
     report.print_header(_WIDTHS)
     notes: list[str] = []

@@ -1,4 +1,4 @@
-"""What `info` and `selftest` both print. It is Markdown, to paste into a bug report."""
+"""What the commands print. It is Markdown, to paste into a bug report."""
 
 import platform
 from collections.abc import Sequence
@@ -27,12 +27,31 @@ def print_row(widths: dict[str, int], cells: Sequence[str]) -> None:
     print(f"| {' | '.join(padded)} |", flush=True)
 
 
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = {
+        title: max(map(len, column)) for title, column in zip(header, zip(header, *rows, strict=True), strict=True)
+    }
+    print()
+    print_header(widths)
+    for row in rows:
+        print_row(widths, row)
+
+
+def code(text: object) -> str:
+    """Text from a user's file, in a form that neither Markdown nor a terminal will act on."""
+    return "`" + printable(text).replace("`", "'").replace("|", "\\|") + "`"
+
+
+def printable(text: object) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
+
+
 def print_notes(notes: Sequence[str]) -> None:
     """As a code block, since a compiler's message may hold anything."""
     if notes:
         print()
     for note in dict.fromkeys(notes):
-        print(*(f"    {line}" for line in note.splitlines()), sep="\n")
+        print(*(f"    {printable(line)}" for line in note.splitlines()), sep="\n")
 
 
 def _version(package: str) -> str:

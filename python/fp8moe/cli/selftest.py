@@ -1,13 +1,14 @@
 """Run every back end that the GPU supports against the reference."""
 
+import argparse
 import itertools
 from collections.abc import Iterator
 
 import torch
 
-from fp8moe import dispatch, probes
+from fp8moe import dispatch, probe_errors, probes
 from fp8moe.backends.base import Backend
-from fp8moe.cli import report
+from fp8moe.cli import report, values
 from fp8moe.formats import BLOCKS, DEFAULT_BLOCK, FORMATS
 from fp8moe.problem import Options, Problem
 
@@ -18,7 +19,11 @@ _WIDTHS = {"Back end": 8, "Weights": 15, "Activations": 11, "Layer": 7, "Error":
 _PASSED, _FAILED, _UNAVAILABLE = "ok", "FAILED", "unavailable"
 
 
-def run(where: torch.device) -> int:
+add_arguments = values.add_index_option
+
+
+def run(arguments: argparse.Namespace) -> int:
+    where = values.chosen_device(arguments.gpu)
     report.print_machine(where)
     report.print_header(_WIDTHS)
     results: list[str] = []
@@ -32,7 +37,7 @@ def run(where: torch.device) -> int:
         if not cases:
             notes += [f"not {backend.name}: {reason}" for reason in backend.refusals(plainest, forced=True)]
         for weights, activations, layer, probe, problem in cases:
-            limit = probes.error_limit(backend, probe.options)
+            limit = probe_errors.error_limit(backend, probe.options)
             error, result, cause = _check(backend, probe, problem, limit)
             report.print_row(_WIDTHS, [backend.name, weights, activations, layer, error, str(limit), result])
             results.append(result)
@@ -63,7 +68,7 @@ def _check(backend: Backend, probe: probes.Probe, problem: Problem, limit: float
     except Exception as cause:
         return "", _UNAVAILABLE, cause
     try:
-        error = probes.worst_error(backend, probe)
+        error = probe_errors.worst_error(backend, probe)
     except Exception as cause:
         return "", _FAILED, cause
     return f"{error:.4f}", _PASSED if error <= limit else _FAILED, None
