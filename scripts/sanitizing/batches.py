@@ -1,0 +1,30 @@
+"""Shares the tests among processes. memcheck slows down as a process ages, and keeps the memory that it frees."""
+
+import math
+from typing import NamedTuple
+
+MOST_TESTS = 120
+MOST_HUNGRY_TESTS = 2
+
+
+class GpuTest(NamedTuple):
+    id: str
+    is_short: bool
+    needs_cache: bool
+    is_hungry: bool
+
+
+def dealt(tests: list[GpuTest], jobs: int) -> list[list[GpuTest]]:
+    """Like cards, which parts the slow tests, since they are neighbours."""
+    count = min(max(jobs, math.ceil(len(tests) / MOST_TESTS)), len(tests))
+    return [tests[first::count] for first in range(count)]
+
+
+def in_runs(tests: list[GpuTest]) -> list[list[GpuTest]]:
+    """Neighbours stay together, so that a process has few kernels to instrument."""
+    batches = []
+    for needs_cache in (False, True):
+        for is_hungry, size in ((False, MOST_TESTS), (True, MOST_HUNGRY_TESTS)):
+            alike = [test for test in tests if (test.needs_cache, test.is_hungry) == (needs_cache, is_hungry)]
+            batches += [alike[first : first + size] for first in range(0, len(alike), size)]
+    return batches

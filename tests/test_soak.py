@@ -1,0 +1,104 @@
+"""Many replays of CUDA graphs must all give the same bits, while another stream keeps the GPU busy."""
+
+import collections
+import functools
+
+import pytest
+import torch
+
+import oracle
+from cases import capture, random_batch
+from forcing import SCHEDULES, forced, gpu_layer
+from oracle import assert_close
+
+# The tokens, and the strategy that sm90 is given. On the other back ends the counts reach each tile, and split K.
+PATHS = {
+    "direct": (2, ()),
+    "split K": (12, ()),
+    "combine beside the layer": (200, SCHEDULES["beside"]),
+    "large tiles": (600, ()),
+}
+ROUND = 10  # replays of each graph, between two looks at the other stream
+
+
+class BusyStream:
+    """Products compete for the SMs, and copies for L2 and DRAM."""
+
+    def __init__(self):
+        self.stream, self.unfinished, self.backlog = torch.cuda.Stream(), collections.deque(), 16
+        self.matrix = torch.randn(1024, 1024, dtype=torch.bfloat16, device="cuda")
+        self.buffers = torch.zeros(2, 2**22, device="cuda")
+        self.work()  # cuBLAS cannot start up during a capture
+        self.graph, _ = capture(self.work)
+
+    def work(self):
+        for _ in range(25):
+            torch.mm(self.matrix, self.matrix)
+            self.buffers[0].copy_(self.buffers[1])
+
+    def refill(self):
+        while self.unfinished and self.unfinished[0].query():
+            self.unfinished.popleft()
+        with torch.cuda.stream(self.stream):
+            for _ in range(self.backlog - len(self.unfinished)):
+                self.graph.replay()
+                self.unfinished.append(self.stream.record_event())
+
+    def outlasts(self, work):
+        """Whether this stream was busy from before `work` began until the GPU had finished it."""
+        self.refill()
+        work()
+        torch.cuda.current_stream().synchronize()
+        if not self.stream.query():
+            return True
+        self.backlog *= 2
+        assert self.backlog <= 4096, "the other stream cannot be kept busy"
+        return False
+
+
+def counting_graph(call, expected, matches):
+    """Adds 1 to `matches` if the call gives the bits of `expected`."""
+    return capture(lambda: matches.add_((call().view(torch.int64) == expected.view(torch.int64)).all()))[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.graph
+def test_one_wrong_bit_in_one_replay_is_not_counted():
+    expected, matches = torch.zeros(600, 2048, dtype=torch.bfloat16, device="cuda"), torch.zeros((), device="cuda")
+    result = expected.clone()
+    graph = counting_graph(lambda: result, expected, matches)
+    for last in (0.0, -0.0, 0.0):
+        result[-1, -1] = last
+        graph.replay()
+    assert matches == 2
+
+
+@pytest.mark.graph
+@pytest.mark.large
+def test_every_replay_gives_the_same_bits(gpu_target, pytestconfig):
+    """The graphs take turns. Each first fills its result and its workspace with 0xFF, as `forced` does."""
+    layer = gpu_layer(8, 2048, 256, "fp8_block")
+    experts = gpu_target.prepare(layer)
+    matches = torch.zeros(len(PATHS), dtype=torch.int64, device="cuda")
+    graphs, captured = [], []
+    for (tokens, strategy), count in zip(PATHS.values(), matches, strict=True):
+        run = forced(experts, strategy if gpu_target.backend == "sm90" else ())
+        x, weights, ids = batch = random_batch(layer, tokens, device="cuda")
+        expected = run(*batch)
+        assert_close(expected, oracle.fused_moe(x, layer, weights, ids), gpu_target.layer_bound)
+        graphs.append(counting_graph(functools.partial(run, *batch), expected, count))
+        captured += [*batch, expected]  # a graph does not keep its inputs alive
+
+    def replay_a_round():
+        for graph in ROUND * graphs:
+            graph.replay()
+
+    # A round that the other stream did not outlast is checked too, but does not count towards the total.
+    busy, rounds, busy_rounds = BusyStream(), 0, 0
+    try:
+        while busy_rounds * ROUND * len(graphs) < pytestconfig.getoption("--soak-replays"):
+            busy_rounds += busy.outlasts(replay_a_round)
+            rounds += 1
+    finally:
+        torch.cuda.synchronize()
+    assert dict(zip(PATHS, matches.tolist(), strict=True)) == dict.fromkeys(PATHS, rounds * ROUND)
