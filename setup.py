@@ -137,7 +137,7 @@ def selected_archs(nvcc: str) -> dict[str, bool]:
     wanted = [arch for arch in ARCHS if arch in requested]
     known = output_words(nvcc, "--list-gpu-code")
     if too_new := [arch for arch in wanted if known and f"sm_{arch.replace('.', '')}" not in known]:
-        notify(f"skipping {', '.join(too_new)}: {nvcc} is too old. CUDA 12.8 compiles every arch.")
+        notify(f"skipping {', '.join(too_new)}: {nvcc} is too old. CUDA 12.9 and 13 compile every arch.")
     return {arch: requested[arch] for arch in wanted if arch not in too_new}
 
 

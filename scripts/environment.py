@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TORCH = "torch>=2.10"
-NEEDS = (TORCH, "triton", "numpy", "setuptools>=64", "ninja")
+NEEDS = (TORCH, "triton", "numpy", "safetensors>=0.6", "huggingface_hub", "tqdm", "setuptools>=64", "ninja")
 # Without a GPU there is no driver to match, so take the versions that CI tests.
 TESTED_VERSIONS = {TORCH: "torch==2.13.0", "triton": "triton==3.6.0"}
 

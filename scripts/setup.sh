@@ -2,8 +2,13 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-torchao=torchao==0.18.0 # the tests compare MXFP8 and the swizzle with it, byte for byte
-transformers=transformers==5.17.0 # the tests compare `route` with its models' routers
+# The tests that need one of these skip without it.
+peers=(
+  torchao==0.18.0            # MXFP8 and the swizzle are compared with it, byte for byte
+  transformers==5.17.0       # the oldest that load_model supports
+  compressed-tensors==0.21.0 # writes checkpoints for the tests to load
+  matplotlib                 # draws the plots
+)
 
 # set_up [NEED...]: find or set up a Python that also has each NEED, leave its path in $python, and build in place.
 set_up() {
