@@ -71,6 +71,10 @@ SM90 = Target("sm90", "cuda")
 SM90_A16 = Target("sm90", "cuda", weight_only=True)
 TRITON = Target("triton", "cuda")
 TRITON_FP4 = Target("triton", "cuda", fp4_activations=True)
+ON_SM80 = pytest.param(SM80, marks=pytest.mark.sm80, id="sm80")
+ON_SM90 = pytest.param(SM90, marks=pytest.mark.sm90, id="sm90")
+ON_SM90_A16 = pytest.param(SM90_A16, marks=pytest.mark.sm90, id="sm90a16")
+ON_TRITON = pytest.param(TRITON, marks=pytest.mark.triton, id="triton")
 
 
 def triton_for(*kinds):

@@ -250,6 +250,20 @@ def per_expert_layer(writer, experts=3, hidden=256, intermediate=128, *, name=EX
     return WrittenLayer(tensors, torch.cat(values[:-1], 1), values[-1], *bias_values)
 
 
+def stack_experts(name, experts, transposed):
+    """The tensors of a fused parameter, from each expert's by suffix. gpt-oss's blocks are never transposed."""
+    tensors = {}
+    for suffix in experts[0]:
+        stacked = torch.stack([parts[suffix] for parts in experts])
+        if name.endswith(".weight"):
+            full_name = name.removesuffix("weight") + suffix
+        else:
+            full_name = name + {"weight": "", "weight_scale_inv": "_scale_inv"}.get(suffix, f"_{suffix}")
+        turns = transposed and stacked.dim() == 3 and "blocks" not in experts[0]
+        tensors[full_name] = stacked.mT if turns else stacked
+    return tensors
+
+
 def fused_layer(
     writer, experts=3, hidden=256, intermediate=128, *, name=EXPERTS, transposed=False, interleaved=False, biases=False
 ):
@@ -257,10 +271,7 @@ def fused_layer(
     tensors, values, offsets = {}, [], []
     for role, shape in (("gate_up_proj", (2 * intermediate, hidden)), ("down_proj", (hidden, intermediate))):
         written = [writer.write(random_matrix(*shape)) for _ in range(experts)]
-        for suffix in written[0][0]:
-            stacked = torch.stack([parts[suffix] for parts, _ in written])
-            ending = {"weight": "", "weight_scale_inv": "_scale_inv"}.get(suffix, f"_{suffix}")
-            tensors[f"{name}.{role}{ending}"] = stacked.mT if transposed and stacked.dim() == 3 else stacked
+        tensors |= stack_experts(f"{name}.{role}", [parts for parts, _ in written], transposed)
         bias, rows = torch.randn(experts, shape[0]).bfloat16(), torch.arange(shape[0])
         if biases:
             tensors[f"{name}.{role}_bias"] = bias

@@ -12,7 +12,14 @@ import fp8moe.cli
 import fp8moe.device
 import fp8moe.ops
 import fp8moe.probation
-from cases import REFERENCE, SM80, SM90, SM90_A16, TRITON, WEIGHT_ONLY_REFERENCE
+from cases import (
+    ON_SM80,
+    ON_SM90,
+    ON_SM90_A16,
+    ON_TRITON,
+    REFERENCE,
+    WEIGHT_ONLY_REFERENCE,
+)
 from machines import HEALTHY, SHARED_KB
 
 MARKERS = {
@@ -26,10 +33,6 @@ MARKERS = {
     "graph": "captures a CUDA graph, so needs torch's allocator cache even under compute-sanitizer",
     "memory_hungry": "frees so much GPU memory, which memcheck keeps, that a process can run only a few such tests",
 }
-ON_SM80 = pytest.param(SM80, marks=pytest.mark.sm80, id="sm80")
-ON_SM90 = pytest.param(SM90, marks=pytest.mark.sm90, id="sm90")
-ON_SM90_A16 = pytest.param(SM90_A16, marks=pytest.mark.sm90, id="sm90a16")
-ON_TRITON = pytest.param(TRITON, marks=pytest.mark.triton, id="triton")
 
 
 def pytest_addoption(parser):

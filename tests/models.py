@@ -98,15 +98,8 @@ def save_model(folder, model_type, writer=checkpoints.BFLOAT16, writer_for=None,
 
 def _fused(writer, name, experts, is_transposed):
     written = [writer.write(matrix) for matrix in (experts.mT.contiguous() if is_transposed else experts)]
-    tensors, values = {}, torch.stack([matrix for _, matrix in written])
-    for suffix in written[0][0]:
-        stacked = torch.stack([parts[suffix] for parts, _ in written])
-        turns = is_transposed and stacked.dim() == 3 and "blocks" not in written[0][0]
-        if name.endswith(".weight"):
-            full_name = name.removesuffix("weight") + suffix
-        else:
-            full_name = name + {"weight": "", "weight_scale_inv": "_scale_inv"}.get(suffix, f"_{suffix}")
-        tensors[full_name] = stacked.mT if turns else stacked
+    tensors = checkpoints.stack_experts(name, [parts for parts, _ in written], is_transposed)
+    values = torch.stack([matrix for _, matrix in written])
     return tensors, values.mT if is_transposed else values
 
 

@@ -8,9 +8,10 @@ import stat
 import pytest
 import safetensors.torch
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import fp8moe
+from checkpoints import save
 from fp8moe.checkpoint import names, writing
 from fp8moe.checkpoint.loading import load_experts, load_weight
 from fp8moe.cli import main
@@ -75,10 +76,7 @@ class Conversion:
         self.source, self.result, self._capsys = folder / "source", folder / "result", capsys
 
     def given(self, tensors, **config):
-        self.source.mkdir()
-        copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-        save_file(copies, self.source / "model.safetensors")
-        (self.source / "config.json").write_text(json.dumps({"num_experts": E, **config}))
+        save(self.source, tensors, {"num_experts": E, **config})
         return self
 
     def run(self, *options, status=0):

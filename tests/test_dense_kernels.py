@@ -7,7 +7,19 @@ import torch
 
 import fp8moe
 import oracle
-from cases import DECODERS, HALF_DTYPES, SM80, SM90, SM90_A16, dirty, random_tokens, random_weight
+from cases import (
+    DECODERS,
+    HALF_DTYPES,
+    ON_SM80,
+    ON_SM90,
+    ON_SM90_A16,
+    SM80,
+    SM90,
+    SM90_A16,
+    dirty,
+    random_tokens,
+    random_weight,
+)
 from fp8moe import QTensor
 from fp8moe.descriptor import Flags
 from oracle import TIGHT, assert_close, assert_same_bits
@@ -101,16 +113,12 @@ def test_each_fp8_kernel_once(kind):
 
 @pytest.mark.racecheck
 @pytest.mark.parametrize("kind", DECODERS)
-@pytest.mark.parametrize(
-    "target", [pytest.param(SM80, marks=pytest.mark.sm80), pytest.param(SM90_A16, marks=pytest.mark.sm90)]
-)
+@pytest.mark.parametrize("target", [ON_SM80, ON_SM90_A16])
 def test_each_weight_only_kernel_once(target, kind):
     check(target, kind, [3, 50], [Forced(most_tile_rows=64, splits=2)])
 
 
-@pytest.mark.parametrize("target", [pytest.param(SM80, marks=pytest.mark.sm80), *(
-    pytest.param(target, marks=pytest.mark.sm90) for target in (SM90, SM90_A16)
-)])  # fmt: skip
+@pytest.mark.parametrize("target", [ON_SM80, ON_SM90, ON_SM90_A16])
 class TestEveryFamily:
     def test_the_layer_kernel_takes_few_tokens_too(self, target):
         check(target, "fp8_block", [1, 17, 64, 150], [Forced(is_dense=0)], quantizes=True)

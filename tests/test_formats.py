@@ -10,8 +10,9 @@ from cases import (
     DECODERS,
     HALF_DTYPES,
     KINDS,
+    ON_SM80,
+    ON_SM90_A16,
     SM80,
-    SM90_A16,
     Layer,
     dirty,
     int32,
@@ -122,11 +123,7 @@ def test_sizes_that_break_other_kernels(target, hidden, intermediate, kind):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(
-    "gpu",
-    [pytest.param(SM80, marks=pytest.mark.sm80), pytest.param(SM90_A16, marks=pytest.mark.sm90)],
-    ids=["sm80", "sm90a16"],
-)
+@pytest.mark.parametrize("gpu", [ON_SM80, ON_SM90_A16])
 @pytest.mark.parametrize("kind", ["fp8_group", "mxfp8", "nvfp4", "mxfp4"])
 @pytest.mark.parametrize(("hidden", "intermediate"), [(2880, 2880), (2688, 1856), (4096, 14336)])
 def test_model_sizes(hidden, intermediate, kind, gpu):

@@ -31,10 +31,7 @@ SERVED = [
     *("autofp8", "block", "block64", "modelopt_fp8", "modelopt_mxfp8", "modelopt_nvfp4"),
     *("ct_tensor", "ct_channel", "ct_block", "ct_mxfp8", "ct_nvfp4"),
 ]
-ON_GPU = [
-    pytest.param(cases.SM90, marks=pytest.mark.sm90, id="sm90"),
-    pytest.param(cases.SM80, marks=pytest.mark.sm80, id="sm80"),
-]
+ON_GPU = [cases.ON_SM90, cases.ON_SM80]
 
 
 @pytest.fixture(params=ON_GPU if DEVICE == "cuda" else [pytest.param(cases.WEIGHT_ONLY_REFERENCE, id="reference")])

@@ -23,8 +23,7 @@ def read_config(source: str) -> ModelConfig:
     """From the file itself, its folder or a Hub name."""
     path = Path(source).expanduser()
     config = ModelConfig(Files(source), path.name if path.is_file() and path.suffix != ".safetensors" else CONFIG)
-    if config.config is None:
-        raise config.config_error("the file is missing")
+    config.required_config()
     return config
 
 

@@ -32,5 +32,10 @@ class ModelConfig:
         """The language model's."""
         return str(self.text_config.get("model_type"))
 
+    def required_config(self) -> dict[str, Any]:
+        if self.config is None:
+            raise self.config_error("the file is missing")
+        return self.config
+
     def config_error(self, cause: str) -> CheckpointError:
         return CheckpointError(self.files.describe(self._name), cause)

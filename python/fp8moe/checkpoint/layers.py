@@ -108,9 +108,14 @@ class StoredLayer:
         first = next(iter(self.modules.values()))
         return CheckpointError(files.describe(files.shard_of[first.data_name]), self.name, cause)
 
+    def module(self, role: str, expert: int) -> StoredModule:
+        """The one that holds this projection of this expert."""
+        stored = role if role in self._stored_roles else "gate_up"
+        return self.modules.get((stored, None)) or self.modules[stored, expert]
+
     def sizes(self, expert: int = 0) -> tuple[int, int]:
         """H and I."""
-        down = self._module("down", expert)
+        down = self.module("down", expert)
         shape = down.outline.shape
         if len(shape) < 2 or 0 in shape:
             raise down.error(f"expected a matrix [H, I], got shape {list(shape)}")
@@ -126,7 +131,7 @@ class StoredLayer:
         experts = parallel.even_share(self.count, *ep)
         if refusal := self.refusal(experts, format):
             raise refusal
-        *first, down = (_quantized(self._module(role, experts[0]).outline, format, META) for role in self.roles)
+        *first, down = (_quantized(self.module(role, experts[0]).outline, format, META) for role in self.roles)
         return Share(experts, parallel.intermediate_share(first, down, *tp), tp[0] == 0)
 
     def refusal(self, experts: range, format: str | None) -> CheckpointError | None:
@@ -136,7 +141,7 @@ class StoredLayer:
         for role in self._stored_roles:
             shape = (hidden, size) if role == "down" else (2 * size if role == "gate_up" else size, hidden)
             seen: dict[tuple[str, torch.dtype], StoredModule] = {}
-            for module in dict.fromkeys(self._module(role, expert) for expert in experts):
+            for module in dict.fromkeys(self.module(role, expert) for expert in experts):
                 weight = module.outline
                 if tuple(weight.shape[(role, None) in self.modules :]) != shape:
                     raise module.error(f"expected {list(shape)} to match the other experts, got {list(weight.shape)}")
@@ -161,7 +166,7 @@ class StoredLayer:
         if self.doubt and not outlines:
             warnings.warn(f"fp8moe: {self._checkpoint.files.name}: {self.doubt}", stacklevel=1)
         for expert in share.experts:
-            module = self._module(role, expert)
+            module = self.module(role, expert)
             weight = module.outline if outlines else module.view(half=int(role == "up"))
             if len(weight.shape) == 3:  # the expert's axis stays for now, since [E, 2] scales need it
                 weight = weight[expert][None] if isinstance(weight, Tensor) else weight.stack_of_one((expert,))
@@ -212,10 +217,6 @@ class StoredLayer:
             if expert is not None and (role, None) in self.modules:
                 raise module.error(f"{self.modules[role, None].name} holds it too, so it is unclear which is meant")
 
-    def _module(self, role: str, expert: int) -> StoredModule:
-        stored = role if role in self._stored_roles else "gate_up"
-        return self.modules.get((stored, None)) or self.modules[stored, expert]
-
     def _span(self, role: str, share: Share) -> range:
         """The stored rows, or for down the columns, that hold a share of I."""
         if role in self._stored_roles:
@@ -226,7 +227,7 @@ class StoredLayer:
         return parallel.shifted(share.intermediate, is_up * self.sizes(share.experts[0])[1])
 
     def _bias(self, role: str, share: Share) -> Tensor | None:
-        modules = [self._module(role, expert) for expert in share.experts]
+        modules = [self.module(role, expert) for expert in share.experts]
         if not any("bias" in module.parts for module in modules):
             return None
         span, rows = self._span(role, share), []

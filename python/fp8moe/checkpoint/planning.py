@@ -68,8 +68,7 @@ class Plan:
 
     def _check_source(self) -> None:
         checkpoint = self.checkpoint
-        if checkpoint.config is None:
-            raise checkpoint.config_error("the file is missing")
+        checkpoint.required_config()
         if checkpoint.claims.method:
             raise checkpoint.config_error(f"the checkpoint is already quantized: {checkpoint.claims}")
         if cause := _REFUSED_MODELS.get(checkpoint.model_type):

@@ -104,16 +104,17 @@ class Survey:
             self._note(tensor, "static scales are ignored, since activations get dynamic ones and the KV cache none")
 
     def _add_module(self, module: StoredModule) -> None:
-        weight, claims = module.outline, self._checkpoint.claims
+        weight = module.outline
         if len(weight.shape) < 2:
             return
         self.matrices[module.name] = weight
-        claimed = " or ".join(sorted(claims.formats_of(module.name)))
+        formats = self._checkpoint.claims.formats_of(module.name)
+        claimed = " or ".join(sorted(formats))
         if not isinstance(weight, QTensor):
             is_linear = len(weight.shape) == 2 or names.projection(module.name)
             if claimed and is_linear and names.is_worth_quantizing(module.name):
                 self._note(module.name, f"the config says {claimed}, but it is {format_name(weight)}, and loads so")
-        elif weight.format not in claims.formats_of(module.name):
+        elif weight.format not in formats:
             said = claimed or "that it is not quantized"
             self._note(module.name, f"the config says {said}, but it is {weight.format}, and loads so")
         if isinstance(weight, QTensor) and names.is_router(module.name):
@@ -130,13 +131,14 @@ class Survey:
             self._note(layer.name, layer.doubt)
         key = (re.sub(r"\d+", "", layer.name), layer.count, layer.sizes(), activation, frozenset(formats))
         if key not in self._layers:
-            ranks = [] if refusal else [self._rank(layer, activation, rank) for rank in range(self._tp_size)]
+            ranks = [] if refusal else self._ranks(layer, activation)
             limit = "" if activation.limit is None else f", limit {activation.limit:g}"
             self._layers[key] = LayerSurvey([], layer.count, *layer.sizes(), activation.kind + limit, ranks)
         self._layers[key].names.append(layer.name)
 
-    def _rank(self, layer: StoredLayer, activation: Activation, rank: int) -> Problem:
+    def _ranks(self, layer: StoredLayer, activation: Activation) -> list[Problem]:
         whole = Share(range(1), range(layer.sizes()[1]))
         *w13, w2 = (layer.stacked(role, whole, None, META) for role in layer.roles)
-        shard = parallel.shard_experts(w13 if activation.gated else w13[0], w2, rank, self._tp_size)
-        return experts_problem(*shard, None, None, Options(activation, self._weight_only))
+        first, options = w13 if activation.gated else w13[0], Options(activation, self._weight_only)
+        shards = (parallel.shard_experts(first, w2, rank, self._tp_size) for rank in range(self._tp_size))
+        return [experts_problem(*shard, None, None, options) for shard in shards]

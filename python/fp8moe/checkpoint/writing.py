@@ -99,8 +99,7 @@ def _converted(plan: Plan, device: torch.device, advance: Callable[[int], object
             for role in layer.roles:
                 for expert, matrix in enumerate(layer.matrices(role, layer.whole())):
                     assert isinstance(matrix, Tensor)  # the plan refuses quantized sources
-                    places = ((stored, index) for stored in (role, "gate_up") for index in (None, expert))
-                    origin = next(layer.modules[place] for place in places if place in layer.modules).data_name
+                    origin = layer.module(role, expert).data_name
                     yield convert(matrix, origin, f"{expert_name(layer, expert, role)}.weight", is_quantized)
                     advance(matrix.nbytes)
 

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+import tqdm
+
 from fp8moe.checkpoint import writing
 from fp8moe.checkpoint.conventions import SCALE_SUFFIXES
 from fp8moe.checkpoint.planning import Plan
@@ -31,8 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import tqdm
-
     destination = arguments.destination.expanduser()
     device = arguments.device or values.chosen_device(None)
     writing.check_absent(destination)  # before the source's headers are read, which takes a while from the Hub

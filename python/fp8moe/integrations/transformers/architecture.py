@@ -31,9 +31,7 @@ class Destination(NamedTuple):
 
 class Architecture:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.config is None:
-            raise checkpoint.config_error("the file is missing")
-        values = copy.deepcopy(checkpoint.config)
+        values = copy.deepcopy(checkpoint.required_config())
         # transformers must not see that the checkpoint is quantized, or its own quantizers would take over.
         for level in (values, values.get("text_config") or {}):
             for key in _QUANTIZATION_KEYS:
