@@ -152,6 +152,11 @@ def assert_close(got, expected, bound, label="result"):
         f"rows {wrong[:12].tolist()} have errors {(errors / sizes)[wrong[:12]].tolist()}"
     )
     assert errors.norm() <= bound.overall * sizes.norm(), f"{label}: overall error {errors.norm() / sizes.norm():.4f}"
+    if sizes.any():
+        # The FP4 bounds alone would pass a wrong gain. Unlike rounding, it does not average out over the rows.
+        shares = (sizes / sizes.norm()).square()
+        gain = (got * expected).sum() / sizes.square().sum()
+        assert abs(gain - 1) <= 0.04 + bound.overall * shares.norm(), f"{label}: a gain of {gain:.3f}"
 
 
 def assert_same_bits(got, expected, label="result"):

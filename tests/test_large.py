@@ -9,11 +9,16 @@ import fp8moe
 import oracle
 from cases import (
     KINDS,
+    ON_SM80,
+    ON_SM90,
+    ON_SM90_A16,
+    ON_TRITON,
     SM80,
     SM90,
     SM90_A16,
     TRITON,
     TRITON_FP4,
+    Target,
     int32,
     random_batch,
     random_layer,
@@ -25,10 +30,17 @@ from oracle import assert_close, assert_same_bits
 pytestmark = pytest.mark.large
 
 WEIGHT_ONLY = {"sm80": SM80, "sm90a16": SM90_A16}
+REFERENCE_ON_GPU = Target("reference", "cuda")  # the CPU would take minutes, and does not report its peak memory
 
 
 def on(name, target, *values):
-    return pytest.param(target, *values, marks=getattr(pytest.mark, target.backend), id=name)
+    mark = "gpu" if target.backend == "reference" else target.backend
+    return pytest.param(target, *values, marks=getattr(pytest.mark, mark), id=name)
+
+
+@pytest.fixture(params=[on("reference", REFERENCE_ON_GPU), ON_SM80, ON_SM90, ON_SM90_A16, ON_TRITON])
+def gpu_target(request):
+    return request.param
 
 
 def ends(tensor):
@@ -42,12 +54,17 @@ def ends(tensor):
 )
 def test_fused_moe_past_2_to_the_31(gpu_target, experts, hidden, intermediate, tokens, top_k):
     layer = random_layer(experts, hidden, intermediate, device="cuda")
-    prepared = gpu_target.prepare(layer, batch_invariant=True)
+    is_invariant = gpu_target.backend != "reference"  # which would take its rows one at a time
+    prepared = gpu_target.prepare(layer, batch_invariant=is_invariant)
     x, weights, ids = random_batch(layer, tokens, top_k, device="cuda")
     ids[0], ids[-1] = 0, experts - 1
     y = ends(fp8moe.fused_moe(x, prepared, weights, ids))
     assert_close(y, oracle.fused_moe(ends(x), layer, ends(weights), ends(ids)), gpu_target.layer_bound)
-    assert_same_bits(y, fp8moe.fused_moe(ends(x), prepared, ends(weights), ends(ids)))
+    alone = fp8moe.fused_moe(ends(x), prepared, ends(weights), ends(ids))
+    if is_invariant:
+        assert_same_bits(y, alone)
+    else:
+        assert_close(y, alone.double(), oracle.FP8_GEMM)
 
 
 def test_masked_moe_past_2_to_the_31(gpu_target):
@@ -81,6 +98,7 @@ def test_linear_past_2_to_the_31(gpu_target, rows, depth, tokens):
         *(on(f"{name}-{kind}", target, kind) for name, target in WEIGHT_ONLY.items() for kind in ("nvfp4", "mxfp4")),
         on("triton-nvfp4", TRITON_FP4, "nvfp4"),
         on("triton-mxfp4", TRITON, "mxfp4"),
+        on("reference-nvfp4", REFERENCE_ON_GPU, "nvfp4"),
     ],
 )
 def test_four_bit_weights_past_2_to_the_31_bytes(target, kind):
@@ -106,6 +124,7 @@ def stored_bytes(weight):
         *(on(f"sm90-{kind}", SM90, kind, 1.02) for kind in ("fp8_block", "fp8_channel", "mxfp8")),
         *(on(f"triton-{kind}", TRITON, kind, 1.02) for kind in ("fp8_block", "fp8_channel", "mxfp8", "mxfp4")),
         on("triton-nvfp4", TRITON_FP4, "nvfp4", 1.02),
+        *(on(f"reference-{kind}", REFERENCE_ON_GPU, kind, 1.0) for kind in ("fp8_block", "mxfp8", "nvfp4")),
     ],
 )
 def test_memory(target, kind, growth):

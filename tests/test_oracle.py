@@ -8,7 +8,7 @@ import torch
 import oracle
 from cases import REFERENCE, random_batch, random_layer, run_fused
 from fp8moe import QTensor
-from oracle import FP8_LAYER, assert_close, assert_same_bits
+from oracle import FP4_LAYER, FP8_LAYER, assert_close, assert_same_bits
 
 
 def with_w2_scale(layer, scale):
@@ -35,7 +35,7 @@ FAULTS = {
     "gain": lambda layer, batch: 1.1 * run(layer, batch),
     "swapped gate and up": lambda layer, batch: run(dataclasses.replace(layer, w13=layer.w13[::-1]), batch),
     "dropped expert": drop_one_expert,
-    "one wrong row": lambda layer, batch: spoil_one_row(layer, batch, 0.75),
+    "one halved row": lambda layer, batch: spoil_one_row(layer, batch, 0.5),
     "one NaN row": lambda layer, batch: spoil_one_row(layer, batch, torch.nan),
     "another block's scale": lambda layer, batch: run(with_w2_scale(layer, layer.w2.scale.flip(1)), batch),
     "another expert's scale": lambda layer, batch: run(with_w2_scale(layer, layer.w2.scale.roll(1, 0)), batch),
@@ -43,14 +43,21 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_loosest_bound_rejects(fault):
+@pytest.mark.parametrize("bound", [FP8_LAYER, FP4_LAYER], ids=["fp8", "fp4"])
+def test_the_loosest_bounds_reject(fault, bound):
     layer = random_layer(pair=True)
     x, weights, ids = batch = random_batch(layer, 64)
     expected = oracle.fused_moe(x, layer, weights, ids)
-    assert_close(run(layer, batch), expected, FP8_LAYER)
+    assert_close(run(layer, batch), expected, bound)
     wrong = FAULTS[fault](layer, batch)
     with pytest.raises(AssertionError):
-        assert_close(wrong, expected, FP8_LAYER)
+        assert_close(wrong, expected, bound)
+
+
+def test_the_fp8_bound_rejects_one_row_that_is_a_quarter_too_small():
+    expected = torch.ones(64, 8).double()
+    with pytest.raises(AssertionError):
+        assert_close(torch.cat([expected[1:], 0.75 * expected[:1]]), expected, FP8_LAYER)
 
 
 def test_a_zero_row_must_be_exactly_zero():
