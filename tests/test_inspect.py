@@ -45,7 +45,8 @@ def test_the_back_end_of_a_named_gpu(tmp_path, run, writer, options, backend):
 
 def test_a_gpu_that_is_too_old_is_a_problem(tmp_path, run):
     status, text, rows = run("inspect", written(tmp_path, WRITERS["block"]), "--gpu", "T4")
-    assert status == 1 and rows[-1][-1] == "none" and "capability 7.5" in text.partition("Problems:")[2]
+    assert status == 1 and rows[-1][-1] == "none" and "this is T4 (capability 7.5)" in text.partition("Problems:")[2]
+    assert "meta" not in text.partition("Problems:")[2]
 
 
 def test_the_ranks_shares(tmp_path, run):

@@ -52,6 +52,11 @@ def _ask(device: torch.device) -> Gpu:
     return Gpu(properties.name, (properties.major, properties.minor), shared_bytes)
 
 
+def identify(device: torch.device) -> str:
+    """For refusals, such as "cuda:0 is NVIDIA T4 (capability 7.5)"."""
+    return f"{'this' if device.type == 'meta' else device} is {describe(device)}"
+
+
 def accepted_gpu(device: torch.device) -> Gpu:
     """For code that runs after a back end's refusals, which turn away any other device."""
     gpu = describe(device)

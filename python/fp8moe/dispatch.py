@@ -36,11 +36,8 @@ def choose(problem: Problem, requested: str) -> Backend:
 
 def choose_for(gpu: device.Gpu | None, problem: Problem) -> Backend:
     """What `gpu`, or else the CPU, would get for weights that are on the meta device."""
-    try:
-        with device.imagine(gpu):
-            return choose(problem, "auto" if gpu else "reference")
-    except RuntimeError as refusal:
-        raise RuntimeError(str(refusal).replace(" on meta", "").replace("meta is ", "this is ")) from None
+    with device.imagine(gpu):
+        return choose(problem, "auto" if gpu else "reference")
 
 
 def choose_proven(problem: Problem, requested: str) -> Backend:

@@ -93,7 +93,8 @@ class Problem:
         return Descriptor(backend, first.experts, last.rows, first.columns, intermediate, activation, flags, (*extra,))
 
     def __str__(self) -> str:
-        return f"{' and '.join(str(matrix) for matrix in self.matrices)} on {self.device}"
+        place = "" if self.device.type == "meta" else f" on {self.device}"
+        return " and ".join(map(str, self.matrices)) + place
 
 
 def experts_problem(

@@ -50,11 +50,11 @@ def _machine_refusals(where: torch.device) -> list[str]:
     if gpu is None:
         return [f"it runs on an NVIDIA GPU, and the weights are on {where}"]
     if gpu.arch < native.OLDEST_ARCH:
-        return [f"it needs capability 8.0 (an A100) or later, and {where} is {gpu}"]
+        return [f"it needs capability 8.0 (an A100) or later, and {device.identify(where)}"]
     reasons = native.portable_build_refusals(gpu)
     if gpu.shared_bytes < _LEAST_SHARED_KB * 1024:
         reasons.append(
-            f"it needs a GPU with {_LEAST_SHARED_KB} KB of shared memory a block, and {where} is {gpu} with "
-            f"{gpu.shared_bytes // 1024} KB"
+            f"it needs a GPU with {_LEAST_SHARED_KB} KB of shared memory a block, and {device.identify(where)} "
+            f"with {gpu.shared_bytes // 1024} KB"
         )
     return reasons

@@ -93,7 +93,7 @@ def _machine_refusals(where: torch.device) -> list[str]:
     if gpu is None:
         return [f"it runs on a Hopper GPU, and the weights are on {where}"]
     if gpu.capability != divmod(_ARCH, 10):
-        return [f"it needs capability 9.0 (an H100 or H200), and {where} is {gpu}"]
+        return [f"it needs capability 9.0 (an H100 or H200), and {device.identify(where)}"]
     return native.build_refusals(gpu, "9.0", _ARCH)
 
 

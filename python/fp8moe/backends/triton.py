@@ -82,7 +82,7 @@ def _machine_refusals(problem: Problem, forced: bool) -> list[str]:
     if gpu is None:
         return [f"it runs on an NVIDIA GPU, and the weights are on {problem.device}"]
     if gpu.arch not in _ARCHS:
-        return [f"it needs capability {either(arch / 10 for arch in _ARCHS)}, and {problem.device} is {gpu}"]
+        return [f"it needs capability {either(arch / 10 for arch in _ARCHS)}, and {device.identify(problem.device)}"]
     if gpu.arch == _HOPPER and not forced:
         return ['on Hopper it is for checking, as the other back ends are faster; pass backend="triton" to run it']
     reasons = native.portable_build_refusals(gpu)
