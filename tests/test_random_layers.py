@@ -16,6 +16,8 @@ ACTIVATIONS = [
     Activation("silu", limit=1.5),
     Activation("swiglu_oai", limit=2.0, alpha=1.25),
 ]
+# Thousands of cases reach further into the tail: rounding alone takes a rare row of a narrow layer to 0.126.
+FP8_RANDOM_LAYER = oracle.FP8_LAYER._replace(row=0.15)
 
 
 def pytest_generate_tests(metafunc):
@@ -74,7 +76,8 @@ def case(target, seed):
     if target.backend == "reference":
         target = dataclasses.replace(target, weight_only=draw.random() < 0.5)
     layer = draw_layer(draw, target)
-    return draw, layer, target.prepare(layer, batch_invariant=draw.random() < 0.25), target.layer_bound
+    experts = target.prepare(layer, batch_invariant=draw.random() < 0.25)
+    return draw, layer, experts, target.layer_bound if target.weight_only else FP8_RANDOM_LAYER
 
 
 def test_fused_moe(target, case):
