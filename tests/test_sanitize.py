@@ -95,7 +95,7 @@ def test_a_clean_run_gives_each_tool_its_tests_and_only_graphs_the_cache(check, 
         "racecheck test_short 1",
         "synccheck test_short 1",
     ]
-    assert "test_long PASSED" in (tmp_path / "logs" / "memcheck-1.log").read_text()
+    assert "test_long PASSED" in (tmp_path / "logs" / "memcheck-2.log").read_text()
 
 
 def test_memcheck_may_be_kept_to_the_short_tests(check, tmp_path):
@@ -138,13 +138,12 @@ def test_a_process_that_runs_out_of_time_fails_and_takes_its_children_along(tmp_
 
 @pytest.mark.parametrize("jobs", [1, 15, 1000])
 def test_batches_hold_each_test_once_and_stay_small(jobs):
-    tests = [batches.GpuTest(f"{i:03}", False, needs_cache=i % 7 == 0, is_hungry=i % 50 == 0) for i in range(400)]
+    tests = [batches.GpuTest(f"{i:03}", False, needs_cache=i % 7 == 0) for i in range(400)]
     for found in (batches.dealt(tests, jobs), batches.in_runs(tests)):
         assert sorted(test for batch in found for test in batch) == tests
         assert all(0 < len(batch) <= batches.MOST_TESTS for batch in found)
     for batch in batches.in_runs(tests):
         assert len({test.needs_cache for test in batch}) == 1
-        assert len(batch) <= batches.MOST_HUNGRY_TESTS or not any(test.is_hungry for test in batch)
 
 
 def test_triton_variants_are_told_apart_and_loading_is_not_launching(monkeypatch):

@@ -4,14 +4,13 @@ import math
 from typing import NamedTuple
 
 MOST_TESTS = 120
-MOST_HUNGRY_TESTS = 2
+MOST_TESTS_WITH_CACHE = 20  # the slowest are among them
 
 
 class GpuTest(NamedTuple):
     id: str
     is_short: bool
     needs_cache: bool
-    is_hungry: bool
 
 
 def dealt(tests: list[GpuTest], jobs: int) -> list[list[GpuTest]]:
@@ -23,8 +22,7 @@ def dealt(tests: list[GpuTest], jobs: int) -> list[list[GpuTest]]:
 def in_runs(tests: list[GpuTest]) -> list[list[GpuTest]]:
     """Neighbours stay together, so that a process has few kernels to instrument."""
     batches = []
-    for needs_cache in (False, True):
-        for is_hungry, size in ((False, MOST_TESTS), (True, MOST_HUNGRY_TESTS)):
-            alike = [test for test in tests if (test.needs_cache, test.is_hungry) == (needs_cache, is_hungry)]
-            batches += [alike[first : first + size] for first in range(0, len(alike), size)]
+    for needs_cache, size in ((True, MOST_TESTS_WITH_CACHE), (False, MOST_TESTS)):
+        alike = [test for test in tests if test.needs_cache == needs_cache]
+        batches += [alike[first : first + size] for first in range(0, len(alike), size)]
     return batches
