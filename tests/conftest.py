@@ -31,7 +31,6 @@ MARKERS = {
     "large": "too heavy for compute-sanitizer: real model sizes, many GB, or a fresh process",
     "racecheck": "short calls for the slowest sanitizers, which together launch every compiled kernel",
     "graph": "captures a CUDA graph, so needs torch's allocator cache even under compute-sanitizer",
-    "memory_hungry": "frees so much GPU memory, which memcheck keeps, that it needs torch's allocator cache too",
 }
 
 

@@ -56,9 +56,6 @@ def test_long(): pass
 @pytest.mark.graph
 def test_graph(): pass
 
-@pytest.mark.memory_hungry
-def test_hungry(): pass
-
 @pytest.mark.large
 def test_large(): pass
 """
@@ -88,12 +85,11 @@ def check(tmp_path, monkeypatch):
     return run
 
 
-def test_a_clean_run_gives_each_tool_its_tests_and_only_marked_ones_the_cache(check, tmp_path):
+def test_a_clean_run_gives_each_tool_its_tests_and_only_graphs_the_cache(check, tmp_path):
     assert check(tools=passes.TOOLS, PYTORCH_NO_CUDA_MEMORY_CACHING="0") == []
     assert sorted((tmp_path / "runs").read_text().splitlines()) == [
         "None test_short 1",
         "memcheck test_graph None",
-        "memcheck test_hungry None",
         "memcheck test_long 1",
         "memcheck test_short 1",
         "racecheck test_short 1",
@@ -148,7 +144,6 @@ def test_batches_hold_each_test_once_and_stay_small(jobs):
         assert all(0 < len(batch) <= batches.MOST_TESTS for batch in found)
     for batch in batches.in_runs(tests):
         assert len({test.needs_cache for test in batch}) == 1
-        assert len(batch) <= batches.MOST_TESTS_WITH_CACHE or not batch[0].needs_cache
 
 
 def test_triton_variants_are_told_apart_and_loading_is_not_launching(monkeypatch):

@@ -167,7 +167,6 @@ def test_few_rows_among_many_dropped_ids(shared_kb, decoder, tile):
 
 
 @pytest.mark.sm80
-@pytest.mark.memory_hungry
 @pytest.mark.parametrize(("name", "tile"), ROUNDS_ON_TILES)
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_rounds_and_tails(decoder, name, tile, limit_shared_memory):

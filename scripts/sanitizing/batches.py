@@ -1,10 +1,9 @@
-"""Shares the tests among processes. memcheck slows down as a process ages, and keeps the memory that it frees."""
+"""Shares the tests among processes. Batches are small, so that each ends well within the time limit."""
 
 import math
 from typing import NamedTuple
 
 MOST_TESTS = 120
-MOST_TESTS_WITH_CACHE = 20  # the slowest are among them
 
 
 class GpuTest(NamedTuple):
@@ -22,7 +21,7 @@ def dealt(tests: list[GpuTest], jobs: int) -> list[list[GpuTest]]:
 def in_runs(tests: list[GpuTest]) -> list[list[GpuTest]]:
     """Neighbours stay together, so that a process has few kernels to instrument."""
     batches = []
-    for needs_cache, size in ((True, MOST_TESTS_WITH_CACHE), (False, MOST_TESTS)):
+    for needs_cache in (True, False):
         alike = [test for test in tests if test.needs_cache == needs_cache]
-        batches += [alike[first : first + size] for first in range(0, len(alike), size)]
+        batches += [alike[first : first + MOST_TESTS] for first in range(0, len(alike), MOST_TESTS)]
     return batches

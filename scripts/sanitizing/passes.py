@@ -20,6 +20,8 @@ TOOLS = {
     "memcheck": "ERROR SUMMARY: 0 errors",
 }
 OUR_KERNELS = ["--kernel-name", "kns=fp8moe", "--kernel-name", "kns=grouped_gemm"]
+# Taking a host backtrace leaks the Python frames in it, and with them their tensors, until the GPU is full.
+NO_HOST_BACKTRACES = ["--show-backtrace", "device"]
 ELIGIBLE = "gpu and not large and not compile"
 RECORDER = "sanitizing.recorder"
 NO_CACHE = "PYTORCH_NO_CUDA_MEMORY_CACHING"  # or a stray access could land in memory that torch holds
@@ -84,7 +86,7 @@ class Suite:
 
     def _sanitized(self, sanitizer: Path, tool: str, command: Command) -> Command:
         options = ["--tool", tool, "--log-file", str(command.log.with_suffix(".findings")), "--error-exitcode", "86"]
-        return command._replace(words=[str(sanitizer), *options, *OUR_KERNELS, *command.words])
+        return command._replace(words=[str(sanitizer), *options, *NO_HOST_BACKTRACES, *OUR_KERNELS, *command.words])
 
     def _run(self, commands: list[Command]) -> list[str]:
         problems = []

@@ -32,5 +32,4 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
 
 def _describe(item: pytest.Item) -> dict[str, object]:
     marks = {mark.name for mark in item.iter_markers()}
-    needs_cache = "graph" in marks or "memory_hungry" in marks
-    return {"id": item.nodeid, "is_short": "racecheck" in marks, "needs_cache": needs_cache}
+    return {"id": item.nodeid, "is_short": "racecheck" in marks, "needs_cache": "graph" in marks}
