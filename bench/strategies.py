@@ -14,7 +14,7 @@ import torch
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
-from fp8moe.backends.sm90 import Forced
+from fp8moe.backends.sm90.backend import Forced
 from fp8moe.benchmark.contenders import Fp8moe
 from fp8moe.benchmark.measure import ColdLayer
 from fp8moe.benchmark.timing import time_side_by_side

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import fp8moe.cli
-import fp8moe.device
-import fp8moe.ops
-import fp8moe.probation
+import fp8moe.prepare.self_check
+import fp8moe.runtime.device
+import fp8moe.runtime.ops
 from cases import (
     ON_SM80,
     ON_SM90,
@@ -73,14 +73,14 @@ def seeded():
 @pytest.fixture
 def limit_shared_memory(monkeypatch):
     """A function that makes every GPU report so many KB of shared memory, for the rest of the test."""
-    describe = fp8moe.device.describe
+    describe = fp8moe.runtime.device.describe
 
     def limit(kb):
         def limited(device):
             gpu = describe(device)
             return gpu and dataclasses.replace(gpu, shared_bytes=kb * 1024)
 
-        monkeypatch.setattr(fp8moe.device, "describe", limited)
+        monkeypatch.setattr(fp8moe.runtime.device, "describe", limited)
 
     return limit
 
@@ -88,7 +88,7 @@ def limit_shared_memory(monkeypatch):
 @pytest.fixture
 def untried(monkeypatch):
     """No back end has been tried yet, and what this test finds is forgotten."""
-    monkeypatch.setattr(fp8moe.probation, "_failures", {})
+    monkeypatch.setattr(fp8moe.prepare.self_check, "_failures", {})
 
 
 @pytest.fixture
@@ -96,9 +96,9 @@ def machine(monkeypatch, untried):
     """A function that makes every device pass for a described GPU, for the rest of the test."""
 
     def describe(capability=(9, 0), build=HEALTHY, shared_kb=None):
-        gpu = fp8moe.device.Gpu("Test GPU", capability, 1024 * (shared_kb or SHARED_KB[capability]))
-        monkeypatch.setattr(fp8moe.device, "describe", lambda _: gpu)
-        monkeypatch.setattr(fp8moe.ops, "build", lambda: build)
+        gpu = fp8moe.runtime.device.Gpu("Test GPU", capability, 1024 * (shared_kb or SHARED_KB[capability]))
+        monkeypatch.setattr(fp8moe.runtime.device, "describe", lambda _: gpu)
+        monkeypatch.setattr(fp8moe.runtime.ops, "build", lambda: build)
 
     return describe
 

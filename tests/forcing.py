@@ -6,7 +6,7 @@ import oracle
 from calls import shuffled_ids
 from cases import SM90, dirty, random_batch, random_layer
 from fp8moe import QTensor
-from fp8moe.backends.sm90 import Forced
+from fp8moe.backends.sm90.backend import Forced
 from oracle import assert_close, assert_same_bits
 
 PLAIN = Forced(is_direct=0, cluster=1, leaving_ctas=0, discards_rows=0)

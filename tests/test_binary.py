@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import fp8moe
-from fp8moe.backends.sm80_decoders import DECODERS
+from fp8moe.backends.weight_only.decoders import DECODERS
 
 LIBRARY = Path(fp8moe.__file__).with_name("_kernels.so")
 CUDA_BIN = Path(os.environ.get("CUDA_HOME", "/"), "bin")

@@ -21,7 +21,7 @@ from cases import (
     random_weight,
 )
 from fp8moe import QTensor
-from fp8moe.descriptor import Flags
+from fp8moe.spec.descriptor import Flags
 from oracle import TIGHT, assert_close, assert_same_bits
 
 FLAGS_FIELD = 6

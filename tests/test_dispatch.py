@@ -13,10 +13,12 @@ import pytest
 import fp8moe
 import oracle
 from cases import FORMATS, TRITON, Target, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
-from fp8moe import dispatch, formats, ops
-from fp8moe.backends.native import _MAJORS_WITH_MACHINE_CODE
-from fp8moe.descriptor import Flags
-from fp8moe.problem import Options, experts_problem, weight_problem
+from fp8moe import formats
+from fp8moe.prepare import selection
+from fp8moe.runtime import ops
+from fp8moe.runtime.build import _MAJORS_WITH_MACHINE_CODE
+from fp8moe.spec.descriptor import Flags
+from fp8moe.spec.problem import Options, experts_problem, weight_problem
 from machines import HEALTHY, SHARED_KB
 from oracle import TIGHT, assert_close
 
@@ -53,12 +55,12 @@ def problem(kind="fp8_block", intermediate=128, w2_kind=None, **options):
 
 
 def explain(case, requested="auto"):
-    backend = dispatch.choose(case, requested)
-    return dispatch.explain(case, requested, backend, backend.plan(case))
+    backend = selection.choose(case, requested)
+    return selection.explain(case, requested, backend, backend.plan(case))
 
 
 def runs(backend):
-    return not dispatch.BACKENDS[backend].refusals(problem(), forced=True)
+    return not selection.BACKENDS[backend].refusals(problem(), forced=True)
 
 
 @pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel", "fp8_tensor", "e8m0", "block32"])
@@ -66,7 +68,7 @@ def runs(backend):
 def test_hopper_gets_sm90s_fp8_kernels(machine, kind, weight_only):
     machine()
     case = problem(kind, weight_only=weight_only)
-    descriptor = dispatch.choose(case, "auto").layout(case).descriptor
+    descriptor = selection.choose(case, "auto").layout(case).descriptor
     assert descriptor.backend == "sm90" and Flags.WEIGHT_ONLY not in descriptor.flags
     assert "with FP8 activations" in explain(case)
 
@@ -84,7 +86,7 @@ def test_hopper_gets_sm90s_fp8_kernels(machine, kind, weight_only):
 def test_hopper_gets_sm90s_weight_only_kernels_and_says_why(machine, kind, w2_kind, weight_only, why):
     machine()
     case = problem(kind, w2_kind=w2_kind, weight_only=weight_only)
-    layout, on_sm80 = dispatch.choose(case, "auto").layout(case), dispatch.choose(case, "sm80").layout(case)
+    layout, on_sm80 = selection.choose(case, "auto").layout(case), selection.choose(case, "sm80").layout(case)
     assert (layout.descriptor.backend, layout.descriptor.flags) == ("sm90", Flags.WEIGHT_ONLY)
     assert (layout.tensors, layout.descriptor.extra) == (on_sm80.tensors, on_sm80.descriptor.extra[1:])
     assert f"weight-only wgmma kernels with 16-bit activations, because {why}" in explain(case)
@@ -97,10 +99,10 @@ def test_other_gpus_get_triton_for_their_native_formats_and_otherwise_sm80(machi
     for kind in FORMATS:
         for weight_only in (None, True, False):
             case = problem(kind, weight_only=weight_only, batch_invariant=True)
-            assert dispatch.choose(case, "auto").name == ("triton" if kind in native and not weight_only else "sm80")
-            assert dispatch.choose(case, "sm80").layout(case).descriptor.extra[0] == 1024 * SHARED_KB[capability]
+            assert selection.choose(case, "auto").name == ("triton" if kind in native and not weight_only else "sm80")
+            assert selection.choose(case, "sm80").layout(case).descriptor.extra[0] == 1024 * SHARED_KB[capability]
     with pytest.raises(RuntimeError, match=r"sm90: it needs capability 9\.0.*Test GPU"):
-        dispatch.choose(problem(), "sm90")
+        selection.choose(problem(), "sm90")
 
 
 @pytest.mark.parametrize("capability", [(10, 0), (10, 3), (12, 0)], ids=str)
@@ -123,15 +125,15 @@ def test_nvfp4_meets_fp4_activations_only_when_asked(machine, capability):
 def test_what_triton_refuses(machine, capability, options, message):
     machine(capability)
     with pytest.raises(RuntimeError, match=f"triton: .*{message}"):
-        dispatch.choose(problem(**options), "triton")
+        selection.choose(problem(**options), "triton")
 
 
 def test_triton_joins_only_float_scaled_formats(machine):
     machine((10, 0))
     fp8, channel, mx = (random_weight(2, 32, 128, kind).to("meta") for kind in ("fp8_block", "fp8_channel", "mxfp8"))
-    assert dispatch.choose(weight_problem([fp8, channel], Options()), "auto").name == "triton"
+    assert selection.choose(weight_problem([fp8, channel], Options()), "auto").name == "triton"
     with pytest.raises(RuntimeError, match=r"triton: .*weight joins fp8_block and mxfp8"):
-        dispatch.choose(weight_problem([fp8, mx], Options()), "auto")
+        selection.choose(weight_problem([fp8, mx], Options()), "auto")
 
 
 @pytest.mark.parametrize(("backend", "lack"), [("sm90", "decoder"), ("sm80", "decoder"), ("triton", "mainloop")])
@@ -140,13 +142,13 @@ def test_a_format_that_is_only_described_is_refused(machine, monkeypatch, backen
     monkeypatch.setitem(formats.FORMATS, "novel", formats.FORMATS["mxfp8"])
     weight = dataclasses.replace(random_weight(2, 32, 128, "mxfp8").to("meta"), format="novel")
     with pytest.raises(RuntimeError, match=f"{backend}: it has no {lack} for novel"):
-        dispatch.choose(weight_problem(weight, Options()), backend)
+        selection.choose(weight_problem(weight, Options()), backend)
 
 
 def test_hopper_gets_triton_only_by_name(machine):
     machine()
     assert "not triton: on Hopper it is for checking" in explain(problem())
-    assert dispatch.choose(problem(), "triton").name == "triton"
+    assert selection.choose(problem(), "triton").name == "triton"
 
 
 @pytest.mark.parametrize(
@@ -160,8 +162,8 @@ def test_hopper_gets_triton_only_by_name(machine):
 def test_an_unsupported_gpu_is_refused_and_never_gets_the_reference_unasked(machine, capability, shared_kb, message):
     machine(capability, shared_kb=shared_kb)
     with pytest.raises(RuntimeError, match=rf'sm80: .*{message}.*\n.*backend="reference"'):
-        dispatch.choose(problem(), "auto")
-    assert dispatch.choose(problem(), "reference").name == "reference"
+        selection.choose(problem(), "auto")
+    assert selection.choose(problem(), "reference").name == "reference"
 
 
 @pytest.mark.parametrize(
@@ -194,7 +196,7 @@ def test_which_gpus_a_build_serves(machine, build_with, arch_list, served):
 def test_the_arch_that_a_refusal_asks_for_cures_it(machine, build_with, capability):
     machine(capability, build_with("8.0" if capability == (9, 0) else "9.0"))
     with pytest.raises(RuntimeError) as refusal:
-        dispatch.choose(problem(), "sm80")
+        selection.choose(problem(), "sm80")
     machine(capability, build_with(re.search(r"(\S+) in TORCH_CUDA_ARCH_LIST", str(refusal.value))[1]))
     assert runs("sm80")
 
@@ -244,7 +246,7 @@ def test_hopper_runs_sm80_from_the_ptx_of_an_a100_build(machine, build_with):
 def test_an_unusable_build_says_what_to_do(machine, backend, build, message):
     machine(build=build)
     with pytest.raises(RuntimeError, match=f"{backend}: .*{message}"):
-        dispatch.choose(problem(), backend)
+        selection.choose(problem(), backend)
 
 
 def test_an_older_driver_of_the_same_major_version_is_enough_for_machine_code(machine):
@@ -255,7 +257,7 @@ def test_an_older_driver_of_the_same_major_version_is_enough_for_machine_code(ma
 def test_ptx_needs_a_driver_as_new_as_its_compiler(machine):
     machine(build=ops.Build(12090, 12020, (80,), (80,)))
     with pytest.raises(RuntimeError, match=r"PTX from CUDA 12\.9.*up to CUDA 12\.2; update the driver"):
-        dispatch.choose(problem(), "sm80")
+        selection.choose(problem(), "sm80")
 
 
 @pytest.mark.parametrize("backend", ["sm80", "sm90"])
@@ -266,7 +268,7 @@ def test_a_refusal_lists_everything_that_is_missing(machine, kind, weight_only, 
     with pytest.raises(
         RuntimeError, match=rf"weight joins {kind} and fp8_block; fp8moe.quantize.*\n.*fp4_activations="
     ):
-        dispatch.choose(weight_problem(pieces, Options(weight_only=weight_only, fp4_activations=True)), backend)
+        selection.choose(weight_problem(pieces, Options(weight_only=weight_only, fp4_activations=True)), backend)
 
 
 @pytest.mark.parametrize("backend", ["sm80", "sm90"])
@@ -298,12 +300,12 @@ def test_a_missing_or_broken_binary_is_a_reason_and_not_an_exception(monkeypatch
 def test_auto_explains_its_choice(target):
     weights = target.put(random_layer().weights())
     experts = fp8moe.prepare_experts(**weights, weight_only=target.weight_only)
-    has_sm90 = not dispatch.BACKENDS["sm90"].refusals(experts_problem(**weights, options=Options()), forced=False)
+    has_sm90 = not selection.BACKENDS["sm90"].refusals(experts_problem(**weights, options=Options()), forced=False)
     expected = "sm90" if has_sm90 else target.backend
     assert experts.backend == expected
     assert experts.explain().startswith(f"{expected}: ")
     assert ("16-bit activations" in experts.explain()) == target.weight_only
-    assert all(f"\nnot {other}: " in experts.explain() for other in dispatch.BACKENDS if other != expected)
+    assert all(f"\nnot {other}: " in experts.explain() for other in selection.BACKENDS if other != expected)
 
 
 @pytest.mark.gpu

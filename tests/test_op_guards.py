@@ -5,7 +5,7 @@ import torch
 
 import fp8moe
 from cases import int32, random_batch, random_layer, random_tokens, random_weight
-from fp8moe.activation import KINDS
+from fp8moe.spec.activation import KINDS
 
 OPS = torch.ops.fp8moe
 EXPERTS, TOKENS, WIDTH = 4, 5, 256

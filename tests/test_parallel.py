@@ -11,7 +11,8 @@ import cases
 import fp8moe
 import oracle
 from cases import Layer, random_layer
-from fp8moe import QTensor, slicing
+from fp8moe import QTensor
+from fp8moe.formats import slicing
 
 BLOCK_WIDTHS = {**oracle.GROUP_WIDTHS, "fp8_block": 128, "e8m0": 128, "block64": 64, "block32": 32}
 

@@ -6,11 +6,12 @@ import torch
 import fp8moe
 import oracle
 from cases import KINDS, REFERENCE, SM80, Target, random_batch, random_layer, random_weight, run_fused, triton_for
-from fp8moe import dispatch, ops, probation, probe_errors, probes
 from fp8moe.backends.reference import Reference
-from fp8moe.backends.triton import variants_for
-from fp8moe.descriptor import Descriptor, Flags
-from fp8moe.problem import Options, experts_problem
+from fp8moe.backends.triton.backend import variants_for
+from fp8moe.prepare import probe_errors, probes, selection, self_check
+from fp8moe.runtime import ops
+from fp8moe.spec.descriptor import Descriptor, Flags
+from fp8moe.spec.problem import Options, experts_problem
 from oracle import assert_close
 from wrong import Faulty, crash, lose_a_few_codes, misplace_an_expert, write_nan
 
@@ -24,7 +25,7 @@ def candidates(machine, monkeypatch):
     def offer(fault=None, on_load=None, capability=(10, 0)):
         machine(capability, build="no kernels, so dequantizing stays in torch")
         first, second = Faulty("first", Reference(), fault, on_load), Faulty("second", Reference())
-        monkeypatch.setattr(dispatch, "BACKENDS", {"first": first, "second": second})
+        monkeypatch.setattr(selection, "BACKENDS", {"first": first, "second": second})
         return first, second
 
     return offer
@@ -32,7 +33,7 @@ def candidates(machine, monkeypatch):
 
 @pytest.fixture
 def nothing_is_proven(monkeypatch, untried):
-    monkeypatch.setattr(probation, "PROVEN_ARCHS", ())
+    monkeypatch.setattr(self_check, "PROVEN_ARCHS", ())
 
 
 def prepare(layer, **options):
@@ -154,7 +155,7 @@ def test_the_small_problem_runs_the_same_kernels(machine, kind, options):
         real = experts_problem(**layer.weights(), options=Options(layer.activation))
         small = probes.random_problem(probes.probe_like(real))
         assert variants_for(small) == variants_for(real), intermediate
-        expected, got = (dispatch.BACKENDS["sm80"].layout(problem).descriptor.extra for problem in (real, small))
+        expected, got = (selection.BACKENDS["sm80"].layout(problem).descriptor.extra for problem in (real, small))
         assert got == expected, intermediate
 
 
@@ -178,14 +179,14 @@ def test_the_real_kernels_pass(nothing_is_proven, backend, kind, shape):
     layer = random_layer(kind=kind, **shape)
     assert target.prepare(layer).backend == target.prepare_weight(layer.w2).backend == backend
     assert target.prepare_weight(random_weight(1, shape["hidden"], shape["intermediate"], kind)).backend == backend
-    assert list(probation._failures.values()) == [None, None, None]
+    assert list(self_check._failures.values()) == [None, None, None]
 
 
 @pytest.mark.triton
 def test_real_kernels_on_wrong_weights_give_way_to_sm80(nothing_is_proven, monkeypatch):
-    wrong = Faulty("triton", dispatch.BACKENDS["triton"], lose_a_few_codes)
+    wrong = Faulty("triton", selection.BACKENDS["triton"], lose_a_few_codes)
     wrong.refusals = lambda problem, forced: []
-    monkeypatch.setattr(dispatch, "BACKENDS", {"triton": wrong, "sm80": dispatch.BACKENDS["sm80"]})
+    monkeypatch.setattr(selection, "BACKENDS", {"triton": wrong, "sm80": selection.BACKENDS["sm80"]})
     layer = random_layer()
     with pytest.warns(RuntimeWarning, match="passes over its triton back end: .*differs from the reference"):
         experts = Target("auto", "cuda").prepare(layer)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from cases import FORMATS, KINDS, random_weight
-from fp8moe import QTensor, functional_ops, quantize, quantize_impls
+from fp8moe import QTensor, quantize
+from fp8moe.impls import register
 from fp8moe.reference import quantizers
 from twins import assert_equals_twin, assert_same_results
 
@@ -170,8 +171,8 @@ def test_convert(kind):
 
 @each_target
 def test_the_twin_serves_a_gpu_that_the_binary_cannot(target, monkeypatch):
-    assert functional_ops.binary_serves(torch.device("cuda", torch.cuda.current_device()))
-    monkeypatch.setattr(quantize_impls, "binary_serves", lambda device: False)
+    assert register.binary_serves(torch.device("cuda", torch.cuda.current_device()))
+    monkeypatch.setattr("fp8moe.impls.quantize.binary_serves", lambda device: False)
     call = functools.partial(quantize, **target)
     assert_equals_twin(lambda values: [call(values), call(values).dequantize()], varied(2, 130, 200))
 

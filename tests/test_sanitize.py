@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fp8moe.kernels import launching
-from fp8moe.kernels.variants import FP8, MXFP8
+from fp8moe.backends.triton import launching
+from fp8moe.backends.triton.variants import FP8, MXFP8
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 sys.path.append(str(SCRIPTS))

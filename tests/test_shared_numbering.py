@@ -8,11 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from fp8moe import activation, arguments, descriptor, formats, problem, route_impl
-from fp8moe.backends import panel_tables, sm80_decoders, sm90
-from fp8moe.descriptor import Flags
-from fp8moe.kernels import compiling, variants
-from fp8moe.kernels.arguments import GROUPS
+from fp8moe import formats
+from fp8moe.backends import panel_tables
+from fp8moe.backends.sm90 import backend
+from fp8moe.backends.triton import compiling, variants
+from fp8moe.backends.triton.arguments import GROUPS
+from fp8moe.backends.weight_only import decoders
+from fp8moe.impls import route
+from fp8moe.spec import activation, arguments, descriptor, problem
+from fp8moe.spec.descriptor import Flags
 
 
 def code_of(file):
@@ -26,9 +30,9 @@ def code_of(file):
         ("bindings/descriptor.h", "Backend", descriptor.BACKEND_IDS),
         ("quant/arguments.h", "Format", formats.FORMATS),
         ("quant/arguments.h", "Rounding", formats.ROUNDINGS),
-        ("route/arguments.h", "Scoring", route_impl.SCORINGS),
-        ("route/arguments.h", "GroupScore", route_impl.GROUP_SCORES),
-        ("sm80/decoders.h", "DecoderId", [decoder.name for decoder in sm80_decoders.DECODERS]),
+        ("route/arguments.h", "Scoring", route.SCORINGS),
+        ("route/arguments.h", "GroupScore", route.GROUP_SCORES),
+        ("sm80/decoders.h", "DecoderId", [decoder.name for decoder in decoders.DECODERS]),
         ("triton/arguments.h", "Mainloop", [mainloop.name for mainloop in variants.MAINLOOPS]),
     ],
 )
@@ -50,7 +54,7 @@ def test_an_enum_has_the_order_of_its_table(file, enum, names):
         ("quant/arguments.h", "kNvfp4Width", formats.NVFP4_GROUP),
         ("quant/swizzle.h", "kTileRows", formats.SWIZZLE_ROWS),
         ("quant/swizzle.h", "kTileColumns", formats.SWIZZLE_COLUMNS),
-        ("sm90/strategy.h", "kForcedFields", len(sm90.Forced._fields)),
+        ("sm90/strategy.h", "kForcedFields", len(backend.Forced._fields)),
         ("triton/arguments.h", "kPanelRows", panel_tables.PANEL_ROWS),
         ("triton/arguments.h", "kPanelRows", compiling.PANEL_ROWS),
         ("triton/arguments.h", "kMinTileRows", variants.SMALL),
@@ -75,7 +79,7 @@ def test_the_bindings_read_each_flag_from_its_bit():
 
 def test_a_forced_strategy_is_read_in_its_order():
     found = re.findall(r"force\((\d+), &Strategy::(\w+)", code_of("sm90/strategy.h"))
-    assert [(int(index), name) for index, name in found] == list(enumerate(sm90.Forced._fields))
+    assert [(int(index), name) for index, name in found] == list(enumerate(backend.Forced._fields))
 
 
 def test_the_triton_kernels_arguments_are_sent_in_their_order():

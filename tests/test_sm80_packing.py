@@ -8,11 +8,12 @@ import torch
 
 import oracle
 from cases import E4M3, FORMATS, VIEWS, dirty, random_layer, random_weight
-from fp8moe import Activation, QTensor, device
-from fp8moe.backends import sm80_tables
+from fp8moe import Activation, QTensor
 from fp8moe.backends.sm80 import Sm80
-from fp8moe.backends.sm90 import Sm90
-from fp8moe.problem import Options, experts_problem, weight_problem
+from fp8moe.backends.sm90.backend import Sm90
+from fp8moe.backends.weight_only import tables
+from fp8moe.runtime import device
+from fp8moe.spec.problem import Options, experts_problem, weight_problem
 
 SHARED_BYTES = 163 * 1024
 FP8, FP8_BLOCKS, FP8_ROW_BLOCKS, MXFP8, NVFP4, MXFP4 = range(6)
@@ -235,7 +236,7 @@ def test_views(kernel, kind, view):
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_experts_go_in_batches(kernel, monkeypatch, kind):
-    monkeypatch.setattr(sm80_tables, "_BATCH_ELEMENTS", 300)
+    monkeypatch.setattr(tables, "_BATCH_ELEMENTS", 300)
     check_layer(kernel, random_layer(7, 64, 32, kind, biases=("w13", "w2")))
 
 
@@ -245,7 +246,7 @@ def test_temporaries_are_small_however_many_experts_there_are(kind):
     tensors = {name: value for name, value in vars(one).items() if isinstance(value, torch.Tensor)}
     weight = dataclasses.replace(one, **{name: t.expand(2048, *t.shape[1:]) for name, t in tensors.items()})
     (matrix,) = weight_problem(weight, Options()).matrices
-    batch = range(2048)[sm80_tables.expert_batches(matrix)[0]]
+    batch = range(2048)[tables.expert_batches(matrix)[0]]
     assert 4 * len(batch) * (matrix.rows + one.scale.numel()) <= 256 * 1024
 
 

@@ -8,8 +8,8 @@ import torch
 import oracle
 from cases import E4M3, dirty, random_layer, random_weight
 from fp8moe import Activation
-from fp8moe.backends.sm90 import Sm90
-from fp8moe.problem import Options, experts_problem, weight_problem
+from fp8moe.backends.sm90.backend import Sm90
+from fp8moe.spec.problem import Options, experts_problem, weight_problem
 
 FLAGS, FINE_SCALES = 6, 2
 

@@ -11,10 +11,10 @@ import fp8moe
 import oracle
 from cases import E4M3, SM90, VIEWS, Target, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
 from fp8moe import QTensor
-from fp8moe.backends import sm90_rebasing
-from fp8moe.backends.sm90_rebasing import Rebasing
-from fp8moe.descriptor import Descriptor, Flags
-from fp8moe.problem import Options, experts_problem
+from fp8moe.backends.sm90 import rebasing
+from fp8moe.backends.sm90.rebasing import Rebasing
+from fp8moe.spec.descriptor import Descriptor, Flags
+from fp8moe.spec.problem import Options, experts_problem
 from memory import Temporaries, contents
 from oracle import assert_close
 from test_sm90_packing import pack_row_major
@@ -133,8 +133,8 @@ def test_mxfp8_beside_other_formats_in_one_matrix(hopper, other):
 
 @pytest.mark.parametrize("batch_values", [1, 1000, 30_000])
 def test_batches_of_rows_and_of_experts(hopper, monkeypatch, batch_values):
-    monkeypatch.setattr(sm90_rebasing, "_LEAST_BATCH_VALUES", batch_values)
-    monkeypatch.setattr(sm90_rebasing, "_MOST_BATCHES", 10**9)
+    monkeypatch.setattr(rebasing, "_LEAST_BATCH_VALUES", batch_values)
+    monkeypatch.setattr(rebasing, "_MOST_BATCHES", 10**9)
     check_layer(hopper, random_layer(7, 100, 70, "mxfp8"))
 
 

@@ -16,7 +16,7 @@ from cases import (
     run_fused,
 )
 from forcing import PLAIN, SCHEDULES, batch_with, check_one_call, check_waves_in_one_workspace, forced, gpu_layer
-from fp8moe.backends.sm90 import Forced
+from fp8moe.backends.sm90.backend import Forced
 from oracle import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.sm90

@@ -26,7 +26,7 @@ from cases import (
 )
 from forcing import PLAIN, batch_with, check_one_call, check_waves_in_one_workspace, forced, gpu_layer
 from forcing import SCHEDULES as ALL_SCHEDULES
-from fp8moe.backends.sm90 import Forced
+from fp8moe.backends.sm90.backend import Forced
 from oracle import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.sm90

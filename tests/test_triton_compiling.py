@@ -8,13 +8,13 @@ import threading
 import pytest
 import triton
 
-import fp8moe.device
+import fp8moe.runtime.device
 from cases import KINDS, random_layer, random_weight
-from fp8moe import dispatch, probation
-from fp8moe.backends.triton import variants_for
-from fp8moe.kernels import compiling, variants
-from fp8moe.kernels.variants import FP8, MXFP8, Variant
-from fp8moe.problem import Options, experts_problem, weight_problem
+from fp8moe.backends.triton import compiling, variants
+from fp8moe.backends.triton.backend import variants_for
+from fp8moe.backends.triton.variants import FP8, MXFP8, Variant
+from fp8moe.prepare import selection, self_check
+from fp8moe.spec.problem import Options, experts_problem, weight_problem
 from machines import SHARED_KB
 
 FP8_MMA = r"mma\.sync\.aligned\.m16n8k32\S*\.e4m3\.e4m3"
@@ -56,7 +56,7 @@ def variants_that_dispatch_picks():
         weight_problem(random_weight(1, 128, 128, kind).to("meta"), Options(fp4_activations=kind == "nvfp4"))
         for kind in KINDS
     ]
-    taken = [each for each in layers + weights if not dispatch.BACKENDS["triton"].refusals(each, forced=False)]
+    taken = [each for each in layers + weights if not selection.BACKENDS["triton"].refusals(each, forced=False)]
     assert max(len(variants_for(each)) for each in taken) <= 6
     return list(dict.fromkeys(variant for each in taken for variant in variants_for(each)))
 
@@ -89,7 +89,9 @@ def test_every_variant_is_native_and_fits(machine, capability):
         {"mxfp4"} if capability == (12, 0) else set()
     )
     picked = [variant for variant in picked if variant.mainloop.name in native]
-    for variant, kernel in zip(picked, compiling.compile_all(picked, fp8moe.device.describe("meta")), strict=True):
+    for variant, kernel in zip(
+        picked, compiling.compile_all(picked, fp8moe.runtime.device.describe("meta")), strict=True
+    ):
         ptx, residents = kernel.asm["ptx"], variant.tile.residents
         mmas = re.findall(r"(?:tcgen05\.mma|mma\.sync)\S*", ptx)
         assert mmas and all(re.match(native[variant.mainloop.name], mma) for mma in mmas), variant
@@ -109,7 +111,7 @@ def test_a_compilation_that_fails_in_a_thread_is_tried_again_alone(machine, monk
         return compile_variant(*arguments)
 
     monkeypatch.setattr(compiling, "compile_variant", fails_in_threads)
-    [kernel] = compiling.compile_all([variant], fp8moe.device.describe("meta"))
+    [kernel] = compiling.compile_all([variant], fp8moe.runtime.device.describe("meta"))
     assert kernel.asm["cubin"]
 
 
@@ -117,7 +119,7 @@ def test_it_compiles_where_triton_is_told_to_keep_only_binaries(machine, monkeyp
     machine((8, 9))
     monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", "1")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    variant, gpu = variants_that_dispatch_picks()[0], fp8moe.device.describe("meta")
+    variant, gpu = variants_that_dispatch_picks()[0], fp8moe.runtime.device.describe("meta")
     compiling.compile_all([variant], gpu)
     assert compiling.compile_checked(variant, gpu).asm["cubin"]
     assert triton.knobs.compilation.store_binary_only
@@ -129,15 +131,15 @@ def test_it_compiles_where_triton_is_told_to_keep_only_binaries(machine, monkeyp
 )
 def test_a_target_that_triton_cannot_serve_gets_sm80_and_the_reason(machine, monkeypatch, capability, kind):
     machine(capability)
-    monkeypatch.setattr(probation, "PROVEN_ARCHS", (120, 121))  # sm80 cannot be tried here
+    monkeypatch.setattr(self_check, "PROVEN_ARCHS", (120, 121))  # sm80 cannot be tried here
     problem = layer_problem(kind, batch_invariant=True)
     reason = r"Triton 3\.6\S* compiles the \w+ kernel for sm_12. without the native"
     with pytest.warns(RuntimeWarning, match=f"passes over its triton back end: .*{reason}"):
-        chosen = dispatch.choose_proven(problem, "auto")
+        chosen = selection.choose_proven(problem, "auto")
     assert chosen.name == "sm80"
-    assert re.search(f"not triton: .*{reason}", dispatch.explain(problem, "auto", chosen, chosen.plan(problem)))
+    assert re.search(f"not triton: .*{reason}", selection.explain(problem, "auto", chosen, chosen.plan(problem)))
     with pytest.raises(RuntimeError, match=reason):
-        dispatch.choose_proven(problem, "triton")
+        selection.choose_proven(problem, "triton")
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,7 @@ def test_a_target_that_triton_cannot_serve_gets_sm80_and_the_reason(machine, mon
     [(FP8, {"stages": 8}, "bytes of shared memory"), (MXFP8, {"residents": 32}, "columns of tensor memory")],
 )
 def test_a_kernel_that_does_not_fit_is_refused(mainloop, changes, message):
-    gpu = fp8moe.device.Gpu("Test GPU", (10, 0), SHARED_KB[10, 0] * 1024)
+    gpu = fp8moe.runtime.device.Gpu("Test GPU", (10, 0), SHARED_KB[10, 0] * 1024)
     tile = dataclasses.replace(variants.tiles(mainloop, gpu)[variants.SMALL], **changes)
     with pytest.raises(RuntimeError, match=message):
         compiling.compile_checked(Variant(mainloop, tile, False), gpu)

@@ -6,12 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fp8moe import arguments, parallel
-from fp8moe.checks import check_choice, check_flag, check_size
+from fp8moe.api import sharding
+from fp8moe.api.moe import Experts, prepare_experts
 from fp8moe.formats import QTensor
-from fp8moe.moe import Experts, prepare_experts
 from fp8moe.nn import MoE
-from fp8moe.problem import Weights
+from fp8moe.runtime.checks import check_choice, check_flag, check_size
+from fp8moe.spec import arguments
+from fp8moe.spec.problem import Weights
 
 __all__ = ["ParallelMoE", "prepare_share"]
 
@@ -33,16 +34,16 @@ def prepare_share(
     """
     check_choice("parallelism", parallelism, ("tensor", "expert"))
     rank, size = dist.get_rank(group), dist.get_world_size(group)
-    parallel.check_rank("the group", rank, size)
-    count = parallel.checked_layer(w13, w2, w13_bias, w2_bias).matrices[0].experts
+    sharding.check_rank("the group", rank, size)
+    count = sharding.checked_layer(w13, w2, w13_bias, w2_bias).matrices[0].experts
     where, share = w2.device if device is None else torch.device(device), range(count)
     if parallelism == "tensor":
-        w13_bias, w2_bias = parallel.shard_biases(w13, w2, rank, size, w13_bias=w13_bias, w2_bias=w2_bias)
-        w13, w2 = parallel.shard_experts(w13, w2, rank, size)
+        w13_bias, w2_bias = sharding.shard_biases(w13, w2, rank, size, w13_bias=w13_bias, w2_bias=w2_bias)
+        w13, w2 = sharding.shard_experts(w13, w2, rank, size)
     elif size > count:
         raise ValueError(f"expert-parallel size: expected at most {count}, the number of experts, got {size}")
     else:
-        share = parallel.even_share(count, rank, size)
+        share = sharding.even_share(count, rank, size)
 
     def take(tensor: Tensor) -> Tensor:
         return tensor[share.start : share.stop].to(where)
@@ -55,7 +56,7 @@ def prepare_share(
         **prepare_options,
     )
     if len(share) < count:
-        experts.expert_map = parallel.expert_map(count, share, experts.device)
+        experts.expert_map = sharding.expert_map(count, share, experts.device)
     return experts
 
 
@@ -82,7 +83,7 @@ class ParallelMoE(MoE):
             if not own_tokens:
                 raise ValueError(f"capacity: expected None, since own_tokens is False, got {capacity}")
         self.group, self.size = group, dist.get_world_size(group)
-        parallel.check_rank("the group", dist.get_rank(group), self.size)
+        sharding.check_rank("the group", dist.get_rank(group), self.size)
         self.own_tokens, self.capacity = own_tokens, capacity
 
     def _run(self, x: Tensor | QTensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:

@@ -6,16 +6,16 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from fp8moe import arguments
-from fp8moe.arguments import as_rows
-from fp8moe.checks import FLOAT_DTYPES, check_flag, check_number, check_shape, check_tensor, shape_error
+from fp8moe.api.gemm import PackedWeight, linear, prepare_weight
+from fp8moe.api.gradients import refusing_backward
+from fp8moe.api.moe import Experts, check_experts, fused_moe
+from fp8moe.api.prepared import NOT_STORED, Prepared
 from fp8moe.formats import QTensor
-from fp8moe.gemm import PackedWeight, linear, prepare_weight
-from fp8moe.gradients import refusing_backward
-from fp8moe.moe import Experts, check_experts, fused_moe
-from fp8moe.prepared import NOT_STORED, Prepared
-from fp8moe.problem import Weights
-from fp8moe.quantization import quantize
+from fp8moe.formats.quantization import quantize
+from fp8moe.runtime.checks import FLOAT_DTYPES, check_flag, check_number, check_shape, check_tensor, shape_error
+from fp8moe.spec import arguments
+from fp8moe.spec.arguments import as_rows
+from fp8moe.spec.problem import Weights
 
 __all__ = ["Linear", "MoE"]
 

@@ -6,8 +6,8 @@ from typing import Any
 import pytest
 import torch
 
-from fp8moe.kernels import launching
-from fp8moe.kernels.variants import Mainloop
+from fp8moe.backends.triton import launching
+from fp8moe.backends.triton.variants import Mainloop
 
 
 class NotedKernel:

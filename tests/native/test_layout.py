@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from cases import random_weight
-from fp8moe.backends import panel_tables, sm90
-from fp8moe.problem import Matrix
+from fp8moe.backends import panel_tables
+from fp8moe.backends.sm90 import backend
+from fp8moe.spec.problem import Matrix
 
 SIZES = [(1, 1), (8, 64), (88, 2048), (128, 128), (192, 192), (257, 129), (300, 88), (704, 320)]
 
@@ -62,6 +63,6 @@ def test_python_allocates_what_the_kernels_index(native, rows, depth, gated):
     matrix = native.MatrixLayout(rows, depth)
     tiles = native.WeightLayout(matrix, gated).tiles()
     block_scale, _, row_scale, _ = panel_tables.table_specs(weights, fine=False)
-    assert sm90._data_spec(weights).shape == (2, 1 + gated, matrix.bytes())
+    assert backend._data_spec(weights).shape == (2, 1 + gated, matrix.bytes())
     assert block_scale.shape == (2, tiles, matrix.k_blocks(), 4)
     assert row_scale.shape == (2, tiles * 256)

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fp8moe.backends import sm80_decoders, sm80_tables
-from fp8moe.backends.sm80_decoders import CHUNK_COLUMNS, DECODERS, SLAB_ROWS
+from fp8moe.backends.weight_only import decoders, tables
+from fp8moe.backends.weight_only.decoders import CHUNK_COLUMNS, DECODERS, SLAB_ROWS
 
 
 @pytest.fixture(params=[decoder.name for decoder in DECODERS])
@@ -17,7 +17,7 @@ def decoder(request, native):
 
 def test_python_has_the_binarys_decoders(native):
     assert (SLAB_ROWS, CHUNK_COLUMNS) == (native.sm80.SLAB_ROWS, native.sm80.CHUNK)
-    assert CHUNK_COLUMNS // native.sm80.fp8_blocks.SCALE_STEPS == sm80_decoders.SCALE_COLUMNS
+    assert CHUNK_COLUMNS // native.sm80.fp8_blocks.SCALE_STEPS == decoders.SCALE_COLUMNS
     for index, (name, block_bytes, _) in enumerate(DECODERS):
         decoder = getattr(native.sm80, name)
         assert (index, block_bytes) == (decoder.ID, decoder.BLOCK_BYTES)
@@ -73,6 +73,6 @@ def test_fp8_blocks_has_one_scale_for_gate_rows_and_one_for_up_rows(native):
 @pytest.mark.parametrize("part_rows", [1, 15, 16, 17, 32, 88, 257])
 def test_each_row_has_its_own_place_and_pythons_tables_put_it_there(native, part_rows, parts):
     matrix, rows = SimpleNamespace(parts=parts, part_rows=part_rows), range(parts * part_rows)
-    table = sm80_tables._slab_order(matrix, torch.tensor([rows]) + 1)[0]
-    assert len(table) == sm80_tables.slabs(matrix) == -(-len(rows) // SLAB_ROWS)
+    table = tables._slab_order(matrix, torch.tensor([rows]) + 1)[0]
+    assert len(table) == tables.slabs(matrix) == -(-len(rows) // SLAB_ROWS)
     assert [table[native.sm80.packed_row(row, part_rows * (parts - 1))].item() - 1 for row in rows] == list(rows)

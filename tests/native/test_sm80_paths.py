@@ -5,7 +5,7 @@ from sm80_paths import every_path, paths_of
 
 import test_sm80_tiles as gpu_tests
 from cases import DECODERS
-from fp8moe.backends import sm80_decoders
+from fp8moe.backends.weight_only import decoders
 
 MULTIPROCESSORS = 132
 RIDGE = 160
@@ -16,7 +16,7 @@ each_tile = pytest.mark.parametrize("tile", gpu_tests.MEANS)
 
 
 def decoder_id(format):
-    return next(i for i, decoder in enumerate(sm80_decoders.DECODERS) if format in decoder.formats)
+    return next(i for i, decoder in enumerate(decoders.DECODERS) if format in decoder.formats)
 
 
 def paths_taken(sm80, tile, decoder, case, shared_kb):

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from fp8moe.backends.sm80_decoders import DECODERS
+from fp8moe.backends.weight_only.decoders import DECODERS
 
 pytestmark = pytest.mark.parametrize("decoder", range(len(DECODERS)), ids=[decoder.name for decoder in DECODERS])
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fp8moe.descriptor import Descriptor
-from fp8moe.problem import Problem
+from fp8moe.spec.descriptor import Descriptor
+from fp8moe.spec.problem import Problem
 
 
 class TensorSpec(NamedTuple):

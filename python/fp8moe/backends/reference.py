@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from fp8moe.backends.base import Layout, Packing, TensorSpec
-from fp8moe.descriptor import Descriptor, Flags
 from fp8moe.formats import FORMATS, QTensor, from_storage
-from fp8moe.minifloats import decode_scale
-from fp8moe.problem import Matrix, Problem
+from fp8moe.formats.minifloats import decode_scale
 from fp8moe.reference.expert import Network
+from fp8moe.spec.descriptor import Descriptor, Flags
+from fp8moe.spec.problem import Matrix, Problem
 
 
 class Reference:

@@ -7,11 +7,11 @@ import functools
 
 import torch
 
-from fp8moe import device
-from fp8moe.backends import native, weight_only
 from fp8moe.backends.base import Layout, Packing
-from fp8moe.descriptor import Descriptor, Flags
-from fp8moe.problem import Problem
+from fp8moe.backends.weight_only import packing
+from fp8moe.runtime import build, device
+from fp8moe.spec.descriptor import Descriptor, Flags
+from fp8moe.spec.problem import Problem
 
 _LEAST_SHARED_KB = 99
 _PANEL_SLABS = 1  # each warp streams a slab of its own
@@ -21,7 +21,7 @@ class Sm80:
     name = "sm80"
 
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
-        reasons = _machine_refusals(problem.device) + weight_only.refusals(problem)
+        reasons = _machine_refusals(problem.device) + packing.refusals(problem)
         if problem.options.fp4_activations:
             reasons.append("it keeps activations in 16 bits; pass fp4_activations=False")
         return reasons
@@ -33,25 +33,25 @@ class Sm80:
         pass
 
     def layout(self, problem: Problem) -> Layout:
-        extra = [device.accepted_gpu(problem.device).shared_bytes, *weight_only.descriptor_fields(problem)]
-        return Layout(problem.descriptor(self.name, Flags.NONE, extra), weight_only.tensor_specs(problem))
+        extra = [device.accepted_gpu(problem.device).shared_bytes, *packing.descriptor_fields(problem)]
+        return Layout(problem.descriptor(self.name, Flags.NONE, extra), packing.tensor_specs(problem))
 
     def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
-        decoders = weight_only.describe_decoders(problem, ", and its tiles stop at 64 tokens")
+        decoders = packing.describe_decoders(problem, ", and its tiles stop at 64 tokens")
         summary = f"weight-only mma.sync kernels with 16-bit activations, {decoders}"
-        return Packing(self.layout(problem), summary, functools.partial(weight_only.pack, problem, _PANEL_SLABS))
+        return Packing(self.layout(problem), summary, functools.partial(packing.pack, problem, _PANEL_SLABS))
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
-        return native.workspace_bytes(descriptor, tokens, top_k)
+        return build.workspace_bytes(descriptor, tokens, top_k)
 
 
 def _machine_refusals(where: torch.device) -> list[str]:
     gpu = device.describe(where)
     if gpu is None:
         return [f"it runs on an NVIDIA GPU, and the weights are on {where}"]
-    if gpu.arch < native.OLDEST_ARCH:
+    if gpu.arch < build.OLDEST_ARCH:
         return [f"it needs capability 8.0 (an A100) or later, and {device.identify(where)}"]
-    reasons = native.portable_build_refusals(gpu)
+    reasons = build.portable_build_refusals(gpu)
     if gpu.shared_bytes < _LEAST_SHARED_KB * 1024:
         reasons.append(
             f"it needs a GPU with {_LEAST_SHARED_KB} KB of shared memory a block, and {device.identify(where)} "

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fp8moe.activation import KINDS
 from fp8moe.benchmark.shapes import Shape
 from fp8moe.checkpoint import formula
 from fp8moe.checkpoint.config import CONFIG, EXPERT_COUNT_KEYS, ModelConfig
 from fp8moe.checkpoint.files import Files
-from fp8moe.checks import either
 from fp8moe.formats import FORMATS
+from fp8moe.runtime.checks import either
+from fp8moe.spec.activation import KINDS
 
 # The first that a config has counts. Experts in a latent space are narrower than the model.
 _TOP_K_KEYS = (

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fp8moe import device, parallel
+from fp8moe.api import sharding
+from fp8moe.api.moe import fused_moe, prepare_experts
 from fp8moe.benchmark.workload import Batch, Weights
-from fp8moe.descriptor import Descriptor
-from fp8moe.moe import fused_moe, prepare_experts
 from fp8moe.reference.expert import activate
+from fp8moe.runtime import device
+from fp8moe.spec.descriptor import Descriptor
 
 # Where torch's grouped_mm is one kernel. Elsewhere it refuses, or syncs with the host, which no graph can hold.
 _GROUPED_MM_MAJORS, _GROUPED_MM_EXPERTS, _GROUPED_MM_MULTIPLE = (9, 10), 1023, 8
@@ -33,7 +34,7 @@ class Fp8moe:
         self.kernels = self.experts.backend
         self.rounds_activations = Descriptor.decode(self.experts.descriptor()).rounds_activations
         local = range(shape.experts)
-        self._expert_map = parallel.expert_map(shape.routed_experts, local, where) if shape.remote_experts else None
+        self._expert_map = sharding.expert_map(shape.routed_experts, local, where) if shape.remote_experts else None
 
     def __call__(self, batch: Batch, topk_ids: Tensor) -> Tensor:
         return fused_moe(batch.x, self.experts, batch.topk_weights, topk_ids, expert_map=self._expert_map)

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 
+from fp8moe.benchmark.cases import line_up, weight_bytes
 from fp8moe.benchmark.datasheets import DATASHEETS
-from fp8moe.benchmark.lineup import line_up, weight_bytes
 from fp8moe.benchmark.results import WINNING_MARGIN, Point, Report, Series, find_crossovers
 from fp8moe.benchmark.roofline import Ceilings, expected_work
 from fp8moe.benchmark.shapes import Shape
-from fp8moe.device import Gpu
+from fp8moe.runtime.device import Gpu
 
 # Every number of two significant digits. A data sheet supports no more.
 _SEARCHED_TOKENS = sorted({digits * 10**power for power in range(5) for digits in range(1, 101)})

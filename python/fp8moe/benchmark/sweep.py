@@ -11,10 +11,9 @@ from typing import Any
 import torch
 import tqdm
 
-from fp8moe import device
 from fp8moe.benchmark import roofline
+from fp8moe.benchmark.cases import line_up, weight_bytes
 from fp8moe.benchmark.contenders import Contender, Fp8moe, TorchBf16
-from fp8moe.benchmark.lineup import line_up, weight_bytes
 from fp8moe.benchmark.measure import ColdLayer
 from fp8moe.benchmark.results import (
     BF16,
@@ -29,6 +28,7 @@ from fp8moe.benchmark.results import (
 )
 from fp8moe.benchmark.shapes import Shape
 from fp8moe.benchmark.workload import Weights, random_weights
+from fp8moe.runtime import device
 
 _WRONG_ERROR = 0.15  # FP8 activations cost 0.045
 _MakeCopy = Callable[[Weights], Contender]

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fp8moe.benchmark.shapes import Shape
 from fp8moe.formats import QTensor
-from fp8moe.minifloats import E2M1_MAX, E4M3_MAX
-from fp8moe.quantization import quantize
+from fp8moe.formats.minifloats import E2M1_MAX, E4M3_MAX
+from fp8moe.formats.quantization import quantize
+from fp8moe.formats.slicing import stack
 from fp8moe.reference.expert import activate
-from fp8moe.slicing import stack
 
 # vLLM needs one whole-matrix scale for an expert's gate and up, and would round them again. These hold 8 deviations.
 _SCALES_A_DEVIATION = {"fp8_tensor": 8 / E4M3_MAX, "nvfp4": 8 / (E2M1_MAX * E4M3_MAX)}

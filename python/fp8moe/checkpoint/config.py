@@ -3,9 +3,9 @@
 from typing import Any
 
 from fp8moe.checkpoint import families
-from fp8moe.checkpoint.claims import Claims
 from fp8moe.checkpoint.errors import CheckpointError
 from fp8moe.checkpoint.files import Files
+from fp8moe.checkpoint.quant_config import Claims
 
 CONFIG = "config.json"
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")

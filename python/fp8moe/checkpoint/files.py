@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fp8moe.checkpoint.errors import CheckpointError
-from fp8moe.minifloats import E4M3, E8M0
+from fp8moe.formats.minifloats import E4M3, E8M0
 
 Source = str | os.PathLike[str]
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fp8moe.activation import KINDS, Activation
 from fp8moe.checkpoint.config import ModelConfig
 from fp8moe.checkpoint.families import Setting
+from fp8moe.spec.activation import KINDS, Activation
 
 _NAME_KEYS = ("mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function")
 _KINDS = {

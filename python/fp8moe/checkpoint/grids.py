@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fp8moe.formats import GROUP, QTensor, ceil_div
-from fp8moe.minifloats import E4M3, decode_scale
+from fp8moe.formats.minifloats import E4M3, decode_scale
 
 if TYPE_CHECKING:
     from fp8moe.checkpoint.reader import Checkpoint, StoredModule

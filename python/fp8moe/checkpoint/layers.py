@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8moe import parallel, slicing
-from fp8moe.activation import Activation
+from fp8moe.api import sharding
+from fp8moe.api.moe import Experts, prepare_experts
 from fp8moe.checkpoint import formula, names
 from fp8moe.checkpoint.errors import CheckpointError
 from fp8moe.checkpoint.reader import Checkpoint, StoredModule, Weight, format_name, is_part_of_a_linear_layer
-from fp8moe.checks import FLOAT_DTYPES, HALF_DTYPES, either
-from fp8moe.formats import QTensor
-from fp8moe.moe import Experts, prepare_experts
-from fp8moe.quantization import quantize
+from fp8moe.formats import QTensor, slicing
+from fp8moe.formats.quantization import quantize
+from fp8moe.runtime.checks import FLOAT_DTYPES, HALF_DTYPES, either
+from fp8moe.spec.activation import Activation
 
 _LAYOUTS = (("gate", "up", "down"), ("gate_up", "down"), ("up", "down"))
 META = torch.device("meta")
@@ -121,11 +121,11 @@ class StoredLayer:
         """`format` is what 16-bit projections will be quantized to."""
         if ep[1] > self.count:
             raise ValueError(f"size of ep: expected at most the layer's {self.count} experts, got {ep[1]}")
-        experts = parallel.even_share(self.count, *ep)
+        experts = sharding.even_share(self.count, *ep)
         if refusal := self.refusal(experts, format):
             raise refusal
         *first, down = (_quantized(self._read(role, experts[0], True)[0], format, META) for role in self.roles)
-        return Share(experts, parallel.intermediate_share(first, down, *tp), tp[0] == 0)
+        return Share(experts, sharding.intermediate_share(first, down, *tp), tp[0] == 0)
 
     def refusal(self, experts: range, format: str | None) -> CheckpointError | None:
         """Why the kernels cannot run these experts, if their formats are a reason. Wrong shapes raise."""
@@ -248,7 +248,7 @@ class StoredLayer:
         is_up = role == "up"
         if is_interleaved:
             return range(2 * share.intermediate.start + is_up, 2 * share.intermediate.stop, 2)
-        return parallel.shifted(share.intermediate, is_up * self.sizes(share.experts[0])[1])
+        return sharding.shifted(share.intermediate, is_up * self.sizes(share.experts[0])[1])
 
     def _bias(self, role: str, share: Share, device: torch.device) -> Tensor | None:
         modules = [self.module(role, expert) for expert in share.experts]

@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from fp8moe import parallel
-from fp8moe.activation import Activation
+from fp8moe.api import sharding
+from fp8moe.api.moe import Experts
 from fp8moe.checkpoint import formula
 from fp8moe.checkpoint.errors import CheckpointError
 from fp8moe.checkpoint.files import Source
 from fp8moe.checkpoint.layers import find_layer
 from fp8moe.checkpoint.reader import Checkpoint, Weight, copy_to
-from fp8moe.checks import check_choice
-from fp8moe.dispatch import BACKENDS
 from fp8moe.formats import FORMATS
-from fp8moe.moe import Experts
-from fp8moe.problem import Options
+from fp8moe.prepare.selection import BACKENDS
+from fp8moe.runtime.checks import check_choice
+from fp8moe.spec.activation import Activation
+from fp8moe.spec.problem import Options
 
 Device = torch.device | str | int
 
@@ -60,7 +60,7 @@ def load_experts(
     for name, group in (("tp", tp), ("ep", ep)):
         if not isinstance(group, (tuple, list)) or len(group) != 2:
             raise TypeError(f"{name}: expected the pair (rank, size), got {group!r}")
-        parallel.check_rank(name, *group)
+        sharding.check_rank(name, *group)
     check_options(quantize, **prepare_options)
     checkpoint, where = Checkpoint(path), torch.device(device)
     formula.check_kernel(checkpoint)
@@ -74,7 +74,7 @@ def load_experts(
         raise error
     experts = stored.prepare(share, quantize, where, activation, prepare_options)
     if ep[1] > 1:
-        experts.expert_map = parallel.expert_map(stored.count, share.experts, experts.device)
+        experts.expert_map = sharding.expert_map(stored.count, share.experts, experts.device)
     return experts
 
 

@@ -13,9 +13,9 @@ from fp8moe.checkpoint.detection import PACKED_DTYPES, detect
 from fp8moe.checkpoint.errors import CheckpointError
 from fp8moe.checkpoint.files import Files, Source
 from fp8moe.checkpoint.orientation import Parts
-from fp8moe.checks import VALUE_DTYPES, either
 from fp8moe.formats import QTensor, format_and_block
-from fp8moe.minifloats import E4M3
+from fp8moe.formats.minifloats import E4M3
+from fp8moe.runtime.checks import VALUE_DTYPES, either
 
 Weight = QTensor | Tensor
 _Read = Callable[[str], Tensor]

@@ -6,13 +6,13 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from fp8moe import parallel
-from fp8moe.activation import Activation
+from fp8moe.api import sharding
 from fp8moe.checkpoint import formula, names
 from fp8moe.checkpoint.layers import META, Share, StoredLayer, check_for_experts, find_layers
 from fp8moe.checkpoint.reader import Checkpoint, StoredModule, Weight, format_name
 from fp8moe.formats import QTensor
-from fp8moe.problem import Options, Problem, experts_problem
+from fp8moe.spec.activation import Activation
+from fp8moe.spec.problem import Options, Problem, experts_problem
 
 
 @dataclasses.dataclass
@@ -144,5 +144,5 @@ class Survey:
         whole = Share(range(1), range(layer.sizes()[1]))
         *w13, w2 = (layer.stacked(role, whole, None, META) for role in layer.roles)
         first, options = w13 if activation.gated else w13[0], Options(activation, self._weight_only)
-        shards = (parallel.shard_experts(first, w2, rank, self._tp_size) for rank in range(self._tp_size))
+        shards = (sharding.shard_experts(first, w2, rank, self._tp_size) for rank in range(self._tp_size))
         return [experts_problem(*shard, None, None, options) for shard in shards]

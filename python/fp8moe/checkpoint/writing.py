@@ -12,15 +12,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fp8moe import slicing
 from fp8moe.checkpoint import names
 from fp8moe.checkpoint.config import CONFIG
 from fp8moe.checkpoint.conventions import convention_for
 from fp8moe.checkpoint.files import INDEX, SINGLE_FILE, Files
 from fp8moe.checkpoint.planning import Plan, expert_name
 from fp8moe.checkpoint.reader import StoredModule
-from fp8moe.formats import QTensor
-from fp8moe.quantization import quantize
+from fp8moe.formats import QTensor, slicing
+from fp8moe.formats.quantization import quantize
 
 LARGEST_SHARD = 1 << 30
 

@@ -11,17 +11,17 @@ from pathlib import Path
 
 import torch
 
-from fp8moe.arguments import check_batch_size
 from fp8moe.benchmark import configs, prediction, results
+from fp8moe.benchmark.cases import DEFAULT_FORMAT
 from fp8moe.benchmark.datasheets import DATASHEETS
-from fp8moe.benchmark.lineup import DEFAULT_FORMAT
 from fp8moe.benchmark.results import FP8, WEIGHT_ONLY, Point, Report
 from fp8moe.benchmark.shapes import MODELS, Shape, parse_sizes
 from fp8moe.benchmark.sweep import sweep
-from fp8moe.checks import either
 from fp8moe.cli import report, values
-from fp8moe.device import Gpu
 from fp8moe.formats import FORMATS
+from fp8moe.runtime.checks import either
+from fp8moe.runtime.device import Gpu
+from fp8moe.spec.arguments import check_batch_size
 
 # Closer together from where the crossovers can lie.
 _TOKENS = sorted({2**power for power in range(15)} | {3 * 2**power for power in range(5, 13)})

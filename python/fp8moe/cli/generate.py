@@ -7,9 +7,9 @@ from fp8moe.checkpoint.config import CONFIG
 from fp8moe.checkpoint.errors import CheckpointError
 from fp8moe.checkpoint.reader import Checkpoint
 from fp8moe.cli import values
-from fp8moe.dispatch import BACKENDS
 from fp8moe.formats import FORMATS
 from fp8moe.integrations import load_model
+from fp8moe.prepare.selection import BACKENDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

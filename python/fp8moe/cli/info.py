@@ -5,10 +5,10 @@ import warnings
 
 import torch
 
-from fp8moe import dispatch, probes
 from fp8moe.cli import report, values
 from fp8moe.formats import FORMATS
-from fp8moe.problem import Options
+from fp8moe.prepare import probes, selection
+from fp8moe.spec.problem import Options
 
 _OPTIONS = {
     "By default": Options(),
@@ -40,7 +40,7 @@ def _choice(format: str, options: Options, where: torch.device, notes: list[str]
     with warnings.catch_warnings(record=True) as passed_over:
         warnings.simplefilter("always")
         try:
-            chosen = dispatch.choose_proven(problem, "auto").name
+            chosen = selection.choose_proven(problem, "auto").name
         except RuntimeError as refusal:
             chosen = "none"
             notes.append(str(refusal))

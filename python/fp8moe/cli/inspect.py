@@ -5,14 +5,15 @@ import collections
 import re
 from collections.abc import Iterable, Sequence
 
-from fp8moe import device, dispatch
 from fp8moe.checkpoint.completeness import check_complete, is_meant_whole
 from fp8moe.checkpoint.config import CONFIG
 from fp8moe.checkpoint.reader import Checkpoint, format_name
 from fp8moe.checkpoint.survey import LayerSurvey, Survey
 from fp8moe.cli import report, values
 from fp8moe.formats import QTensor
-from fp8moe.problem import Options, Problem, weight_problem
+from fp8moe.prepare import selection
+from fp8moe.runtime import device
+from fp8moe.spec.problem import Options, Problem, weight_problem
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
@@ -75,7 +76,7 @@ class _Chooser:
 
     def __call__(self, problem: Problem) -> str:
         try:
-            backend = dispatch.choose_for(self._gpu, problem)
+            backend = selection.choose_for(self._gpu, problem)
         except RuntimeError as refusal:
             if not self._refusals:  # the others would repeat it with other shapes
                 self._refusals.append(str(refusal))

@@ -6,8 +6,9 @@ from importlib import metadata
 
 import torch
 
-from fp8moe import device, ops, probation
-from fp8moe.backends.native import cuda_release
+from fp8moe.prepare import self_check
+from fp8moe.runtime import device, ops
+from fp8moe.runtime.build import cuda_release
 
 
 def print_machine(where: torch.device) -> None:
@@ -69,5 +70,5 @@ def _describe_gpu(where: torch.device) -> str:
     gpu = device.describe(where)
     if gpu is None:
         return "torch sees none"
-    trust = "has" if gpu.arch in probation.PROVEN_ARCHS else "has never"
+    trust = "has" if gpu.arch in self_check.PROVEN_ARCHS else "has never"
     return f"{gpu}, {gpu.shared_bytes // 1024} KB of shared memory; fp8moe's test suite {trust} run on this kind"

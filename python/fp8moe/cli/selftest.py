@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import torch
 
-from fp8moe import dispatch, probe_errors, probes
 from fp8moe.backends.base import Backend
 from fp8moe.cli import report, values
 from fp8moe.formats import BLOCKS, DEFAULT_BLOCK, FORMATS
-from fp8moe.problem import Options, Problem
+from fp8moe.prepare import probe_errors, probes, selection
+from fp8moe.spec.problem import Options, Problem
 
 _WEIGHTS = {format: (format, DEFAULT_BLOCK) for format in FORMATS} | {"fp8_block 32x32": ("fp8_block", BLOCKS[-1])}
 _ACTIVATIONS = {"16-bit": Options(weight_only=True), "8-bit": Options(), "4-bit": Options(fp4_activations=True)}
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     notes: list[str] = []
     # All are made first, since a kernel's fault would stop any later use of the GPU.
     cases_of = {
-        backend: [*_cases(backend, where)] for name, backend in dispatch.BACKENDS.items() if name != "reference"
+        backend: [*_cases(backend, where)] for name, backend in selection.BACKENDS.items() if name != "reference"
     }
     plainest = probes.random_problem(probes.layer_probe("fp8_block", Options(), where))
     for backend, cases in cases_of.items():

@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from fp8moe.device import Gpu
+from fp8moe.runtime.device import Gpu
 
 _CAPABILITIES = {
     (7, 0): ("V100",),

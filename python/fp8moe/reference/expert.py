@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fp8moe.activation import OPTIONS, Activation
-from fp8moe.arguments import join_tokens
-from fp8moe.problem import Matrix
-from fp8moe.quantization import quantize
+from fp8moe.formats.quantization import quantize
+from fp8moe.spec.activation import OPTIONS, Activation
+from fp8moe.spec.arguments import join_tokens
+from fp8moe.spec.problem import Matrix
 
 
 def activate(projected: Tensor, activation: Activation) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8moe.formats import FORMATS, QTensor, matrix_indices
-from fp8moe.minifloats import (
+from fp8moe.formats.minifloats import (
     E2M1_MAX,
     E4M3,
     E4M3_MAX,

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fp8moe.formats import SWIZZLE_COLUMNS, SWIZZLE_ROWS, ceil_div, round_up
-from fp8moe.minifloats import decode_scale, encode_e8m0, unify_nans_
+from fp8moe.formats.minifloats import decode_scale, encode_e8m0, unify_nans_
 
 _LINES = 32  # of 16 bytes in a tile
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
-from fp8moe import nn, slicing
+from fp8moe import nn
+from fp8moe.api.gemm import prepare_weight
 from fp8moe.checkpoint.layers import StoredLayer
 from fp8moe.checkpoint.reader import StoredModule, copy_to, widen
-from fp8moe.formats import QTensor
-from fp8moe.gemm import prepare_weight
+from fp8moe.formats import QTensor, slicing
+from fp8moe.formats.quantization import quantize
 from fp8moe.integrations.transformers import experts, modules
 from fp8moe.integrations.transformers.plan import PlannedExperts, is_grouped
-from fp8moe.quantization import quantize
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
-from fp8moe.activation import KINDS, Activation
 from fp8moe.reference.expert import activate
+from fp8moe.spec.activation import KINDS, Activation
 
 # Values on both sides of zero, of the point where the two GELUs differ most, and of any limit.
 _SAMPLES = (-1e4, -30.0, -5.0, -2.7, -1.0, -0.25, 0.0, 0.25, 1.0, 2.7, 5.0, 30.0, 1e4)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from fp8moe.activation import Activation
+from fp8moe.api.gradients import refusing_backward
+from fp8moe.api.moe import Experts, fused_moe, prepare_experts
 from fp8moe.checkpoint.detection import detect
 from fp8moe.formats import QTensor
-from fp8moe.gradients import refusing_backward
 from fp8moe.integrations.transformers import experts
 from fp8moe.integrations.transformers.writes import reading, state_of
-from fp8moe.moe import Experts, fused_moe, prepare_experts
+from fp8moe.spec.activation import Activation
 
 _REMEDY = "fp8moe.load_model reads the checkpoint without this limit"
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 from fp8moe import nn
-from fp8moe.gemm import PackedWeight, grouped_gemm
-from fp8moe.gradients import refusing_backward
-from fp8moe.moe import Experts
+from fp8moe.api.gemm import PackedWeight, grouped_gemm
+from fp8moe.api.gradients import refusing_backward
+from fp8moe.api.moe import Experts
 
 
 class RoutedExperts(nn.MoE):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from transformers.core_model_loading import Concatenate, Interleave, MergeModulelist, Transpose
 
-from fp8moe.activation import Activation
 from fp8moe.checkpoint import formula, names
 from fp8moe.checkpoint.errors import CheckpointError
 from fp8moe.checkpoint.layers import StoredLayer, find_layers
@@ -17,6 +16,7 @@ from fp8moe.checkpoint.reader import Checkpoint, StoredModule
 from fp8moe.formats import GROUP
 from fp8moe.integrations.transformers import experts
 from fp8moe.integrations.transformers.architecture import Architecture, Destination
+from fp8moe.spec.activation import Activation
 
 # What transformers does to bring experts into its own layout. StoredLayer has no need of them.
 _REARRANGING = (MergeModulelist, Concatenate, Transpose, Interleave)

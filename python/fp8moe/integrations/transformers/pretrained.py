@@ -22,12 +22,12 @@ from fp8moe.checkpoint.files import Files
 from fp8moe.checkpoint.layers import StoredLayer, find_layers
 from fp8moe.checkpoint.patterns import Patterns
 from fp8moe.checkpoint.reader import Checkpoint, StoredModule
-from fp8moe.checks import HALF_DTYPES
 from fp8moe.formats import FORMATS, QTensor
 from fp8moe.integrations.transformers import experts
 from fp8moe.integrations.transformers.architecture import Architecture, is_of_a_new_head, some
 from fp8moe.integrations.transformers.model import build
 from fp8moe.integrations.transformers.plan import Plan, plain_name
+from fp8moe.runtime.checks import HALF_DTYPES
 
 NAME = "fp8moe"
 

@@ -19,8 +19,8 @@ from vllm.model_executor.layers.quantization.online.base import OnlineQuantizati
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from fp8moe.checkpoint.names import is_worth_quantizing
-from fp8moe.checks import either
 from fp8moe.integrations.vllm import NAME, linear, moe, settings
+from fp8moe.runtime.checks import either
 
 
 class _Replacing(QuantizationConfig):

@@ -7,9 +7,9 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe import modular_kernel, topk_weight_and_reduce
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
-from fp8moe.arguments import join_tokens
+from fp8moe.api.moe import Experts, fused_moe, masked_moe
 from fp8moe.formats import QTensor, ceil_div
-from fp8moe.moe import Experts, fused_moe, masked_moe
+from fp8moe.spec.arguments import join_tokens
 
 KINDS = {
     MoEActivation.SILU: "silu",

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
 from vllm.model_executor.layers.quantization.online.mxfp8 import Mxfp8OnlineLinearMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Static, kNvfp4Static
 
-from fp8moe.gemm import linear, prepare_weight
+from fp8moe.api.gemm import linear, prepare_weight
 from fp8moe.integrations.vllm.repacking import Repacking, read_weights
 
 # Models set these on a layer whose weight they use as something other than one matrix.

@@ -9,13 +9,13 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 
-from fp8moe import device
-from fp8moe.activation import Activation
+from fp8moe.api.moe import prepare_experts
 from fp8moe.formats import DEFAULT_BLOCK, FORMATS, GROUP, QTensor
+from fp8moe.formats.minifloats import E4M3
 from fp8moe.integrations.vllm.experts import KINDS, FusedExperts, MaskedExperts
 from fp8moe.integrations.vllm.repacking import Repacking, read_weights
-from fp8moe.minifloats import E4M3
-from fp8moe.moe import prepare_experts
+from fp8moe.runtime import device
+from fp8moe.spec.activation import Activation
 
 # The methods whose parameters `read_weights` understands. A subclass may change what they mean.
 _SOURCES = (

@@ -9,12 +9,12 @@ from torch import Tensor
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.online import requantization
 
+from fp8moe.api.prepared import Prepared
 from fp8moe.checkpoint.detection import detect
 from fp8moe.checkpoint.names import STATIC_SCALE
 from fp8moe.formats import QTensor
+from fp8moe.formats.quantization import quantize
 from fp8moe.integrations.vllm import settings
-from fp8moe.prepared import Prepared
-from fp8moe.quantization import quantize
 
 _logger = init_logger("vllm.fp8moe")  # under vLLM's name, to get its handlers
 # vLLM can process a layer twice in one load. It removes this attribute when the layer has new weights.

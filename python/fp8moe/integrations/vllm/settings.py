@@ -6,8 +6,8 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 
 from fp8moe.checkpoint.loading import check_options
-from fp8moe.checks import check_choice
 from fp8moe.integrations.vllm import NAME
+from fp8moe.runtime.checks import check_choice
 
 _OPTIONS = ("backend", "weight_only", "fp4_activations")
 _ALL_TO_ALL_WITH_OWN_EXPERTS = ("passthrough", "moonep")

@@ -1,0 +1,94 @@
+"""The operand of the kernels that decode weights in registers: sm80's, and sm90's weight-only family.
+
+Each matrix packs as three tensors: its blocks, in the order that the binary chooses, and the two of `sm80_tables`.
+The descriptor holds (decoder, scale period) for each matrix.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp8moe.backends.base import TensorSpec
+from fp8moe.backends.weight_only import decoders, tables
+from fp8moe.backends.weight_only.decoders import CHUNK_COLUMNS, DECODERS, FP8_ROW_BLOCKS, Decoder
+from fp8moe.formats import ceil_div
+from fp8moe.runtime.checks import either
+from fp8moe.spec.problem import Matrix, Problem
+
+
+def refusals(problem: Problem) -> list[str]:
+    reasons = []
+    for matrix in problem.matrices:
+        formats = dict.fromkeys(piece.format for piece in matrix.pieces)
+        if unknown := formats.keys() - {format for decoder in DECODERS for format in decoder.formats}:
+            reasons.append(f"it has no decoder for {either(sorted(unknown))}; fp8moe.quantize converts {matrix.name}")
+        elif not decoders.candidates(matrix):
+            reasons.append(
+                f"with 16-bit activations only the fp8_* formats can share a matrix, and {matrix.name} joins "
+                f"{' and '.join(formats)}; fp8moe.quantize converts them to one format, at the cost of a second "
+                "rounding"
+            )
+    return reasons
+
+
+def descriptor_fields(problem: Problem) -> list[int]:
+    fields = []
+    for matrix in problem.matrices:
+        fields += [DECODERS.index(decoders.choose(matrix)), decoders.scale_period(matrix)]
+    return fields
+
+
+def tensor_specs(problem: Problem) -> tuple[TensorSpec, ...]:
+    specs = []
+    for matrix in problem.matrices:
+        decoder = decoders.choose(matrix)
+        shape = (
+            matrix.experts,
+            tables.slabs(matrix),
+            ceil_div(matrix.columns, CHUNK_COLUMNS),
+            decoder.block_bytes,
+        )
+        specs += [TensorSpec(shape, torch.uint8), *tables.table_specs(matrix, decoder)]
+    return tuple(specs)
+
+
+def pack(problem: Problem, panel_slabs: int, packed: Sequence[Tensor]) -> None:
+    """The blocks of `panel_slabs` consecutive slabs lie together, chunk by chunk."""
+    per_matrix = len(packed) // len(problem.matrices)
+    for i, matrix in enumerate(problem.matrices):
+        data, row_scale, bias = packed[i * per_matrix : (i + 1) * per_matrix]
+        decoder = decoders.choose(matrix)
+        data.zero_()
+        for experts in tables.expert_batches(matrix):
+            tables.fill_tables(matrix, decoder, experts, (row_scale, bias))
+            _pack_blocks(matrix, decoder, experts, panel_slabs, data, row_scale)
+
+
+def describe_decoders(problem: Problem, slow_note: str = "") -> str:
+    """For `explain()`. `slow_note` adds what else the slow decoder costs on this back end."""
+    chosen = dict.fromkeys(decoders.choose(matrix) for matrix in problem.matrices)
+    text = f"decoding {' and '.join(decoder.name for decoder in chosen)}"
+    if FP8_ROW_BLOCKS in chosen:
+        text += (
+            f"; {FP8_ROW_BLOCKS.name} is slower{slow_note}: it keeps scales for every row, because the format is "
+            "fp8_group or the scales change inside a slab of 32 rows (16 of gate and up)"
+        )
+    return text
+
+
+def _pack_blocks(
+    matrix: Matrix, decoder: Decoder, experts: slice, panel_slabs: int, data: Tensor, row_scale: Tensor
+) -> None:
+    for piece, start, _ in matrix.spans():
+        torch.ops.fp8moe._sm80_pack.default(
+            piece.data.view(torch.uint8)[experts],
+            tables.block_scales(piece, decoder, experts),
+            *decoders.grid_cell(piece),
+            DECODERS.index(decoder),
+            start,
+            matrix.part_rows if matrix.gated else 0,
+            panel_slabs,
+            data[experts],
+            row_scale[experts],
+        )

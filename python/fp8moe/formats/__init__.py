@@ -1,0 +1,224 @@
+"""QTensor and the table of its formats."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fp8moe.formats.minifloats import E4M3, E8M0
+from fp8moe.runtime import ops
+from fp8moe.runtime.checks import (
+    FLOAT_DTYPES,
+    check_choice,
+    check_shape,
+    check_tensor,
+    check_value_dtype,
+    either,
+    shape_error,
+)
+
+DEFAULT_BLOCK = (128, 128)
+BLOCKS = (DEFAULT_BLOCK, (64, 64), (32, 32))
+GROUP, MX_GROUP, NVFP4_GROUP = 128, 32, 16  # values along K that share a scale
+ROUNDINGS = (None, "up", "floor")
+SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
+
+
+@dataclass(frozen=True)
+class Format:
+    """How values and scales are stored. One scale covers `rows` x `columns` values; None is the whole axis."""
+
+    data_dtype: torch.dtype
+    scale_dtypes: tuple[torch.dtype, ...]  # quantize produces the first
+    rows: int | None
+    columns: int | None
+    has_global_scale: bool = False
+
+    @property
+    def can_swizzle(self) -> bool:
+        return self.scale_dtypes[0] != torch.float32
+
+    @property
+    def values_per_byte(self) -> int:
+        return 1 if self.data_dtype == E4M3 else 2
+
+
+# The binary knows formats and roundings by their positions.
+FORMATS = {
+    "fp8_tensor": Format(E4M3, FLOAT_DTYPES, None, None),
+    "fp8_channel": Format(E4M3, FLOAT_DTYPES, 1, None),
+    "fp8_group": Format(E4M3, FLOAT_DTYPES, 1, GROUP),
+    "fp8_block": Format(E4M3, (*FLOAT_DTYPES, E8M0), *DEFAULT_BLOCK),
+    "mxfp8": Format(E4M3, (torch.uint8, E8M0), 1, MX_GROUP),
+    "nvfp4": Format(torch.uint8, (E4M3,), 1, NVFP4_GROUP, has_global_scale=True),
+    "mxfp4": Format(torch.uint8, (torch.uint8, E8M0), 1, MX_GROUP),
+}
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def swizzled_bytes(rows: int, columns: int) -> int:
+    return round_up(rows, SWIZZLE_ROWS) * round_up(columns, SWIZZLE_COLUMNS)
+
+
+def matrix_indices(shape: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """The index of every matrix in a [..., N, K] tensor."""
+    return itertools.product(*(range(size) for size in shape[:-2]))
+
+
+class ScaleGrid:
+    """How a format cuts an N x K matrix into blocks that share a scale. The last block of an axis may be short."""
+
+    def __init__(self, format: str, rows: int, columns: int, block: tuple[int, int] = DEFAULT_BLOCK) -> None:
+        spec = FORMATS[format]
+        height, width = block if format == "fp8_block" else (spec.rows, spec.columns)
+        self.rows, self.columns = rows, columns
+        self.height, self.width = height or max(rows, 1), width or max(columns, 1)
+        self.shape = (ceil_div(rows, height) if height else 1, ceil_div(columns, width) if width else 1)
+        self.stored_shape: tuple[int, ...] = self.shape if height else ()
+
+    def split(self, matrix: Tensor) -> Tensor:
+        """[N, K] as [grid rows, height, grid columns, width], padded with zeros."""
+        extra_rows = self.shape[0] * self.height - self.rows
+        extra_columns = self.shape[1] * self.width - self.columns
+        if extra_rows or extra_columns:
+            matrix = torch.nn.functional.pad(matrix, (0, extra_columns, 0, extra_rows))
+        return matrix.reshape(self.shape[0], self.height, self.shape[1], self.width)
+
+    def join(self, blocks: Tensor) -> Tensor:
+        """The inverse of `split`."""
+        return blocks.flatten(2).flatten(0, 1)[: self.rows, : self.columns]
+
+    def spread(self, scale: Tensor) -> Tensor:
+        """One matrix's scales, shaped to broadcast over the result of `split`."""
+        return scale.reshape(self.shape[0], 1, self.shape[1], 1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QTensor:
+    """Quantized matrices [..., N, K] with the scales that multiply them. The tensors are held, not copied."""
+
+    data: Tensor
+    scale: Tensor
+    format: str
+    global_scale: Tensor | None = None
+    block: tuple[int, int] = field(default=DEFAULT_BLOCK, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_choice("format", self.format, FORMATS)
+        spec = FORMATS[self.format]
+        if isinstance(self.block, list):  # as config files give it
+            object.__setattr__(self, "block", tuple(self.block))
+        check_choice(f"block of {self.format}", self.block, BLOCKS if self.format == "fp8_block" else (DEFAULT_BLOCK,))
+        check_tensor(f"data of {self.format}", self.data, (spec.data_dtype,), None)
+        if self.data.dim() < 2:
+            raise shape_error("data", "[..., N, K]", self.data.shape)
+        is_bytes = isinstance(self.scale, Tensor) and self.is_swizzled and self.scale.dtype == torch.uint8
+        check_tensor(
+            f"scale of {self.format}", self.scale, (torch.uint8,) if is_bytes else spec.scale_dtypes, self.device
+        )
+        self._check_scale_shape()
+        if spec.has_global_scale:
+            name = f"global_scale of {self.format}"
+            if self.global_scale is None:
+                raise ValueError(f"{name}: expected a float32 tensor of shape {list(self.shape[:-2])}, got None")
+            check_tensor(name, self.global_scale, (torch.float32,), self.device)
+            check_shape(name, self.global_scale, self.shape[:-2])
+        elif self.global_scale is not None:
+            raise ValueError(f"global_scale of {self.format}: expected None, got {type(self.global_scale).__name__}")
+
+    def _check_scale_shape(self) -> None:
+        shape = self.shape
+        allowed = [(*shape[:-2], *self.grid.stored_shape)]
+        if self.format == "fp8_tensor" and len(shape) == 3 and shape[1] % 2 == 0:
+            allowed.append((shape[0], 2))
+        if FORMATS[self.format].can_swizzle:
+            allowed.append((*shape[:-2], swizzled_bytes(*self.grid.shape)))
+        if not any(self.scale.dim() == len(expected) and self.scale.shape == expected for expected in allowed):
+            expected = either(list(choice) for choice in allowed)
+            raise shape_error("scale", f"{expected} for {self.format} values {list(shape)}", self.scale.shape)
+
+    @property
+    def shape(self) -> torch.Size:
+        """In values, not bytes."""
+        return torch.Size((*self.data.shape[:-1], self.data.shape[-1] * FORMATS[self.format].values_per_byte))
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def grid(self) -> ScaleGrid:
+        return ScaleGrid(self.format, self.shape[-2], self.shape[-1], self.block)
+
+    @property
+    def has_scale_per_half(self) -> bool:
+        """Whether this is fp8_tensor with [E, 2] scales: one for the gate rows and one for the up rows."""
+        return self.format == "fp8_tensor" and self.scale.dim() == self.data.dim() - 1
+
+    @property
+    def is_swizzled(self) -> bool:
+        """Whether the scales are [..., bytes] in the 128x4 layout. Plain ones have one more dimension."""
+        return FORMATS[self.format].can_swizzle and self.scale.dim() == self.data.dim() - 1
+
+    def to(self, device: torch.device | str | int) -> "QTensor":
+        target = torch.device(device)
+        return self.map(lambda part: part.to(target))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "QTensor":
+        """The same format, with `function` applied to each of `tensors()`."""
+        global_scale = None if self.global_scale is None else function(self.global_scale)
+        return QTensor(function(self.data), function(self.scale), self.format, global_scale, block=self.block)
+
+    def unswizzled(self) -> "QTensor":
+        """The same values with plain scales. The data is shared."""
+        if not self.is_swizzled:
+            return self
+        scale = ops.unswizzle_scales(self.scale, *self.grid.shape).view(FORMATS[self.format].scale_dtypes[0])
+        return QTensor(self.data, scale, self.format, self.global_scale)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values, computed in float32 and rounded once to `dtype`."""
+        check_value_dtype(dtype)
+        values: Tensor = ops.dequantize(self.data, self.scale, self.global_scale, self.format, self.block[0], dtype)
+        return values
+
+    def dequantize_matrix(self, index: tuple[int, ...]) -> Tensor:
+        """The [N, K] matrix at `index` of the leading dimensions, in float32."""
+        return self.stack_of_one(index).dequantize()[0]
+
+    def stack_of_one(self, index: tuple[int, ...]) -> "QTensor":
+        """A view of the matrix at `index` of the leading dimensions, as [1, N, K]."""
+        return self.map(lambda part: part[index][None])
+
+    def tensors(self) -> list[Tensor]:
+        """The data, the scale, and the global scale if there is one."""
+        return [self.data, self.scale] if self.global_scale is None else [self.data, self.scale, self.global_scale]
+
+    def __repr__(self) -> str:
+        block = f", block={self.block}" if self.format == "fp8_block" else ""
+        swizzled = ", swizzled" if self.is_swizzled else ""
+        return f"QTensor({self.format}, shape={list(self.shape)}{block}{swizzled}, device={self.device})"
+
+
+def format_and_block(weight: QTensor) -> str:
+    return f"{weight.format} {weight.block[0]}x{weight.block[1]}" if weight.format == "fp8_block" else weight.format
+
+
+def from_storage(data: Tensor, scale: Tensor, format: str, global_scale: Tensor | None, block: int) -> QTensor:
+    """A QTensor whose e4m3 parts may arrive as plain bytes, which more of torch can handle."""
+    check_choice("format", format, FORMATS)
+    spec = FORMATS[format]
+    if data.dtype == torch.uint8:
+        data = data.view(spec.data_dtype)
+    if scale.dtype == torch.uint8 and E4M3 in spec.scale_dtypes:
+        scale = scale.view(E4M3)
+    return QTensor(data, scale, format, global_scale, block=(block, block))

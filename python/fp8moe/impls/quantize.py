@@ -1,0 +1,153 @@
+"""The kernels and fakes of the ops quantize, convert and dequantize."""
+
+import torch
+from torch import Tensor
+
+from fp8moe.formats import FORMATS, ROUNDINGS, QTensor, ScaleGrid, from_storage, swizzled_bytes
+from fp8moe.impls.register import as_stack, binary_serves, for_binary, implements
+from fp8moe.reference import quantizers
+from fp8moe.runtime.checks import (
+    FLOAT_DTYPES,
+    VALUE_DTYPES,
+    check_choice,
+    check_tensor,
+    check_value_dtype,
+    either,
+    shape_error,
+)
+
+
+@implements("quantize")
+def _quantize(
+    tensor: Tensor,
+    format: str,
+    given_scale: Tensor | None = None,
+    rounding: str | None = None,
+    swizzle: bool = False,
+    *,
+    fake: bool = False,
+) -> list[Tensor]:
+    check_tensor("tensor", tensor, VALUE_DTYPES, None)
+    return _quantize_source(tensor, format, given_scale, rounding, swizzle, fake)
+
+
+@implements("convert")
+def _convert(
+    data: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None,
+    format: str,
+    block: int,
+    new_format: str,
+    given_scale: Tensor | None = None,
+    rounding: str | None = None,
+    swizzle: bool = False,
+    *,
+    fake: bool = False,
+) -> list[Tensor]:
+    source = from_storage(data, scale, format, global_scale, block)
+    return _quantize_source(source, new_format, given_scale, rounding, swizzle, fake)
+
+
+@implements("dequantize")
+def _dequantize(
+    data: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None,
+    format: str,
+    block: int,
+    dtype: torch.dtype,
+    *,
+    fake: bool = False,
+) -> Tensor:
+    check_value_dtype(dtype)
+    source = from_storage(data, scale, format, global_scale, block)
+    out = data.new_empty(source.shape, dtype=dtype)
+    if fake:
+        return out
+    if _runs_in_binary(out):
+        torch.ops.fp8moe._dequantize.default(*_source_arguments(source), as_stack(out, out.dim() - 2))
+    else:
+        quantizers.dequantize(source, out)
+    return out
+
+
+def _quantize_source(
+    source: Tensor | QTensor, format: str, given_scale: Tensor | None, rounding: str | None, swizzle: bool, fake: bool
+) -> list[Tensor]:
+    is_given = given_scale is not None
+    _check_options(format, is_given, rounding, swizzle)
+    result = _allocate(source, format, swizzle)
+    if given_scale is not None:
+        _fill_matrix_scales(result.scale if result.global_scale is None else result.global_scale, given_scale)
+    if fake:
+        return result.tensors()
+    if _runs_in_binary(source.data if isinstance(source, QTensor) else source):
+        codes, scales, *global_scales = (as_stack(tensor, len(source.shape) - 2) for tensor in result.tensors())
+        options = (list(FORMATS).index(format), ROUNDINGS.index(rounding), is_given)
+        outputs = (codes, scales, global_scales[0] if global_scales else None)
+        torch.ops.fp8moe._quantize.default(*_source_arguments(source), *options, *outputs)
+    else:
+        quantizers.quantize(source, rounding, is_given, result)
+    return result.tensors()
+
+
+def _check_options(format: str, is_given: bool, rounding: str | None, swizzle: bool) -> None:
+    check_choice("format", format, FORMATS)
+    check_choice("rounding", rounding, ROUNDINGS)
+    if swizzle and not FORMATS[format].can_swizzle:
+        able = either(name for name, spec in FORMATS.items() if spec.can_swizzle)
+        raise ValueError(f"swizzle: expected False for {format}, got True; it takes the one-byte scales of {able}")
+    if is_given and format not in ("fp8_tensor", "nvfp4"):
+        raise ValueError(f"scale: expected None for {format}, which has no per-tensor scale, got a value")
+    if rounding is not None and format == "nvfp4":
+        raise ValueError(f"rounding: expected None for nvfp4, whose scales are e4m3, got {rounding!r}")
+    if rounding is not None and is_given:
+        raise ValueError(f"rounding: expected None when scale is given, got {rounding!r}")
+
+
+def _allocate(source: Tensor | QTensor, format: str, swizzle: bool) -> QTensor:
+    spec, shape, device = FORMATS[format], source.shape, source.device
+    if len(shape) < 2 or shape[-1] % spec.values_per_byte:
+        expected = "[..., N, K]" if spec.values_per_byte == 1 else f"[..., N, K] with an even K for {format}"
+        raise shape_error("tensor", expected, shape)
+    *batch, rows, columns = shape
+    grid = ScaleGrid(format, rows, columns)
+    data = torch.empty((*batch, rows, columns // spec.values_per_byte), dtype=spec.data_dtype, device=device)
+    if swizzle:
+        scale = torch.empty((*batch, swizzled_bytes(*grid.shape)), dtype=torch.uint8, device=device)
+    else:
+        scale = torch.empty((*batch, *grid.stored_shape), dtype=spec.scale_dtypes[0], device=device)
+    global_scale = torch.empty(batch, dtype=torch.float32, device=device) if spec.has_global_scale else None
+    return QTensor(data, scale, format, global_scale)
+
+
+def _fill_matrix_scales(target: Tensor, scale: Tensor) -> None:
+    """The values go unchecked, since reading them would sync."""
+    check_tensor("scale", scale, FLOAT_DTYPES, target.device)
+    if scale.numel() == 1:
+        scale = scale.reshape(())
+    elif scale.shape != target.shape:
+        raise shape_error("scale", f"{list(target.shape)} or a single value", scale.shape)
+    target.copy_(scale.detach())
+
+
+def _runs_in_binary(values: Tensor) -> bool:
+    return values.numel() > 0 and values.dtype != torch.float64 and binary_serves(values.device)
+
+
+def _source_arguments(source: Tensor | QTensor) -> tuple[Tensor, Tensor | None, Tensor | None, int, int]:
+    """Stacks of values, scales and global scales, and the height and width that one scale covers."""
+    leading_dims = len(source.shape) - 2
+    if not isinstance(source, QTensor):
+        return as_stack(source, leading_dims), None, None, 1, 1
+    data, scale = as_stack(source.data, leading_dims), as_stack(for_binary(source.scale), leading_dims)
+    grid = source.grid
+    height = grid.height
+    if source.format == "fp8_tensor":
+        scale = scale.reshape(len(data), -1, 1)
+        height //= scale.shape[1]
+    elif source.is_swizzled:
+        scale = scale.contiguous().view(FORMATS[source.format].scale_dtypes[0])
+    global_scale = None if source.global_scale is None else source.global_scale.flatten().contiguous()
+    return data, scale, global_scale, height, grid.width

@@ -1,0 +1,85 @@
+"""Chooses a back end for a problem, and packs the problem for it."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp8moe.backends.base import Backend, Layout, Packing
+from fp8moe.backends.reference import Reference
+from fp8moe.backends.sm80 import Sm80
+from fp8moe.backends.sm90.backend import Sm90
+from fp8moe.backends.triton.backend import Triton
+from fp8moe.prepare import self_check
+from fp8moe.prepare.pack import screen
+from fp8moe.runtime import device
+from fp8moe.runtime.checks import check_choice
+from fp8moe.spec.arguments import check_batch_size
+from fp8moe.spec.descriptor import Descriptor
+from fp8moe.spec.problem import Problem
+
+_FASTEST_FIRST: tuple[Backend, ...] = (Sm90(), Triton(), Sm80(), Reference())
+BACKENDS = {backend.name: backend for backend in _FASTEST_FIRST}
+
+
+def choose(problem: Problem, requested: str) -> Backend:
+    """By what is known already. It compiles nothing and runs nothing."""
+    check_choice("backend", requested, ("auto", *BACKENDS))
+    lines = []
+    for backend in BACKENDS.values() if requested == "auto" else (BACKENDS[requested],):
+        reasons = _objections(backend, problem, forced=requested != "auto")
+        if not reasons:
+            return backend
+        lines += [f"  {backend.name}: {reason}" for reason in reasons]
+    raise RuntimeError("\n".join([f"backend={requested!r} cannot run {problem}:", *lines]))
+
+
+def choose_for(gpu: device.Gpu | None, problem: Problem) -> Backend:
+    """What `gpu`, or else the CPU, would get for weights that are on the meta device."""
+    with device.imagine(gpu):
+        return choose(problem, "auto" if gpu else "reference")
+
+
+def choose_proven(problem: Problem, requested: str) -> Backend:
+    """The first choice whose kernels load and, on a kind of GPU that is new to them, agree with the reference."""
+    while True:
+        backend = choose(problem, requested)
+        failure = self_check.examine(backend, problem)
+        if failure is None:
+            return backend
+        if requested == "auto":
+            warnings.warn(f"fp8moe passes over its {backend.name} back end: {failure}", RuntimeWarning, stacklevel=4)
+
+
+def _objections(backend: Backend, problem: Problem, forced: bool) -> list[str]:
+    return backend.refusals(problem, forced) or self_check.known_failures(backend, problem)
+
+
+def explain(problem: Problem, requested: str, chosen: Backend, packing: Packing) -> str:
+    """Why `chosen` runs the problem, and why each other back end does not."""
+    why = "the fastest back end that can run" if requested == "auto" else "requested for"
+    lines = [f"{chosen.name}: {why} {problem}", f"  {packing.summary}"]
+    for other in BACKENDS.values():
+        if other is not chosen:
+            reasons = _objections(other, problem, forced=False) or [f"it could run this, but backend={requested!r}"]
+            lines += [f"not {other.name}: {reason}" for reason in reasons]
+    return "\n".join(lines)
+
+
+def workspace_bytes(descriptor: Descriptor, tokens: int, top_k: int) -> int:
+    check_batch_size(tokens, top_k)
+    return BACKENDS[descriptor.backend].workspace_bytes(descriptor, tokens, top_k)
+
+
+# Inference mode may write to tensors made in any mode, and records no gradients.
+@torch.inference_mode()
+def plan(problem: Problem, backend: Backend, current: Layout | None = None) -> Packing:
+    """Everything that can refuse a value happens here, before anything is written."""
+    screen(problem)
+    return backend.plan(problem, current)
+
+
+@torch.inference_mode()
+def write(packing: Packing, packed: Sequence[Tensor]) -> None:
+    packing.write(packed)

@@ -1,0 +1,146 @@
+"""torch.ops.fp8moe: the schemas, and loading the binary that holds the CUDA kernels."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+BINARY_PATH = Path(__file__).parents[1] / "_kernels.so"
+EVERY_DEVICE = "CompositeExplicitAutograd"
+
+_OPERANDS = "Tensor x, Tensor? x_scale, Tensor[] packed, int[] descriptor"
+_BUFFERS = "Tensor(a!) out, Tensor(b!)? workspace"
+_ROUTING = "Tensor topk_weights, Tensor topk_ids, Tensor? expert_map, float output_scale, bool weight_on_input"
+_COUNTED = f"({_OPERANDS}, Tensor counts, {_BUFFERS}) -> ()"
+_WEIGHTS = "Tensor[] data, Tensor[] scales, Tensor?[] global_scales, str formats, int[] blocks"
+_CHOICE = 'str backend="auto", bool? weight_only=None, bool fp4_activations=False, bool batch_invariant=False'
+_PACKED = "(Tensor[] packed, Tensor descriptor)"
+_STORED = "Tensor data, Tensor scale, Tensor? global_scale, str format, int block"
+_QUANTIZED = "Tensor? given_scale=None, str? rounding=None, bool swizzle=False) -> Tensor[]"
+_SOURCE = "Tensor values, Tensor? scale, Tensor? global_scale, int height, int width"
+
+# The binary takes these over for CUDA tensors, and hands other back ends' operands on to their Python twins.
+_RUN_SCHEMAS = {
+    "fused_moe": f"({_OPERANDS}, {_ROUTING}, {_BUFFERS}) -> ()",
+    "masked_moe": _COUNTED,
+    "grouped_gemm": _COUNTED,
+    "linear": f"({_OPERANDS}, Tensor? bias, {_BUFFERS}) -> ()",
+}
+
+
+def python_twin(name: str) -> str:
+    return f"_{name}_python"
+
+
+_SCHEMAS = {
+    **_RUN_SCHEMAS,
+    **{python_twin(name): schema for name, schema in _RUN_SCHEMAS.items()},
+    "pack_experts": (
+        f'({_WEIGHTS}, Tensor? w13_bias=None, Tensor? w2_bias=None, str activation="silu", float? limit=None, '
+        f"float? alpha=None, {_CHOICE}, float? beta=None, float? gate_softcap=None, float? up_softcap=None) "
+        f"-> {_PACKED}"
+    ),
+    "pack_weight": f"({_WEIGHTS}, {_CHOICE}) -> {_PACKED}",
+    "workspace_bytes": "(int[] descriptor, int tokens, int top_k) -> int",
+    "route": (
+        '(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None, int? groups=None, '
+        'int? top_groups=None, str group_score="max", float scale=1.0) -> (Tensor topk_weights, Tensor topk_ids)'
+    ),
+    "quantize": f"(Tensor tensor, str format, {_QUANTIZED}",
+    "convert": f"({_STORED}, str new_format, {_QUANTIZED}",
+    "dequantize": f"({_STORED}, ScalarType dtype) -> Tensor",
+    "swizzle_scales": "(Tensor scale) -> Tensor",
+    "unswizzle_scales": "(Tensor swizzled, SymInt rows, SymInt cols) -> Tensor",
+    "swizzle_expert_scales": "(Tensor scale, Tensor counts) -> (Tensor swizzled, Tensor starts)",
+    "transpose_scales": "(Tensor scale, SymInt rows, int height, bool pack_exponents) -> Tensor",
+    "_quantize": (
+        f"({_SOURCE}, int format, int rounding, bool is_given, Tensor(a!) codes, Tensor(b!) scales, "
+        "Tensor(c!)? global_scales) -> ()"
+    ),
+    "_dequantize": f"({_SOURCE}, Tensor(a!) out) -> ()",
+    "_swizzle": "(Tensor plain, Tensor(a!) swizzled) -> ()",
+    "_unswizzle": "(Tensor swizzled, Tensor(a!) plain) -> ()",
+    "_swizzle_experts": "(Tensor plain, Tensor counts, Tensor(a!) swizzled, Tensor(b!) starts) -> ()",
+    "_transpose_scales": "(Tensor scale, int rows, int height, Tensor(a!) out) -> ()",
+    "_route": (
+        "(Tensor logits, Tensor? bias, int scoring, bool renormalize, int groups, int top_groups, int group_score, "
+        "float scale, Tensor(a!) topk_weights, Tensor(b!) topk_ids) -> ()"
+    ),
+    "_sm80_pack": (
+        "(Tensor source, Tensor? scale, int scale_height, int scale_width, int decoder, int first_row, int gate_rows, "
+        "int panel_slabs, Tensor(a!) data, Tensor(b!) row_scale) -> ()"
+    ),
+    "_sm90_pack": "(Tensor source, Tensor(a!) packed) -> ()",
+    "_triton_gemm": (
+        "(Tensor codes, Tensor swizzled_scales, int mainloop, int tile_rows, int most_programs, int stream, "
+        "int[] words) -> ()"
+    ),
+    "_workspace_bytes": "(int[] descriptor, int tokens, int top_k) -> int",
+    "_build_info": "() -> int[]",
+}
+
+LIBRARY = torch.library.Library("fp8moe", "DEF")
+for _name, _schema in _SCHEMAS.items():
+    LIBRARY.define(_name + _schema, tags=() if _name.startswith("_") else (torch.Tag.pt2_compliant_tag,))
+
+# Calling an overload directly skips overload resolution on every call.
+fused_moe = torch.ops.fp8moe.fused_moe.default
+masked_moe = torch.ops.fp8moe.masked_moe.default
+grouped_gemm = torch.ops.fp8moe.grouped_gemm.default
+linear = torch.ops.fp8moe.linear.default
+route = torch.ops.fp8moe.route.default
+quantize = torch.ops.fp8moe.quantize.default
+convert = torch.ops.fp8moe.convert.default
+dequantize = torch.ops.fp8moe.dequantize.default
+swizzle_scales = torch.ops.fp8moe.swizzle_scales.default
+unswizzle_scales = torch.ops.fp8moe.unswizzle_scales.default
+swizzle_expert_scales = torch.ops.fp8moe.swizzle_expert_scales.default
+transpose_scales = torch.ops.fp8moe.transpose_scales.default
+
+
+@dataclass(frozen=True)
+class Build:
+    """CUDA versions are 1000 * major + 10 * minor; the driver's is 0 when there is no driver."""
+
+    runtime_version: int
+    driver_version: int
+    archs: tuple[int, ...]  # with machine code, as 10 * major + minor
+    ptx_archs: tuple[int, ...] = ()
+
+    @classmethod
+    def decode(cls, values: Sequence[int]) -> "Build":
+        """setup.py lists an arch again, negated, when it ships PTX too."""
+        runtime_version, driver_version, *archs = values
+        machine_code, ptx = tuple(arch for arch in archs if arch > 0), tuple(-arch for arch in archs if arch < 0)
+        return cls(runtime_version, driver_version, machine_code, ptx)
+
+    @property
+    def targets(self) -> str:
+        names = [*(f"sm_{arch}" for arch in self.archs), *(f"compute_{arch}" for arch in self.ptx_archs)]
+        return ", ".join(names) or "no GPU"
+
+
+def _load_binary() -> str | None:
+    """Returns why the binary is unusable, if it is. Loading does not initialise CUDA."""
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} has no CUDA support; install a CUDA build of torch"
+    if not BINARY_PATH.exists():
+        return f"the kernels were not built ({BINARY_PATH} is missing); reinstall fp8moe with nvcc on the PATH"
+    try:
+        torch.ops.load_library(str(BINARY_PATH))
+    except (OSError, RuntimeError) as error:
+        return f"{BINARY_PATH} did not load ({error.__cause__ or error}); rebuild fp8moe, and use torch 2.10 or later"
+    return None
+
+
+_LOAD_FAILURE = _load_binary()
+
+
+@functools.cache
+def build() -> Build | str:
+    """What the binary holds, or why there is none and how to get one."""
+    if _LOAD_FAILURE is not None:
+        return _LOAD_FAILURE
+    return Build.decode(torch.ops.fp8moe._build_info.default())
