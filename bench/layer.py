@@ -27,7 +27,7 @@ from fp8moe.benchmark.roofline import Ceilings, measure_ceilings
 from fp8moe.benchmark.shapes import Shape
 from fp8moe.benchmark.workload import Batch, random_batch, random_weights
 from fp8moe.cli.values import positive
-from fp8moe.formats import FORMATS
+from fp8moe.formats.table import FORMATS
 from shapes import MAIN_LAYERS, parse_layer
 
 DEVICE = torch.device("cuda")

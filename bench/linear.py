@@ -25,7 +25,7 @@ from fp8moe.benchmark.measure import CHECKED_ROWS, EVICTING_L2_SIZES
 from fp8moe.benchmark.roofline import copy_rate
 from fp8moe.benchmark.timing import time_graph
 from fp8moe.cli.values import positive
-from fp8moe.formats import FORMATS
+from fp8moe.formats.table import FORMATS
 
 DEVICE = torch.device("cuda")
 SHAPES = ((7168, 7168), (4096, 14336), (24576, 1536))

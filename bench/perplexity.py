@@ -11,7 +11,7 @@ import transformers
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 import fp8moe
-from fp8moe.formats import FORMATS
+from fp8moe.formats.table import FORMATS
 
 
 @torch.inference_mode()

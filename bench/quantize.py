@@ -18,7 +18,7 @@ import fp8moe
 from fp8moe.benchmark.roofline import copy_rate
 from fp8moe.benchmark.timing import time_graph
 from fp8moe.cli.values import positive
-from fp8moe.formats import FORMATS
+from fp8moe.formats.table import FORMATS
 
 DEVICE = torch.device("cuda")
 CALLS = 8  # in a graph, which spreads the cost of launching it

@@ -20,7 +20,7 @@ from fp8moe.benchmark.measure import ColdLayer
 from fp8moe.benchmark.timing import time_side_by_side
 from fp8moe.benchmark.workload import random_batch, random_weights
 from fp8moe.cli.values import positive
-from fp8moe.formats import FORMATS
+from fp8moe.formats.table import FORMATS
 from shapes import OTHER_LAYERS, parse_layer
 
 DEVICE = torch.device("cuda")

@@ -10,8 +10,8 @@ import torch
 
 import fp8moe.cli
 import fp8moe.prepare.self_check
+import fp8moe.runtime.binary
 import fp8moe.runtime.device
-import fp8moe.runtime.ops
 from cases import (
     ON_SM80,
     ON_SM90,
@@ -98,7 +98,7 @@ def machine(monkeypatch, untried):
     def describe(capability=(9, 0), build=HEALTHY, shared_kb=None):
         gpu = fp8moe.runtime.device.Gpu("Test GPU", capability, 1024 * (shared_kb or SHARED_KB[capability]))
         monkeypatch.setattr(fp8moe.runtime.device, "describe", lambda _: gpu)
-        monkeypatch.setattr(fp8moe.runtime.ops, "build", lambda: build)
+        monkeypatch.setattr(fp8moe.runtime.binary, "describe", lambda: build)
 
     return describe
 

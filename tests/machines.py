@@ -1,8 +1,8 @@
 """What described GPUs and builds say of themselves."""
 
-from fp8moe.runtime import ops
+from fp8moe.runtime import binary
 
-HEALTHY = ops.Build(runtime_version=13000, driver_version=13010, archs=(80, 90, 100, 120))
+HEALTHY = binary.Build(runtime_version=13000, driver_version=13010, archs=(80, 90, 100, 120))
 # The shared memory that a block can opt in to. 13.0 is a GPU that this release has not heard of.
 SHARED_KB = {
     (7, 5): 64,

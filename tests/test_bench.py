@@ -11,12 +11,12 @@ import torch
 import stand_in_gpu
 from fp8moe import cli
 from fp8moe.benchmark import contenders, roofline
-from fp8moe.benchmark.datasheets import DATASHEETS
 from fp8moe.benchmark.measure import ColdLayer
 from fp8moe.benchmark.results import FP8, WEIGHT_ONLY, Crossovers, Point, Series, find_crossovers
+from fp8moe.benchmark.roofline import DATASHEETS
 from fp8moe.benchmark.shapes import MODELS, Shape
 from fp8moe.benchmark.workload import random_batch, random_weights
-from fp8moe.formats import FORMATS
+from fp8moe.formats.table import FORMATS
 
 CPU = torch.device("cpu")
 SMALL = ("4,2,128,64", "--tokens", "256", "1", "--vllm")

@@ -12,8 +12,9 @@ import torch
 import fp8moe
 from cases import FORMATS
 from fp8moe import cli
+from fp8moe.backends import registry
 from fp8moe.backends.reference import Reference
-from fp8moe.prepare import selection, self_check
+from fp8moe.prepare import self_check
 from wrong import Faulty, crash, misplace_an_expert
 
 
@@ -26,8 +27,8 @@ def no_gpu(monkeypatch):
 def only_backend(no_gpu, machine, monkeypatch):
     def offer(**faults):
         machine((10, 0), build="no kernels, so dequantizing stays in torch")
-        monkeypatch.setattr(selection, "BACKENDS", {"new": Faulty("new", Reference(), **faults)})
-        monkeypatch.setattr("fp8moe.prepare.probe_errors._MEAN_ROWS", (3,))
+        monkeypatch.setattr(registry, "BACKENDS", {"new": Faulty("new", Reference(), **faults)})
+        monkeypatch.setattr("fp8moe.prepare.self_check._MEAN_ROWS", (3,))
 
     return offer
 
@@ -75,7 +76,7 @@ def test_info_shows_the_gpu_the_build_and_what_dispatch_passes_over(no_gpu, mach
     machine((12, 0))
     assert "has never run on this kind" in cli.report._describe_gpu("cuda")
     monkeypatch.setattr(self_check, "PROVEN_ARCHS", (120,))
-    monkeypatch.setattr(selection.BACKENDS["triton"], "load_kernels", load_kernels)
+    monkeypatch.setattr(registry.BACKENDS["triton"], "load_kernels", load_kernels)
     _, text, rows = run("info")
     assert "Test GPU (capability 12.0), 99 KB" in text
     assert "sm_80, sm_90, sm_100, sm_120, built with CUDA 13.0; the driver supports CUDA 13.1" in text

@@ -13,10 +13,11 @@ import pytest
 import fp8moe
 import oracle
 from cases import FORMATS, TRITON, Target, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
-from fp8moe import formats
+from fp8moe.backends import registry
+from fp8moe.formats import table
 from fp8moe.prepare import selection
-from fp8moe.runtime import ops
-from fp8moe.runtime.build import _MAJORS_WITH_MACHINE_CODE
+from fp8moe.runtime import binary
+from fp8moe.runtime.binary import _MAJORS_WITH_MACHINE_CODE
 from fp8moe.spec.descriptor import Flags
 from fp8moe.spec.problem import Options, experts_problem, weight_problem
 from machines import HEALTHY, SHARED_KB
@@ -44,7 +45,7 @@ def build_with(setup_py, monkeypatch):
         monkeypatch.setattr(setup_py, "notify", print)
         monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch_list)
         macro = setup_py.arch_macro(setup_py.selected_archs("nvcc")).partition("=")[2]
-        return ops.Build.decode([13000, 13000, *map(int, re.findall(r"-?\d+", macro))])
+        return binary.Build.decode([13000, 13000, *map(int, re.findall(r"-?\d+", macro))])
 
     return build
 
@@ -60,7 +61,7 @@ def explain(case, requested="auto"):
 
 
 def runs(backend):
-    return not selection.BACKENDS[backend].refusals(problem(), forced=True)
+    return not registry.BACKENDS[backend].refusals(problem(), forced=True)
 
 
 @pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel", "fp8_tensor", "e8m0", "block32"])
@@ -139,7 +140,7 @@ def test_triton_joins_only_float_scaled_formats(machine):
 @pytest.mark.parametrize(("backend", "lack"), [("sm90", "decoder"), ("sm80", "decoder"), ("triton", "mainloop")])
 def test_a_format_that_is_only_described_is_refused(machine, monkeypatch, backend, lack):
     machine()
-    monkeypatch.setitem(formats.FORMATS, "novel", formats.FORMATS["mxfp8"])
+    monkeypatch.setitem(table.FORMATS, "novel", table.FORMATS["mxfp8"])
     weight = dataclasses.replace(random_weight(2, 32, 128, "mxfp8").to("meta"), format="novel")
     with pytest.raises(RuntimeError, match=f"{backend}: it has no {lack} for novel"):
         selection.choose(weight_problem(weight, Options()), backend)
@@ -238,9 +239,12 @@ def test_hopper_runs_sm80_from_the_ptx_of_an_a100_build(machine, build_with):
     ("build", "message"),
     [
         ("the kernels were not built", "the kernels were not built"),
-        (ops.Build(13000, 13000, (80,)), r"built for sm_80; .*the sm90 wheel.*9\.0 in TORCH_CUDA_ARCH_LIST"),
-        (ops.Build(13000, 12080, (90,)), "driver is too old.*to 580 or later, or use a wheel or a build for CUDA 12"),
-        (ops.Build(12080, 11080, (90,)), "driver is too old.*to 525 or later$"),
+        (binary.Build(13000, 13000, (80,)), r"built for sm_80; .*the sm90 wheel.*9\.0 in TORCH_CUDA_ARCH_LIST"),
+        (
+            binary.Build(13000, 12080, (90,)),
+            "driver is too old.*to 580 or later, or use a wheel or a build for CUDA 12",
+        ),
+        (binary.Build(12080, 11080, (90,)), "driver is too old.*to 525 or later$"),
     ],
 )
 def test_an_unusable_build_says_what_to_do(machine, backend, build, message):
@@ -250,12 +254,12 @@ def test_an_unusable_build_says_what_to_do(machine, backend, build, message):
 
 
 def test_an_older_driver_of_the_same_major_version_is_enough_for_machine_code(machine):
-    machine(build=ops.Build(12090, 12020, (80, 90), (80,)))
+    machine(build=binary.Build(12090, 12020, (80, 90), (80,)))
     assert runs("sm80") and runs("sm90")
 
 
 def test_ptx_needs_a_driver_as_new_as_its_compiler(machine):
-    machine(build=ops.Build(12090, 12020, (80,), (80,)))
+    machine(build=binary.Build(12090, 12020, (80,), (80,)))
     with pytest.raises(RuntimeError, match=r"PTX from CUDA 12\.9.*up to CUDA 12\.2; update the driver"):
         selection.choose(problem(), "sm80")
 
@@ -292,20 +296,20 @@ def test_a_missing_or_broken_binary_is_a_reason_and_not_an_exception(monkeypatch
     path = tmp_path / "_kernels.so"
     if contents:
         path.write_bytes(contents)
-    monkeypatch.setattr(ops, "BINARY_PATH", path)
+    monkeypatch.setattr(binary, "BINARY_PATH", path)
     monkeypatch.setattr("torch.version.cuda", "13.0")
-    assert message in ops._load_binary()
+    assert message in binary._load_binary()
 
 
 def test_auto_explains_its_choice(target):
     weights = target.put(random_layer().weights())
     experts = fp8moe.prepare_experts(**weights, weight_only=target.weight_only)
-    has_sm90 = not selection.BACKENDS["sm90"].refusals(experts_problem(**weights, options=Options()), forced=False)
+    has_sm90 = not registry.BACKENDS["sm90"].refusals(experts_problem(**weights, options=Options()), forced=False)
     expected = "sm90" if has_sm90 else target.backend
     assert experts.backend == expected
     assert experts.explain().startswith(f"{expected}: ")
     assert ("16-bit activations" in experts.explain()) == target.weight_only
-    assert all(f"\nnot {other}: " in experts.explain() for other in selection.BACKENDS if other != expected)
+    assert all(f"\nnot {other}: " in experts.explain() for other in registry.BACKENDS if other != expected)
 
 
 @pytest.mark.gpu
@@ -344,7 +348,7 @@ def test_fork_after_import_with_no_compiler_and_no_jit(target):
             folder for folder in os.get_exec_path() if Path(folder, "gcc").exists() or not Path(folder, "nvcc").exists()
         ]
         environment["PATH"] = os.pathsep.join(folders)
-    if target.device == "cpu" or not ops.build().ptx_archs:  # a build that was asked for PTX may depend on it
+    if target.device == "cpu" or not binary.describe().ptx_archs:  # a build that was asked for PTX may depend on it
         environment["CUDA_DISABLE_PTX_JIT"] = "1"
     command = [sys.executable, "-c", FORK_AFTER_IMPORT, target.backend, target.device, str(target.weight_only)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)

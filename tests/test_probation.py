@@ -6,9 +6,10 @@ import torch
 import fp8moe
 import oracle
 from cases import KINDS, REFERENCE, SM80, Target, random_batch, random_layer, random_weight, run_fused, triton_for
+from fp8moe.backends import registry
 from fp8moe.backends.reference import Reference
 from fp8moe.backends.triton.backend import variants_for
-from fp8moe.prepare import probe_errors, probes, selection, self_check
+from fp8moe.prepare import probes, self_check
 from fp8moe.runtime import ops
 from fp8moe.spec.descriptor import Descriptor, Flags
 from fp8moe.spec.problem import Options, experts_problem
@@ -25,7 +26,7 @@ def candidates(machine, monkeypatch):
     def offer(fault=None, on_load=None, capability=(10, 0)):
         machine(capability, build="no kernels, so dequantizing stays in torch")
         first, second = Faulty("first", Reference(), fault, on_load), Faulty("second", Reference())
-        monkeypatch.setattr(selection, "BACKENDS", {"first": first, "second": second})
+        monkeypatch.setattr(registry, "BACKENDS", {"first": first, "second": second})
         return first, second
 
     return offer
@@ -155,7 +156,7 @@ def test_the_small_problem_runs_the_same_kernels(machine, kind, options):
         real = experts_problem(**layer.weights(), options=Options(layer.activation))
         small = probes.random_problem(probes.probe_like(real))
         assert variants_for(small) == variants_for(real), intermediate
-        expected, got = (selection.BACKENDS["sm80"].layout(problem).descriptor.extra for problem in (real, small))
+        expected, got = (registry.BACKENDS["sm80"].layout(problem).descriptor.extra for problem in (real, small))
         assert got == expected, intermediate
 
 
@@ -165,7 +166,7 @@ def test_rounding_to_fp8_stays_well_inside_the_limit(kind, shape):
     layer = random_layer(kind=kind, **shape)
     options = Options(layer.activation, weight_only=False)
     probe = probes.probe_like(experts_problem(**layer.weights(), options=options))
-    assert 0.02 < probe_errors.worst_error(Reference(), probe) < 0.7 * probe_errors.error_limit(Reference(), options)
+    assert 0.02 < self_check.worst_error(Reference(), probe) < 0.7 * self_check.error_limit(Reference(), options)
 
 
 @pytest.mark.large
@@ -184,9 +185,9 @@ def test_the_real_kernels_pass(nothing_is_proven, backend, kind, shape):
 
 @pytest.mark.triton
 def test_real_kernels_on_wrong_weights_give_way_to_sm80(nothing_is_proven, monkeypatch):
-    wrong = Faulty("triton", selection.BACKENDS["triton"], lose_a_few_codes)
+    wrong = Faulty("triton", registry.BACKENDS["triton"], lose_a_few_codes)
     wrong.refusals = lambda problem, forced: []
-    monkeypatch.setattr(selection, "BACKENDS", {"triton": wrong, "sm80": selection.BACKENDS["sm80"]})
+    monkeypatch.setattr(registry, "BACKENDS", {"triton": wrong, "sm80": registry.BACKENDS["sm80"]})
     layer = random_layer()
     with pytest.warns(RuntimeWarning, match="passes over its triton back end: .*differs from the reference"):
         experts = Target("auto", "cuda").prepare(layer)

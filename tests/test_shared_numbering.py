@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from fp8moe import formats
 from fp8moe.backends import panel_tables
 from fp8moe.backends.sm90 import backend
 from fp8moe.backends.triton import compiling, variants
 from fp8moe.backends.triton.arguments import GROUPS
 from fp8moe.backends.weight_only import decoders
+from fp8moe.formats import table
 from fp8moe.impls import route
 from fp8moe.spec import activation, arguments, descriptor, problem
 from fp8moe.spec.descriptor import Flags
@@ -28,8 +28,8 @@ def code_of(file):
     [
         ("params.h", "ActivationKind", activation.KINDS),
         ("bindings/descriptor.h", "Backend", descriptor.BACKEND_IDS),
-        ("quant/arguments.h", "Format", formats.FORMATS),
-        ("quant/arguments.h", "Rounding", formats.ROUNDINGS),
+        ("quant/arguments.h", "Format", table.FORMATS),
+        ("quant/arguments.h", "Rounding", table.ROUNDINGS),
         ("route/arguments.h", "Scoring", route.SCORINGS),
         ("route/arguments.h", "GroupScore", route.GROUP_SCORES),
         ("sm80/decoders.h", "DecoderId", [decoder.name for decoder in decoders.DECODERS]),
@@ -49,11 +49,11 @@ def test_an_enum_has_the_order_of_its_table(file, enum, names):
         ("params.h", "kActivationKinds", len(activation.KINDS)),
         ("params.h", "kGatedKinds", sum(kind.gated for kind in activation.KINDS.values())),
         ("params.h", "kMaxTopK", arguments.MAX_TOP_K),
-        ("params.h", "kGroup", formats.GROUP),
-        ("quant/arguments.h", "kMxWidth", formats.MX_GROUP),
-        ("quant/arguments.h", "kNvfp4Width", formats.NVFP4_GROUP),
-        ("quant/swizzle.h", "kTileRows", formats.SWIZZLE_ROWS),
-        ("quant/swizzle.h", "kTileColumns", formats.SWIZZLE_COLUMNS),
+        ("params.h", "kGroup", table.GROUP),
+        ("quant/arguments.h", "kMxWidth", table.MX_GROUP),
+        ("quant/arguments.h", "kNvfp4Width", table.NVFP4_GROUP),
+        ("quant/swizzle.h", "kTileRows", table.SWIZZLE_ROWS),
+        ("quant/swizzle.h", "kTileColumns", table.SWIZZLE_COLUMNS),
         ("sm90/strategy.h", "kForcedFields", len(backend.Forced._fields)),
         ("triton/arguments.h", "kPanelRows", panel_tables.PANEL_ROWS),
         ("triton/arguments.h", "kPanelRows", compiling.PANEL_ROWS),

@@ -10,6 +10,7 @@ import triton
 
 import fp8moe.runtime.device
 from cases import KINDS, random_layer, random_weight
+from fp8moe.backends import registry
 from fp8moe.backends.triton import compiling, variants
 from fp8moe.backends.triton.backend import variants_for
 from fp8moe.backends.triton.variants import FP8, MXFP8, Variant
@@ -56,7 +57,7 @@ def variants_that_dispatch_picks():
         weight_problem(random_weight(1, 128, 128, kind).to("meta"), Options(fp4_activations=kind == "nvfp4"))
         for kind in KINDS
     ]
-    taken = [each for each in layers + weights if not selection.BACKENDS["triton"].refusals(each, forced=False)]
+    taken = [each for each in layers + weights if not registry.BACKENDS["triton"].refusals(each, forced=False)]
     assert max(len(variants_for(each)) for each in taken) <= 6
     return list(dict.fromkeys(variant for each in taken for variant in variants_for(each)))
 

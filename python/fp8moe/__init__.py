@@ -7,7 +7,7 @@ from fp8moe.api.gemm import PackedWeight, grouped_gemm, linear, prepare_weight
 from fp8moe.api.moe import Experts, fused_moe, masked_moe, prepare_experts
 from fp8moe.api.routing import route
 from fp8moe.api.sharding import shard_biases, shard_experts
-from fp8moe.checkpoint.errors import CheckpointError
+from fp8moe.checkpoint.files import CheckpointError
 from fp8moe.checkpoint.loading import load_experts, load_weight
 from fp8moe.formats import QTensor
 from fp8moe.formats.quantization import quantize, quantize_experts

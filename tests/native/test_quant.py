@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fp8moe import quantize
-from fp8moe.formats import FORMATS, ROUNDINGS
+from fp8moe.formats.table import FORMATS, ROUNDINGS
 from oracle import assert_same_bits
 
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from fp8moe.backends.triton.variants import LARGE, MEDIUM, SMALL
-from fp8moe.prepare.probe_errors import _CROWD, _MEAN_ROWS
+from fp8moe.prepare.self_check import _CROWD, _MEAN_ROWS
 
 TILES = [SMALL, MEDIUM, LARGE]
 # Experts, top-k, H and I.

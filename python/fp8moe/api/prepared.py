@@ -5,8 +5,9 @@ from typing import NoReturn
 
 from torch import Tensor
 
+from fp8moe.backends import registry
 from fp8moe.backends.base import Packing
-from fp8moe.prepare import selection
+from fp8moe.prepare import pack, selection
 from fp8moe.spec.problem import Problem
 
 NOT_STORED = "packed weights are never stored, as their layout is private; save the QTensors that they were made from"
@@ -21,7 +22,7 @@ class Prepared:
         self.device = problem.device
         self._requested = requested
         self._options = problem.options
-        packing = selection.plan(problem, backend)
+        packing = pack.plan(problem, backend)
         self._layout = packing.layout
         self._packed = self._layout.allocate(self.device)
         # Plain values, since every call reads them and torch.compile guards on them.
@@ -61,19 +62,19 @@ class Prepared:
         return twin
 
     def _workspace_bytes(self, tokens: int, top_k: int) -> int:
-        return selection.workspace_bytes(self._layout.descriptor, tokens, top_k)
+        return registry.workspace_bytes(self._layout.descriptor, tokens, top_k)
 
     def _update(self, problem: Problem) -> None:
-        backend = selection.BACKENDS[self.backend]
+        backend = registry.BACKENDS[self.backend]
         mismatch = f"update: expected weights that pack like {self._contents}, got {problem}"
         if problem.device != self.device or backend.refusals(problem, forced=True):
             raise ValueError(f"{mismatch}; prepare them afresh")
-        packing = selection.plan(problem, backend, self._layout)
+        packing = pack.plan(problem, backend, self._layout)
         if packing.layout != self._layout:
             raise ValueError(f"{mismatch}; prepare them afresh, for {packing.summary}")
         self._load(problem, packing)
 
     def _load(self, problem: Problem, packing: Packing) -> None:
-        selection.write(packing, self._packed)
+        pack.write(packing, self._packed)
         self._contents = str(problem)
-        self._explanation = selection.explain(problem, self._requested, selection.BACKENDS[self.backend], packing)
+        self._explanation = selection.explain(problem, self._requested, registry.BACKENDS[self.backend], packing)

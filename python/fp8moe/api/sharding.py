@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fp8moe.formats import FORMATS, QTensor
+from fp8moe.formats import QTensor
 from fp8moe.formats.slicing import take_columns, take_rows
+from fp8moe.formats.table import FORMATS
 from fp8moe.runtime.checks import check_size
 from fp8moe.spec.activation import Activation
 from fp8moe.spec.problem import Options, Problem, Weights, experts_problem

@@ -56,3 +56,7 @@ class Backend(Protocol):
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
         """Never shrinks as `tokens` grows."""
+
+
+def native_workspace_bytes(descriptor: Descriptor, tokens: int, top_k: int) -> int:
+    return int(torch.ops.fp8moe._workspace_bytes.default(descriptor.encode(), tokens, top_k))

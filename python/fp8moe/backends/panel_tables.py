@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from fp8moe.backends.base import TensorSpec
-from fp8moe.formats import QTensor, ceil_div
+from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import decode_scale, floor_to_power_of_two
+from fp8moe.formats.table import ceil_div
 from fp8moe.spec.problem import Matrix
 
 PANEL_ROWS = 128

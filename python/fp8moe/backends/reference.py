@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from fp8moe.backends.base import Layout, Packing, TensorSpec
-from fp8moe.formats import FORMATS, QTensor, from_storage
+from fp8moe.formats import QTensor, from_storage
 from fp8moe.formats.minifloats import decode_scale
+from fp8moe.formats.table import FORMATS
 from fp8moe.reference.expert import Network
 from fp8moe.spec.descriptor import Descriptor, Flags
 from fp8moe.spec.problem import Matrix, Problem

@@ -7,9 +7,10 @@ import functools
 
 import torch
 
+from fp8moe.backends import base
 from fp8moe.backends.base import Layout, Packing
 from fp8moe.backends.weight_only import packing
-from fp8moe.runtime import build, device
+from fp8moe.runtime import binary, device
 from fp8moe.spec.descriptor import Descriptor, Flags
 from fp8moe.spec.problem import Problem
 
@@ -42,16 +43,16 @@ class Sm80:
         return Packing(self.layout(problem), summary, functools.partial(packing.pack, problem, _PANEL_SLABS))
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
-        return build.workspace_bytes(descriptor, tokens, top_k)
+        return base.native_workspace_bytes(descriptor, tokens, top_k)
 
 
 def _machine_refusals(where: torch.device) -> list[str]:
     gpu = device.describe(where)
     if gpu is None:
         return [f"it runs on an NVIDIA GPU, and the weights are on {where}"]
-    if gpu.arch < build.OLDEST_ARCH:
+    if gpu.arch < binary.OLDEST_ARCH:
         return [f"it needs capability 8.0 (an A100) or later, and {device.identify(where)}"]
-    reasons = build.portable_build_refusals(gpu)
+    reasons = binary.portable_build_refusals(gpu)
     if gpu.shared_bytes < _LEAST_SHARED_KB * 1024:
         reasons.append(
             f"it needs a GPU with {_LEAST_SHARED_KB} KB of shared memory a block, and {device.identify(where)} "

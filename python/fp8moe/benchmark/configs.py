@@ -7,7 +7,7 @@ from fp8moe.benchmark.shapes import Shape
 from fp8moe.checkpoint import formula
 from fp8moe.checkpoint.config import CONFIG, EXPERT_COUNT_KEYS, ModelConfig
 from fp8moe.checkpoint.files import Files
-from fp8moe.formats import FORMATS
+from fp8moe.formats.table import FORMATS
 from fp8moe.runtime.checks import either
 from fp8moe.spec.activation import KINDS
 

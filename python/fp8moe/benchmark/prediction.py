@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from fp8moe.benchmark.cases import line_up, weight_bytes
-from fp8moe.benchmark.datasheets import DATASHEETS
 from fp8moe.benchmark.results import WINNING_MARGIN, Point, Report, Series, find_crossovers
-from fp8moe.benchmark.roofline import Ceilings, expected_work
+from fp8moe.benchmark.roofline import DATASHEETS, Ceilings, expected_work
 from fp8moe.benchmark.shapes import Shape
 from fp8moe.runtime.device import Gpu
 

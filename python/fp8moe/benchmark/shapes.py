@@ -4,7 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from fp8moe.formats import ceil_div, round_up
+from fp8moe.formats.table import ceil_div, round_up
 from fp8moe.spec.activation import Activation
 
 _SIZE_LIMIT = 2**24  # far past any model, and low enough that no product of sizes overflows

@@ -16,7 +16,8 @@ from vllm.v1.worker import workspace
 
 from fp8moe.benchmark.workload import Batch, Weights
 from fp8moe.checkpoint.conventions import CONVENTIONS
-from fp8moe.formats import GROUP, QTensor, ScaleGrid, ceil_div
+from fp8moe.formats import QTensor
+from fp8moe.formats.table import GROUP, ScaleGrid, ceil_div
 
 _NVFP4 = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": 16, "ignore": []}
 _METHODS = {"modelopt": "modelopt_fp4"}

@@ -6,8 +6,7 @@ import shutil
 from pathlib import Path, PurePosixPath
 
 from fp8moe.checkpoint.config import CONFIG
-from fp8moe.checkpoint.errors import CheckpointError
-from fp8moe.checkpoint.files import NOT_SAFETENSORS, Files
+from fp8moe.checkpoint.files import NOT_SAFETENSORS, CheckpointError, Files
 
 # What is copied is listed, because weights come under any extension.
 _SMALL_FILES = (

@@ -3,8 +3,7 @@
 from typing import Any
 
 from fp8moe.checkpoint import families
-from fp8moe.checkpoint.errors import CheckpointError
-from fp8moe.checkpoint.files import Files
+from fp8moe.checkpoint.files import CheckpointError, Files
 from fp8moe.checkpoint.quant_config import Claims
 
 CONFIG = "config.json"

@@ -4,7 +4,7 @@ import copy
 from typing import Any, NamedTuple
 
 from fp8moe.checkpoint.families import Family
-from fp8moe.formats import DEFAULT_BLOCK, GROUP, MX_GROUP
+from fp8moe.formats.table import DEFAULT_BLOCK, GROUP, MX_GROUP
 
 
 class Convention(NamedTuple):

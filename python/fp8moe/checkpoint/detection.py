@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8moe.formats import BLOCKS, GROUP, MX_GROUP, QTensor, ceil_div
+from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import E4M3, E8M0
+from fp8moe.formats.table import BLOCKS, GROUP, MX_GROUP, ceil_div
 from fp8moe.runtime.checks import FLOAT_DTYPES, either
 
 PACKED_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)

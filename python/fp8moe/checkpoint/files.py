@@ -11,8 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8moe.checkpoint.errors import CheckpointError
 from fp8moe.formats.minifloats import E4M3, E8M0
+
+
+class CheckpointError(ValueError):
+    """Its message names the file, the tensor if there is one, and the cause."""
+
+    def __init__(self, *where_and_why: object) -> None:
+        super().__init__(": ".join(map(str, where_and_why)))
+
 
 Source = str | os.PathLike[str]
 

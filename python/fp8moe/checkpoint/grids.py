@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8moe.formats import GROUP, QTensor, ceil_div
+from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import E4M3, decode_scale
+from fp8moe.formats.table import GROUP, ceil_div
 
 if TYPE_CHECKING:
     from fp8moe.checkpoint.reader import Checkpoint, StoredModule

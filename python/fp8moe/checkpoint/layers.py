@@ -12,7 +12,7 @@ from torch import Tensor
 from fp8moe.api import sharding
 from fp8moe.api.moe import Experts, prepare_experts
 from fp8moe.checkpoint import formula, names
-from fp8moe.checkpoint.errors import CheckpointError
+from fp8moe.checkpoint.files import CheckpointError
 from fp8moe.checkpoint.reader import Checkpoint, StoredModule, Weight, format_name, is_part_of_a_linear_layer
 from fp8moe.formats import QTensor, slicing
 from fp8moe.formats.quantization import quantize

@@ -7,13 +7,12 @@ import torch
 
 from fp8moe.api import sharding
 from fp8moe.api.moe import Experts
+from fp8moe.backends.registry import BACKENDS
 from fp8moe.checkpoint import formula
-from fp8moe.checkpoint.errors import CheckpointError
-from fp8moe.checkpoint.files import Source
+from fp8moe.checkpoint.files import CheckpointError, Source
 from fp8moe.checkpoint.layers import find_layer
 from fp8moe.checkpoint.reader import Checkpoint, Weight, copy_to
-from fp8moe.formats import FORMATS
-from fp8moe.prepare.selection import BACKENDS
+from fp8moe.formats.table import FORMATS
 from fp8moe.runtime.checks import check_choice
 from fp8moe.spec.activation import Activation
 from fp8moe.spec.problem import Options

@@ -11,7 +11,7 @@ from fp8moe.checkpoint.families import WRITTEN_FORMATS, Layout
 from fp8moe.checkpoint.layers import StoredLayer, find_layers
 from fp8moe.checkpoint.patterns import Patterns
 from fp8moe.checkpoint.reader import Checkpoint, StoredModule, format_name
-from fp8moe.formats import FORMATS
+from fp8moe.formats.table import FORMATS
 from fp8moe.runtime.checks import check_choice, either
 
 # Siblings that vLLM joins into one matrix, in its order, under the name that it gives the result. A family's

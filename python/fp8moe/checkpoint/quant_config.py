@@ -5,7 +5,7 @@ from typing import Any
 
 from fp8moe.checkpoint import names
 from fp8moe.checkpoint.patterns import Patterns
-from fp8moe.formats import DEFAULT_BLOCK, MX_GROUP, NVFP4_GROUP
+from fp8moe.formats.table import DEFAULT_BLOCK, MX_GROUP, NVFP4_GROUP
 
 _IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules", "exclude")
 _MODELOPT_FORMATS = {

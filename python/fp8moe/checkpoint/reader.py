@@ -10,8 +10,7 @@ from torch import Tensor
 from fp8moe.checkpoint import grids, names, orientation
 from fp8moe.checkpoint.config import ModelConfig
 from fp8moe.checkpoint.detection import PACKED_DTYPES, detect
-from fp8moe.checkpoint.errors import CheckpointError
-from fp8moe.checkpoint.files import Files, Source
+from fp8moe.checkpoint.files import CheckpointError, Files, Source
 from fp8moe.checkpoint.orientation import Parts
 from fp8moe.formats import QTensor, format_and_block
 from fp8moe.formats.minifloats import E4M3

@@ -13,12 +13,12 @@ import torch
 
 from fp8moe.benchmark import configs, prediction, results
 from fp8moe.benchmark.cases import DEFAULT_FORMAT
-from fp8moe.benchmark.datasheets import DATASHEETS
 from fp8moe.benchmark.results import FP8, WEIGHT_ONLY, Point, Report
+from fp8moe.benchmark.roofline import DATASHEETS
 from fp8moe.benchmark.shapes import MODELS, Shape, parse_sizes
 from fp8moe.benchmark.sweep import sweep
 from fp8moe.cli import report, values
-from fp8moe.formats import FORMATS
+from fp8moe.formats.table import FORMATS
 from fp8moe.runtime.checks import either
 from fp8moe.runtime.device import Gpu
 from fp8moe.spec.arguments import check_batch_size

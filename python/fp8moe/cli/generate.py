@@ -3,13 +3,13 @@
 import argparse
 from typing import Any
 
+from fp8moe.backends.registry import BACKENDS
 from fp8moe.checkpoint.config import CONFIG
-from fp8moe.checkpoint.errors import CheckpointError
+from fp8moe.checkpoint.files import CheckpointError
 from fp8moe.checkpoint.reader import Checkpoint
 from fp8moe.cli import values
-from fp8moe.formats import FORMATS
+from fp8moe.formats.table import FORMATS
 from fp8moe.integrations import load_model
-from fp8moe.prepare.selection import BACKENDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import warnings
 import torch
 
 from fp8moe.cli import report, values
-from fp8moe.formats import FORMATS
+from fp8moe.formats.table import FORMATS
 from fp8moe.prepare import probes, selection
 from fp8moe.spec.problem import Options
 

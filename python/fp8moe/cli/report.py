@@ -7,14 +7,14 @@ from importlib import metadata
 import torch
 
 from fp8moe.prepare import self_check
-from fp8moe.runtime import device, ops
-from fp8moe.runtime.build import cuda_release
+from fp8moe.runtime import binary, device
+from fp8moe.runtime.binary import cuda_release
 
 
 def print_machine(where: torch.device) -> None:
     versions = [f"{package} {_version(package)}" for package in ("fp8moe", "torch", "triton")]
     print(f"- Software: {', '.join(versions)}, Python {platform.python_version()}")
-    print(f"- Kernels: {_describe_build(ops.build())}")
+    print(f"- Kernels: {_describe_build(binary.describe())}")
     print(f"- GPU: {_describe_gpu(where)}\n")
 
 
@@ -59,7 +59,7 @@ def _version(package: str) -> str:
     return next((found.version for found in metadata.distributions(name=package)), "(not installed)")
 
 
-def _describe_build(build: ops.Build | str) -> str:
+def _describe_build(build: binary.Build | str) -> str:
     if isinstance(build, str):
         return f"none, as {build}"
     runtime, driver = cuda_release(build.runtime_version), cuda_release(build.driver_version)

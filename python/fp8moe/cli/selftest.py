@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import torch
 
+from fp8moe.backends import registry
 from fp8moe.backends.base import Backend
 from fp8moe.cli import report, values
-from fp8moe.formats import BLOCKS, DEFAULT_BLOCK, FORMATS
-from fp8moe.prepare import probe_errors, probes, selection
+from fp8moe.formats.table import BLOCKS, DEFAULT_BLOCK, FORMATS
+from fp8moe.prepare import probes, self_check
 from fp8moe.spec.problem import Options, Problem
 
 _WEIGHTS = {format: (format, DEFAULT_BLOCK) for format in FORMATS} | {"fp8_block 32x32": ("fp8_block", BLOCKS[-1])}
@@ -30,14 +31,14 @@ def run(arguments: argparse.Namespace) -> int:
     notes: list[str] = []
     # All are made first, since a kernel's fault would stop any later use of the GPU.
     cases_of = {
-        backend: [*_cases(backend, where)] for name, backend in selection.BACKENDS.items() if name != "reference"
+        backend: [*_cases(backend, where)] for name, backend in registry.BACKENDS.items() if name != "reference"
     }
     plainest = probes.random_problem(probes.layer_probe("fp8_block", Options(), where))
     for backend, cases in cases_of.items():
         if not cases:
             notes += [f"not {backend.name}: {reason}" for reason in backend.refusals(plainest, forced=True)]
         for weights, activations, layer, probe, problem in cases:
-            limit = probe_errors.error_limit(backend, probe.options)
+            limit = self_check.error_limit(backend, probe.options)
             error, result, cause = _check(backend, probe, problem, limit)
             report.print_row(_WIDTHS, [backend.name, weights, activations, layer, error, str(limit), result])
             results.append(result)
@@ -68,7 +69,7 @@ def _check(backend: Backend, probe: probes.Probe, problem: Problem, limit: float
     except Exception as cause:
         return "", _UNAVAILABLE, cause
     try:
-        error = probe_errors.worst_error(backend, probe)
+        error = self_check.worst_error(backend, probe)
     except Exception as cause:
         return "", _FAILED, cause
     return f"{error:.4f}", _PASSED if error <= limit else _FAILED, None

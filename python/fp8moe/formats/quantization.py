@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence, Sized
 import torch
 from torch import Tensor
 
-from fp8moe.formats import FORMATS, ROUNDINGS, QTensor
+from fp8moe.formats import QTensor
 from fp8moe.formats.slicing import stack
+from fp8moe.formats.table import FORMATS, ROUNDINGS
 from fp8moe.runtime import ops
 from fp8moe.runtime.checks import (
     VALUE_DTYPES,

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
-from fp8moe.formats import BLOCKS, FORMATS, GROUP, QTensor, ceil_div
+from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import decode_scale
+from fp8moe.formats.table import BLOCKS, FORMATS, GROUP, ceil_div
 from fp8moe.runtime.checks import shape_error
 
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fp8moe.formats import FORMATS, ROUNDINGS, QTensor, ScaleGrid, from_storage, swizzled_bytes
+from fp8moe.formats import QTensor, from_storage
+from fp8moe.formats.table import FORMATS, ROUNDINGS, ScaleGrid, swizzled_bytes
 from fp8moe.impls.register import as_stack, binary_serves, for_binary, implements
 from fp8moe.reference import quantizers
 from fp8moe.runtime.checks import (

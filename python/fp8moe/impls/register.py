@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fp8moe.runtime import build, device, ops
+from fp8moe.runtime import binary, device, ops
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
@@ -29,7 +29,7 @@ def implements(name: str) -> Callable[[Kernel], Kernel]:
 @functools.cache
 def binary_serves(where: torch.device) -> bool:
     gpu = device.describe(where)
-    return gpu is not None and not build.portable_build_refusals(gpu)
+    return gpu is not None and not binary.portable_build_refusals(gpu)
 
 
 def as_stack(tensor: Tensor, leading_dims: int) -> Tensor:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fp8moe.formats import SWIZZLE_ROWS, ceil_div, round_up, swizzled_bytes
 from fp8moe.formats.minifloats import BYTE_SCALE_DTYPES, E8M0
+from fp8moe.formats.table import SWIZZLE_ROWS, ceil_div, round_up, swizzled_bytes
 from fp8moe.impls.register import as_stack, binary_serves, for_binary, implements
 from fp8moe.reference import scale_layouts
 from fp8moe.runtime.checks import FLOAT_DTYPES, check_size, check_tensor, shape_error

@@ -1,10 +1,11 @@
 """Refuses weights whose values would poison a layer: NaN codes, and scales that are negative, NaN or infinite."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from fp8moe.backends.base import Backend, Layout, Packing
 from fp8moe.formats.minifloats import E4M3, decode_scale, is_e4m3_nan
 from fp8moe.spec.problem import Problem
 
@@ -41,3 +42,16 @@ def _flag_experts(tensor: Tensor, is_bad: Callable[[Tensor], Tensor]) -> Tensor:
     step = max(1, _CHUNK_ELEMENTS // tensor[0].numel())
     chunks = tensor.detach().split(step)
     return torch.cat([is_bad(chunk).reshape(len(chunk), -1).amax(1) for chunk in chunks]).bool()
+
+
+# Inference mode may write to tensors made in any mode, and records no gradients.
+@torch.inference_mode()
+def plan(problem: Problem, backend: Backend, current: Layout | None = None) -> Packing:
+    """Everything that can refuse a value happens here, before anything is written."""
+    screen(problem)
+    return backend.plan(problem, current)
+
+
+@torch.inference_mode()
+def write(packing: Packing, packed: Sequence[Tensor]) -> None:
+    packing.write(packed)

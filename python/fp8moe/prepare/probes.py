@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8moe.formats import DEFAULT_BLOCK, FORMATS, GROUP, QTensor, ScaleGrid
+from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import E4M3, E8M0_BIAS, encode_e2m1, encode_e4m3
+from fp8moe.formats.table import DEFAULT_BLOCK, FORMATS, GROUP, ScaleGrid
 from fp8moe.spec.activation import Activation
 from fp8moe.spec.problem import Matrix, Options, Problem
 

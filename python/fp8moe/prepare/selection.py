@@ -1,33 +1,20 @@
 """Chooses a back end for a problem, and packs the problem for it."""
 
 import warnings
-from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
-from fp8moe.backends.base import Backend, Layout, Packing
-from fp8moe.backends.reference import Reference
-from fp8moe.backends.sm80 import Sm80
-from fp8moe.backends.sm90.backend import Sm90
-from fp8moe.backends.triton.backend import Triton
+from fp8moe.backends import registry
+from fp8moe.backends.base import Backend, Packing
 from fp8moe.prepare import self_check
-from fp8moe.prepare.pack import screen
 from fp8moe.runtime import device
 from fp8moe.runtime.checks import check_choice
-from fp8moe.spec.arguments import check_batch_size
-from fp8moe.spec.descriptor import Descriptor
 from fp8moe.spec.problem import Problem
-
-_FASTEST_FIRST: tuple[Backend, ...] = (Sm90(), Triton(), Sm80(), Reference())
-BACKENDS = {backend.name: backend for backend in _FASTEST_FIRST}
 
 
 def choose(problem: Problem, requested: str) -> Backend:
     """By what is known already. It compiles nothing and runs nothing."""
-    check_choice("backend", requested, ("auto", *BACKENDS))
+    check_choice("backend", requested, ("auto", *registry.BACKENDS))
     lines = []
-    for backend in BACKENDS.values() if requested == "auto" else (BACKENDS[requested],):
+    for backend in registry.BACKENDS.values() if requested == "auto" else (registry.BACKENDS[requested],):
         reasons = _objections(backend, problem, forced=requested != "auto")
         if not reasons:
             return backend
@@ -60,26 +47,8 @@ def explain(problem: Problem, requested: str, chosen: Backend, packing: Packing)
     """Why `chosen` runs the problem, and why each other back end does not."""
     why = "the fastest back end that can run" if requested == "auto" else "requested for"
     lines = [f"{chosen.name}: {why} {problem}", f"  {packing.summary}"]
-    for other in BACKENDS.values():
+    for other in registry.BACKENDS.values():
         if other is not chosen:
             reasons = _objections(other, problem, forced=False) or [f"it could run this, but backend={requested!r}"]
             lines += [f"not {other.name}: {reason}" for reason in reasons]
     return "\n".join(lines)
-
-
-def workspace_bytes(descriptor: Descriptor, tokens: int, top_k: int) -> int:
-    check_batch_size(tokens, top_k)
-    return BACKENDS[descriptor.backend].workspace_bytes(descriptor, tokens, top_k)
-
-
-# Inference mode may write to tensors made in any mode, and records no gradients.
-@torch.inference_mode()
-def plan(problem: Problem, backend: Backend, current: Layout | None = None) -> Packing:
-    """Everything that can refuse a value happens here, before anything is written."""
-    screen(problem)
-    return backend.plan(problem, current)
-
-
-@torch.inference_mode()
-def write(packing: Packing, packed: Sequence[Tensor]) -> None:
-    packing.write(packed)

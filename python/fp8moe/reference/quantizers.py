@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from fp8moe.formats import FORMATS, QTensor, matrix_indices
+from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import (
     E2M1_MAX,
     E4M3,
@@ -23,6 +23,7 @@ from fp8moe.formats.minifloats import (
     encode_e4m3,
     unify_nans_,
 )
+from fp8moe.formats.table import FORMATS, matrix_indices
 from fp8moe.reference import scale_layouts
 
 # Keeps an all-zero block from dividing by zero, and survives hardware that flushes subnormals.

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fp8moe.formats import SWIZZLE_COLUMNS, SWIZZLE_ROWS, ceil_div, round_up
 from fp8moe.formats.minifloats import decode_scale, encode_e8m0, unify_nans_
+from fp8moe.formats.table import SWIZZLE_COLUMNS, SWIZZLE_ROWS, ceil_div, round_up
 
 _LINES = 32  # of 16 bytes in a tile
 

@@ -1,13 +1,7 @@
-"""torch.ops.fp8moe: the schemas, and loading the binary that holds the CUDA kernels."""
-
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+"""The schemas of torch.ops.fp8moe."""
 
 import torch
 
-BINARY_PATH = Path(__file__).parents[1] / "_kernels.so"
 EVERY_DEVICE = "CompositeExplicitAutograd"
 
 _OPERANDS = "Tensor x, Tensor? x_scale, Tensor[] packed, int[] descriptor"
@@ -98,49 +92,3 @@ swizzle_scales = torch.ops.fp8moe.swizzle_scales.default
 unswizzle_scales = torch.ops.fp8moe.unswizzle_scales.default
 swizzle_expert_scales = torch.ops.fp8moe.swizzle_expert_scales.default
 transpose_scales = torch.ops.fp8moe.transpose_scales.default
-
-
-@dataclass(frozen=True)
-class Build:
-    """CUDA versions are 1000 * major + 10 * minor; the driver's is 0 when there is no driver."""
-
-    runtime_version: int
-    driver_version: int
-    archs: tuple[int, ...]  # with machine code, as 10 * major + minor
-    ptx_archs: tuple[int, ...] = ()
-
-    @classmethod
-    def decode(cls, values: Sequence[int]) -> "Build":
-        """setup.py lists an arch again, negated, when it ships PTX too."""
-        runtime_version, driver_version, *archs = values
-        machine_code, ptx = tuple(arch for arch in archs if arch > 0), tuple(-arch for arch in archs if arch < 0)
-        return cls(runtime_version, driver_version, machine_code, ptx)
-
-    @property
-    def targets(self) -> str:
-        names = [*(f"sm_{arch}" for arch in self.archs), *(f"compute_{arch}" for arch in self.ptx_archs)]
-        return ", ".join(names) or "no GPU"
-
-
-def _load_binary() -> str | None:
-    """Returns why the binary is unusable, if it is. Loading does not initialise CUDA."""
-    if torch.version.cuda is None:
-        return f"torch {torch.__version__} has no CUDA support; install a CUDA build of torch"
-    if not BINARY_PATH.exists():
-        return f"the kernels were not built ({BINARY_PATH} is missing); reinstall fp8moe with nvcc on the PATH"
-    try:
-        torch.ops.load_library(str(BINARY_PATH))
-    except (OSError, RuntimeError) as error:
-        return f"{BINARY_PATH} did not load ({error.__cause__ or error}); rebuild fp8moe, and use torch 2.10 or later"
-    return None
-
-
-_LOAD_FAILURE = _load_binary()
-
-
-@functools.cache
-def build() -> Build | str:
-    """What the binary holds, or why there is none and how to get one."""
-    if _LOAD_FAILURE is not None:
-        return _LOAD_FAILURE
-    return Build.decode(torch.ops.fp8moe._build_info.default())

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from fp8moe.formats import GROUP, QTensor, ceil_div
+from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import E4M3
+from fp8moe.formats.table import GROUP, ceil_div
 from fp8moe.runtime.checks import (
     FLOAT_DTYPES,
     HALF_DTYPES,

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8moe.backends import panel_tables
+from fp8moe.backends import base, panel_tables
 from fp8moe.backends.base import Layout, Packing, TensorSpec
 from fp8moe.backends.sm90.rebasing import ERROR_LIMIT, REBASED_FORMAT, Rebasing, needs_rebasing
 from fp8moe.backends.weight_only import packing
 from fp8moe.backends.weight_only.decoders import SLAB_ROWS
-from fp8moe.formats import round_up
-from fp8moe.runtime import build, device
+from fp8moe.formats.table import round_up
+from fp8moe.runtime import binary, device
 from fp8moe.runtime.checks import either
 from fp8moe.spec.descriptor import Descriptor, Flags
 from fp8moe.spec.problem import Matrix, Problem
@@ -85,7 +85,7 @@ class Sm90:
         return _weight_only_packing(problem, why)
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
-        return build.workspace_bytes(descriptor, tokens, top_k)
+        return base.native_workspace_bytes(descriptor, tokens, top_k)
 
 
 def _machine_refusals(where: torch.device) -> list[str]:
@@ -94,7 +94,7 @@ def _machine_refusals(where: torch.device) -> list[str]:
         return [f"it runs on a Hopper GPU, and the weights are on {where}"]
     if gpu.capability != divmod(_ARCH, 10):
         return [f"it needs capability 9.0 (an H100 or H200), and {device.identify(where)}"]
-    return build.build_refusals(gpu, "9.0", _ARCH)
+    return binary.build_refusals(gpu, "9.0", _ARCH)
 
 
 def why_weight_only(problem: Problem) -> str | None:

@@ -7,11 +7,11 @@ tiles that a call may use.
 import functools
 from typing import Any
 
-from fp8moe.backends import panel_tables
+from fp8moe.backends import base, panel_tables
 from fp8moe.backends.base import Layout, Packing
 from fp8moe.backends.triton import packing, variants
 from fp8moe.backends.triton.variants import FP8, FP8_FINE, MAINLOOPS, MXFP4, MXFP8, NVFP4, Mainloop, Variant
-from fp8moe.runtime import build, device
+from fp8moe.runtime import binary, device
 from fp8moe.runtime.checks import either
 from fp8moe.spec.descriptor import Descriptor, Flags
 from fp8moe.spec.problem import Matrix, Problem
@@ -61,7 +61,7 @@ class Triton:
         return Packing(self.layout(problem), summary, functools.partial(packing.pack, problem, mainloops))
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
-        return build.workspace_bytes(descriptor, tokens, top_k)
+        return base.native_workspace_bytes(descriptor, tokens, top_k)
 
 
 def launch_gemm(*arguments: Any) -> None:
@@ -88,7 +88,7 @@ def _machine_refusals(problem: Problem, forced: bool) -> list[str]:
         return [f"it needs capability {either(arch / 10 for arch in _ARCHS)}, and {device.identify(problem.device)}"]
     if gpu.arch == _HOPPER and not forced:
         return ['on Hopper it is for checking, as the other back ends are faster; pass backend="triton" to run it']
-    reasons = build.portable_build_refusals(gpu)
+    reasons = binary.portable_build_refusals(gpu)
     if gpu.arch == _ADA and any(mainloop.scale_width for mainloop in _mainloops(problem)):
         reasons.append(f"{gpu} has no block-scaled tensor cores, so it takes the fp8_* formats only")
     return reasons

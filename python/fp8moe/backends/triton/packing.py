@@ -17,7 +17,7 @@ from fp8moe.backends import panel_tables
 from fp8moe.backends.base import TensorSpec
 from fp8moe.backends.panel_tables import tile_order
 from fp8moe.backends.triton.variants import FP8_FINE, NVFP4, Mainloop
-from fp8moe.formats import GROUP, round_up
+from fp8moe.formats.table import GROUP, round_up
 from fp8moe.runtime import ops
 from fp8moe.spec.problem import Matrix, Problem
 

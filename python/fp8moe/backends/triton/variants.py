@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fp8moe.formats import GROUP, MX_GROUP, NVFP4_GROUP
+from fp8moe.formats.table import GROUP, MX_GROUP, NVFP4_GROUP
 from fp8moe.runtime.device import Gpu
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from fp8moe.backends.base import TensorSpec
 from fp8moe.backends.weight_only import decoders, tables
 from fp8moe.backends.weight_only.decoders import CHUNK_COLUMNS, DECODERS, FP8_ROW_BLOCKS, Decoder
-from fp8moe.formats import ceil_div
+from fp8moe.formats.table import ceil_div
 from fp8moe.runtime.checks import either
 from fp8moe.spec.problem import Matrix, Problem
 

@@ -16,8 +16,9 @@ from torch import Tensor
 from fp8moe.backends.base import TensorSpec
 from fp8moe.backends.weight_only import decoders
 from fp8moe.backends.weight_only.decoders import BYTE_ROW_SCALES, FLOAT_GRIDS, FP8, SLAB_ROWS, Decoder
-from fp8moe.formats import QTensor, ceil_div
+from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import decode_scale, floor_to_power_of_two
+from fp8moe.formats.table import ceil_div
 from fp8moe.spec.problem import Matrix
 
 THREAD_ROWS = 4

@@ -14,9 +14,8 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from fp8moe.checkpoint.errors import CheckpointError
 from fp8moe.checkpoint.families import plainly
-from fp8moe.checkpoint.files import Files
+from fp8moe.checkpoint.files import CheckpointError, Files
 from fp8moe.checkpoint.patterns import Patterns
 from fp8moe.checkpoint.reader import Checkpoint
 

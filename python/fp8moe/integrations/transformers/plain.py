@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.core_model_loading import Concatenate
 
 from fp8moe.checkpoint import names
-from fp8moe.checkpoint.errors import CheckpointError
+from fp8moe.checkpoint.files import CheckpointError
 from fp8moe.checkpoint.reader import StoredModule, widen
 from fp8moe.integrations.transformers.architecture import Destination, missing_error
 from fp8moe.integrations.transformers.plan import Plan, plain_name

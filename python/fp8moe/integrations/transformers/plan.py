@@ -9,11 +9,11 @@ import torch
 from transformers.core_model_loading import Concatenate, Interleave, MergeModulelist, Transpose
 
 from fp8moe.checkpoint import formula, names
-from fp8moe.checkpoint.errors import CheckpointError
+from fp8moe.checkpoint.files import CheckpointError
 from fp8moe.checkpoint.layers import StoredLayer, find_layers
 from fp8moe.checkpoint.patterns import Patterns
 from fp8moe.checkpoint.reader import Checkpoint, StoredModule
-from fp8moe.formats import GROUP
+from fp8moe.formats.table import GROUP
 from fp8moe.integrations.transformers import experts
 from fp8moe.integrations.transformers.architecture import Architecture, Destination
 from fp8moe.spec.activation import Activation

@@ -17,12 +17,12 @@ import transformers
 
 from fp8moe.checkpoint import formula, names
 from fp8moe.checkpoint.config import ModelConfig
-from fp8moe.checkpoint.errors import CheckpointError
-from fp8moe.checkpoint.files import Files
+from fp8moe.checkpoint.files import CheckpointError, Files
 from fp8moe.checkpoint.layers import StoredLayer, find_layers
 from fp8moe.checkpoint.patterns import Patterns
 from fp8moe.checkpoint.reader import Checkpoint, StoredModule
-from fp8moe.formats import FORMATS, QTensor
+from fp8moe.formats import QTensor
+from fp8moe.formats.table import FORMATS
 from fp8moe.integrations.transformers import experts
 from fp8moe.integrations.transformers.architecture import Architecture, is_of_a_new_head, some
 from fp8moe.integrations.transformers.model import build

@@ -8,7 +8,8 @@ from vllm.model_executor.layers.fused_moe import modular_kernel, topk_weight_and
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from fp8moe.api.moe import Experts, fused_moe, masked_moe
-from fp8moe.formats import QTensor, ceil_div
+from fp8moe.formats import QTensor
+from fp8moe.formats.table import ceil_div
 from fp8moe.spec.arguments import join_tokens
 
 KINDS = {

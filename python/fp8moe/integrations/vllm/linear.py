@@ -16,7 +16,8 @@ from vllm.model_executor.layers.quantization.online.mxfp8 import Mxfp8OnlineLine
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Static, kNvfp4Static
 
 from fp8moe.api.gemm import linear, prepare_weight
-from fp8moe.integrations.vllm.repacking import Repacking, read_weights
+from fp8moe.integrations.serving import read_weights
+from fp8moe.integrations.vllm.repacking import Repacking
 
 # Models set these on a layer whose weight they use as something other than one matrix.
 _OTHER_USES = ("is_bmm", "_retain_weight_for_gather")

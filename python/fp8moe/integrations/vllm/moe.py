@@ -10,10 +10,12 @@ from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 
 from fp8moe.api.moe import prepare_experts
-from fp8moe.formats import DEFAULT_BLOCK, FORMATS, GROUP, QTensor
+from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import E4M3
+from fp8moe.formats.table import DEFAULT_BLOCK, FORMATS, GROUP
+from fp8moe.integrations.serving import read_weights
 from fp8moe.integrations.vllm.experts import KINDS, FusedExperts, MaskedExperts
-from fp8moe.integrations.vllm.repacking import Repacking, read_weights
+from fp8moe.integrations.vllm.repacking import Repacking
 from fp8moe.runtime import device
 from fp8moe.spec.activation import Activation
 

@@ -1,7 +1,7 @@
 """What the MoE and linear methods share: vLLM's own method makes and loads the parameters, and then they are packed."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,10 +10,8 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.online import requantization
 
 from fp8moe.api.prepared import Prepared
-from fp8moe.checkpoint.detection import detect
 from fp8moe.checkpoint.names import STATIC_SCALE
 from fp8moe.formats import QTensor
-from fp8moe.formats.quantization import quantize
 from fp8moe.integrations.vllm import settings
 
 _logger = init_logger("vllm.fp8moe")  # under vLLM's name, to get its handlers
@@ -92,39 +90,3 @@ class Repacking(requantization.OnlineRequantizationMixin):
 
 def _discard(param: Tensor, *arguments: Any, **options: Any) -> bool:
     return True
-
-
-def _quantize(weight: Tensor) -> QTensor:
-    if not weight.any():  # which is how vLLM leaves one that it did not load
-        raise ValueError("a matrix is missing or all zeros; to keep the layer in 16 bits, name it in `ignore`")
-    return quantize(weight, "mxfp8")
-
-
-def read_weights(
-    layer: torch.nn.Module, prefix: str, rows: Sequence[int] | None = None, block: Sequence[int] | None = None
-) -> list[QTensor]:
-    """The matrices that vLLM joined in the parameters named with `prefix`, each with its own scales.
-
-    `rows` are their heights, if there are several. 16-bit ones are quantized.
-    """
-
-    def find(*suffixes: str) -> Any:
-        found = (getattr(layer, prefix + suffix, None) for suffix in suffixes)
-        return next((parameter.data for parameter in found if parameter is not None), None)
-
-    data, scale = find("weight", "weight_packed"), find("weight_scale", "weight_scale_inv")
-    rows = rows or [data.shape[-2]]
-    if scale is None:
-        return [_quantize(piece) for piece in data.split(rows, -2)]
-    divisor = find("weight_global_scale")
-    global_scale = find("weight_scale_2") if divisor is None else divisor.reciprocal()
-
-    def split(scales: Tensor | None) -> Sequence[Any]:
-        if scales is None or len(rows) == 1:
-            return [scales] * len(rows)
-        if scales.dim() < data.dim():
-            return scales.unbind(-1)
-        return scales.split(rows, -2) if scales.shape[-2] == sum(rows) else scales.chunk(len(rows), -2)
-
-    pieces = zip(data.split(rows, -2), split(scale), split(global_scale), strict=True)
-    return [detect(*parts, [(block[0], block[1])] if block else []) for parts in pieces]

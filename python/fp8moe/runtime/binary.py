@@ -1,10 +1,16 @@
-"""What the back ends that live in the binary share: whether it can run on a GPU, and the workspace that it needs."""
+"""The binary that holds the CUDA kernels: loading it, what it was built for, and whether it can run on a GPU."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
-from fp8moe.runtime import device, ops
-from fp8moe.spec.descriptor import Descriptor
+from fp8moe.runtime import device
+from fp8moe.runtime import ops as ops  # the binary implements its schemas
 
+BINARY_PATH = Path(__file__).parents[1] / "_kernels.so"
 OLDEST_ARCH = 80
 _MAJORS_WITH_MACHINE_CODE = (8, 9, 10, 12)
 _FIRST_DRIVER_FOR_CUDA = {12: 525, 13: 580}
@@ -12,8 +18,50 @@ _FIRST_DRIVER_FOR_CUDA = {12: 525, 13: 580}
 _ARCH_SPECIFIC = 90
 
 
-def workspace_bytes(descriptor: Descriptor, tokens: int, top_k: int) -> int:
-    return int(torch.ops.fp8moe._workspace_bytes.default(descriptor.encode(), tokens, top_k))
+@dataclass(frozen=True)
+class Build:
+    """CUDA versions are 1000 * major + 10 * minor; the driver's is 0 when there is no driver."""
+
+    runtime_version: int
+    driver_version: int
+    archs: tuple[int, ...]  # with machine code, as 10 * major + minor
+    ptx_archs: tuple[int, ...] = ()
+
+    @classmethod
+    def decode(cls, values: Sequence[int]) -> "Build":
+        """setup.py lists an arch again, negated, when it ships PTX too."""
+        runtime_version, driver_version, *archs = values
+        machine_code, ptx = tuple(arch for arch in archs if arch > 0), tuple(-arch for arch in archs if arch < 0)
+        return cls(runtime_version, driver_version, machine_code, ptx)
+
+    @property
+    def targets(self) -> str:
+        names = [*(f"sm_{arch}" for arch in self.archs), *(f"compute_{arch}" for arch in self.ptx_archs)]
+        return ", ".join(names) or "no GPU"
+
+
+def _load_binary() -> str | None:
+    """Returns why the binary is unusable, if it is. Loading does not initialise CUDA."""
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} has no CUDA support; install a CUDA build of torch"
+    if not BINARY_PATH.exists():
+        return f"the kernels were not built ({BINARY_PATH} is missing); reinstall fp8moe with nvcc on the PATH"
+    try:
+        torch.ops.load_library(str(BINARY_PATH))
+    except (OSError, RuntimeError) as error:
+        return f"{BINARY_PATH} did not load ({error.__cause__ or error}); rebuild fp8moe, and use torch 2.10 or later"
+    return None
+
+
+_LOAD_FAILURE = _load_binary()
+
+
+@functools.cache
+def describe() -> Build | str:
+    """What the binary holds, or why there is none and how to get one."""
+    if _LOAD_FAILURE is not None:
+        return _LOAD_FAILURE
+    return Build.decode(torch.ops.fp8moe._build_info.default())
 
 
 def portable_build_refusals(gpu: device.Gpu) -> list[str]:
@@ -26,7 +74,7 @@ def build_refusals(gpu: device.Gpu, arch_to_add: str, oldest_arch: int) -> list[
     """Why `gpu` cannot run kernels that are compiled for `oldest_arch` and later. `arch_to_add` would serve it."""
     if gpu.is_imagined:  # its machine will have a build of its own
         return []
-    build = ops.build()
+    build = describe()
     if isinstance(build, str):
         return [build]
     own = gpu.arch
@@ -49,7 +97,7 @@ def build_refusals(gpu: device.Gpu, arch_to_add: str, oldest_arch: int) -> list[
     return reasons
 
 
-def _driver_refusals(build: ops.Build) -> list[str]:
+def _driver_refusals(build: Build) -> list[str]:
     needed, supported = build.runtime_version // 1000, build.driver_version // 1000
     if supported >= needed:
         return []

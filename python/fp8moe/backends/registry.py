@@ -1,0 +1,17 @@
+"""Every back end, in the order of preference."""
+
+from fp8moe.backends.base import Backend
+from fp8moe.backends.reference import Reference
+from fp8moe.backends.sm80 import Sm80
+from fp8moe.backends.sm90.backend import Sm90
+from fp8moe.backends.triton.backend import Triton
+from fp8moe.spec.arguments import check_batch_size
+from fp8moe.spec.descriptor import Descriptor
+
+_FASTEST_FIRST: tuple[Backend, ...] = (Sm90(), Triton(), Sm80(), Reference())
+BACKENDS = {backend.name: backend for backend in _FASTEST_FIRST}
+
+
+def workspace_bytes(descriptor: Descriptor, tokens: int, top_k: int) -> int:
+    check_batch_size(tokens, top_k)
+    return BACKENDS[descriptor.backend].workspace_bytes(descriptor, tokens, top_k)

@@ -1,0 +1,95 @@
+"""The table of formats, and how each cuts a matrix into blocks that share a scale."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp8moe.formats.minifloats import E4M3, E8M0
+from fp8moe.runtime.checks import (
+    FLOAT_DTYPES,
+)
+
+DEFAULT_BLOCK = (128, 128)
+BLOCKS = (DEFAULT_BLOCK, (64, 64), (32, 32))
+GROUP, MX_GROUP, NVFP4_GROUP = 128, 32, 16  # values along K that share a scale
+ROUNDINGS = (None, "up", "floor")
+SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
+
+
+@dataclass(frozen=True)
+class Format:
+    """How values and scales are stored. One scale covers `rows` x `columns` values; None is the whole axis."""
+
+    data_dtype: torch.dtype
+    scale_dtypes: tuple[torch.dtype, ...]  # quantize produces the first
+    rows: int | None
+    columns: int | None
+    has_global_scale: bool = False
+
+    @property
+    def can_swizzle(self) -> bool:
+        return self.scale_dtypes[0] != torch.float32
+
+    @property
+    def values_per_byte(self) -> int:
+        return 1 if self.data_dtype == E4M3 else 2
+
+
+# The binary knows formats and roundings by their positions.
+FORMATS = {
+    "fp8_tensor": Format(E4M3, FLOAT_DTYPES, None, None),
+    "fp8_channel": Format(E4M3, FLOAT_DTYPES, 1, None),
+    "fp8_group": Format(E4M3, FLOAT_DTYPES, 1, GROUP),
+    "fp8_block": Format(E4M3, (*FLOAT_DTYPES, E8M0), *DEFAULT_BLOCK),
+    "mxfp8": Format(E4M3, (torch.uint8, E8M0), 1, MX_GROUP),
+    "nvfp4": Format(torch.uint8, (E4M3,), 1, NVFP4_GROUP, has_global_scale=True),
+    "mxfp4": Format(torch.uint8, (torch.uint8, E8M0), 1, MX_GROUP),
+}
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def swizzled_bytes(rows: int, columns: int) -> int:
+    return round_up(rows, SWIZZLE_ROWS) * round_up(columns, SWIZZLE_COLUMNS)
+
+
+def matrix_indices(shape: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """The index of every matrix in a [..., N, K] tensor."""
+    return itertools.product(*(range(size) for size in shape[:-2]))
+
+
+class ScaleGrid:
+    """How a format cuts an N x K matrix into blocks that share a scale. The last block of an axis may be short."""
+
+    def __init__(self, format: str, rows: int, columns: int, block: tuple[int, int] = DEFAULT_BLOCK) -> None:
+        spec = FORMATS[format]
+        height, width = block if format == "fp8_block" else (spec.rows, spec.columns)
+        self.rows, self.columns = rows, columns
+        self.height, self.width = height or max(rows, 1), width or max(columns, 1)
+        self.shape = (ceil_div(rows, height) if height else 1, ceil_div(columns, width) if width else 1)
+        self.stored_shape: tuple[int, ...] = self.shape if height else ()
+
+    def split(self, matrix: Tensor) -> Tensor:
+        """[N, K] as [grid rows, height, grid columns, width], padded with zeros."""
+        extra_rows = self.shape[0] * self.height - self.rows
+        extra_columns = self.shape[1] * self.width - self.columns
+        if extra_rows or extra_columns:
+            matrix = torch.nn.functional.pad(matrix, (0, extra_columns, 0, extra_rows))
+        return matrix.reshape(self.shape[0], self.height, self.shape[1], self.width)
+
+    def join(self, blocks: Tensor) -> Tensor:
+        """The inverse of `split`."""
+        return blocks.flatten(2).flatten(0, 1)[: self.rows, : self.columns]
+
+    def spread(self, scale: Tensor) -> Tensor:
+        """One matrix's scales, shaped to broadcast over the result of `split`."""
+        return scale.reshape(self.shape[0], 1, self.shape[1], 1)
