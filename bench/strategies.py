@@ -32,7 +32,7 @@ NOTEWORTHY = 1.02
 def alternatives(layer: ColdLayer[Fp8moe], tokens: int) -> dict[str, Forced]:
     """Leaves out what cannot apply, and tiles so small that most experts would need more than two."""
     if tokens <= 4:
-        return {"chosen": Forced(), "direct": Forced(is_direct=1), "planned": Forced(is_direct=0)}
+        return {"chosen": Forced(), "small batch": Forced(is_small_batch=1), "planned": Forced(is_small_batch=0)}
     mean_rows = tokens * layer.shape.top_k / layer.shape.experts
     is_fp8 = layer.copies[0].rounds_activations
     smaller_tiles = (16, 32, 64) if is_fp8 else (16, 32, 64, 128)

@@ -9,7 +9,7 @@ from fp8moe import QTensor
 from fp8moe.backends.sm90.backend import Forced
 from oracle import assert_close, assert_same_bits
 
-PLAIN = Forced(is_direct=0, cluster=1, leaving_ctas=0, discards_rows=0)
+PLAIN = Forced(is_small_batch=0, cluster=1, leaving_ctas=0, discards_rows=0)
 # None of these changes a token's arithmetic.
 SCHEDULES = {
     "pairs": PLAIN._replace(cluster=2),

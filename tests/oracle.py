@@ -147,7 +147,7 @@ FP8_GEMM = Bound(row=0.05, overall=0.035)
 # One rounding to NVFP4 costs about 0.1.
 FP4_LAYER = Bound(row=0.35, overall=0.2)
 FP4_GEMM = Bound(row=0.16, overall=0.11)
-# The hidden values, the unsummed rows and the result are each rounded to bf16, which costs about 0.0017 a time.
+# The intermediate values, the expert outputs and the result are each rounded to bf16, which costs about 0.0017 a time.
 WEIGHT_ONLY_LAYER = Bound(row=0.012, overall=0.006)
 # Only the result is rounded, and on a weight-only back end also tokens that arrive quantized.
 TIGHT = Bound(row=0.006, overall=0.004)

@@ -37,6 +37,6 @@ def test_the_fp8_layer_kernel_for_fine_scales():
 
 @pytest.mark.sm90
 @pytest.mark.parametrize("kind", DECODERS)
-def test_each_weight_only_direct_and_layer_kernel(kind):
+def test_each_weight_only_small_batch_and_layer_kernel(kind):
     """Gate and up have their own scales, or a block grid's edges could fall inside slabs and change the decoder."""
     check_fused(SM90_A16, random_layer(3, 328, 136, kind, pair=True), [[2, 1, 0], [70, 0, 9]])

@@ -148,12 +148,12 @@ def test_weight_on_input(target, kind):
 
 @pytest.mark.parametrize("kind", DECODERS)
 @pytest.mark.parametrize("gains", [(2.0**14, 2.0**-28), (2.0**-20, 2.0**40)], ids=["large", "small"])
-def test_hidden_values_outside_the_range_of_fp16(target, gains, kind):
+def test_intermediate_values_outside_the_range_of_fp16(target, gains, kind):
     check_fused(target, random_layer(4, 136, 96, kind, gains=gains), EACH_KERNEL)
 
 
 @pytest.mark.parametrize("kind", DECODERS)
-def test_unsummed_rows_outside_the_range_of_fp16(target, kind):
+def test_expert_outputs_outside_the_range_of_fp16(target, kind):
     layer = random_layer(4, 136, 96, kind, gains=(1.0, 2.0**20))
     check_fused(target, layer, EACH_KERNEL, output_scale=2.0**-20)
 

@@ -50,7 +50,7 @@ def ends(tensor):
 @pytest.mark.parametrize(
     ("experts", "hidden", "intermediate", "tokens", "top_k"),
     [(260, 4096, 2048, 64, 2), (4, 4096, 128, 530_000, 1), (4, 4096, 128, 70_000, 8), (4, 128, 4096, 70_000, 8)],
-    ids=["weights", "x", "unsummed outputs", "intermediate"],
+    ids=["weights", "x", "expert outputs", "intermediate"],
 )
 def test_fused_moe_past_2_to_the_31(gpu_target, experts, hidden, intermediate, tokens, top_k):
     layer = random_layer(experts, hidden, intermediate, device="cuda")

@@ -1,4 +1,4 @@
-"""Screening, `update`, and what a prepared object holds."""
+"""Weight validation, `update`, and what a prepared object holds."""
 
 import copy
 import dataclasses

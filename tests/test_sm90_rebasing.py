@@ -1,4 +1,4 @@
-"""MXFP8 on Hopper's FP8 kernels. Packing is checked on the CPU too, with stand-ins for the binary's two packers."""
+"""MXFP8 on Hopper's W8A8 kernels. Packing is checked on the CPU too, with stand-ins for the binary's two packers."""
 
 import dataclasses
 import re
@@ -218,7 +218,7 @@ def test_a_bad_row_beside_another_format_is_refused(hopper):
 
 
 @pytest.mark.parametrize(("field", "message"), [("data", "NaN code"), ("scale", "NaN or infinite one")])
-def test_nan_gets_screenings_error(hopper, field, message):
+def test_nan_gets_the_validations_error(hopper, field, message):
     weight = random_weight(3, 40, 64, "mxfp8")
     packed = hopper.prepare_weight(weight)
     getattr(weight, field).view(torch.uint8)[1, 7, 1] = 0xFF
@@ -249,7 +249,7 @@ def test_update_of_an_exact_operand_takes_good_weights_too(hopper):
         packed.update(hopper.put(random_weight(2, 41, 64, "mxfp8")))
 
 
-def test_preparing_and_updating_each_sync_once_to_screen_and_once_to_measure(described_hopper, monkeypatch):
+def test_preparing_and_updating_each_sync_once_to_validate_and_once_to_measure(described_hopper, monkeypatch):
     syncs, tolist = [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: syncs.append(tensor) or tolist(tensor))
     layer = random_layer(kind="mxfp8", pair=True)
@@ -303,7 +303,7 @@ def test_the_fake_pack_op_says_what_to_do_where_values_decide(described_hopper):
 @pytest.mark.parametrize(("hidden", "intermediate", "pair"), [(1024, 256, False), (1000, 200, True)])
 @pytest.mark.parametrize("is_bad", [False, True])
 def test_a_layer_against_the_oracle(is_bad, hidden, intermediate, pair):
-    """On the direct kernel, with split tiles and with wide ones; or exactly."""
+    """On the small-batch kernel, with split tiles and with wide ones; or exactly."""
     layer = random_layer(4, hidden, intermediate, "mxfp8", pair=pair, biases=("w13", "w2"), device="cuda")
     layer = dataclasses.replace(layer, w2=spoiled(layer.w2, 1, 1)) if is_bad else layer
     experts, bound = SM90.prepare(layer), oracle.WEIGHT_ONLY_LAYER if is_bad else oracle.FP8_LAYER

@@ -1,4 +1,4 @@
-"""Forces each way in which sm90's FP8 kernels can run a call, on layers small enough for the sanitizers."""
+"""Forces each way in which sm90's W8A8 kernels can run a call, on layers small enough for the sanitizers."""
 
 import pytest
 import torch
@@ -108,17 +108,17 @@ def test_wide_tiles_at_any_depth(hidden, kind, cluster):
         (8200, 128, "relu2"),  # and alone
     ],
 )
-def test_the_direct_kernel_agrees_with_the_layer_kernel(hidden, intermediate, activation, kind):
+def test_the_small_batch_kernel_agrees_with_the_layer_kernel(hidden, intermediate, activation, kind):
     activation = fp8moe.Activation(activation, limit=7.0, alpha=1.702) if activation == "swiglu_oai" else activation
     layer = gpu_layer(9, hidden, intermediate, kind, activation=activation, biases=("w13", "w2"))
     experts = SM90.prepare(layer)
-    direct, planned = forced(experts, Forced(is_direct=1)), forced(experts, PLAIN)
+    small_batch, planned = forced(experts, Forced(is_small_batch=1)), forced(experts, PLAIN)
     for case, (tokens, top_k) in enumerate([(1, 1), (1, 8), (1, 32), (2, 3), (3, 10), (4, 1), (4, 8)]):
         x, weights, ids = random_batch(layer, tokens, top_k, dtype=HALF_DTYPES[case % 2], device="cuda")
         ids[-1, 1::4], weights[-1, 1::4] = layer.experts, torch.nan
         x = fp8moe.quantize(x, "fp8_group") if case % 3 == 2 else x
         on_input = case >= 5
-        y, label = direct(x, weights, ids, on_input), f"{tokens} tokens, top {top_k}"
+        y, label = small_batch(x, weights, ids, on_input), f"{tokens} tokens, top {top_k}"
         assert_close(y, oracle.fused_moe(x, layer, weights, ids, weight_on_input=on_input), SM90.layer_bound, label)
         assert_close(y, planned(x, weights, ids, on_input).double(), REORDERED, label)
 
@@ -141,13 +141,13 @@ def test_a_bad_token_changes_no_other_in_its_team(poison):
 @pytest.mark.parametrize(
     ("strategy", "counts"),
     [
-        (Forced(is_direct=1), [2, 1, 0]),
-        (Forced(is_direct=0), [2, 1, 0]),
+        (Forced(is_small_batch=1), [2, 1, 0]),
+        (Forced(is_small_batch=0), [2, 1, 0]),
         (PLAIN, [140, 40, 20]),
         (SCHEDULES["beside"], [140, 40, 20]),
         (Forced(cluster=2), [200, 40, 140]),
     ],
-    ids=["direct", "split", "plain", "beside", "pairs"],
+    ids=["small-batch", "split", "plain", "beside", "pairs"],
 )
 def test_a_short_call_on_each_path(strategy, counts):
     check_one_call(SM90, gpu_layer(len(counts), 1792, 384, "fp8_channel"), strategy, counts)

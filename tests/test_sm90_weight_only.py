@@ -1,7 +1,7 @@
 """Forces every path through sm90's weight-only kernels, for each decoder, scale period and 16-bit type.
 
 An item is up to 160 tokens times two panels of four slabs, with a compiled loop for 8 tokens and for each multiple of
-16. K goes in chunks of 64 through a ring of 5 to 16 stages, and is split in calls of up to 64 tokens.
+16. K goes in chunks of 64 through a pipeline of 5 to 16 stages, and is split in calls of up to 64 tokens.
 """
 
 import dataclasses
@@ -97,7 +97,7 @@ def check_same_bits(layer, batch):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_loop(name):
-    """The first GEMM's K goes round the ring, and each GEMM has a whole item and a ragged one."""
+    """The first GEMM's K goes round the pipeline, and each GEMM has a whole item and a ragged one."""
     layer, weight, variant = layer_for(name, 2, 712, 200), weight_for(name, 2, 296, 712), VARIANTS[name]
     fields = [variant.decoder, variant.period]
     assert SM90_A16.prepare(layer).descriptor()[-4:-2] == SM90_A16.prepare_weight(weight).descriptor()[-2:] == fields
@@ -116,7 +116,7 @@ def test_every_loop_when_masked(kind):
     [(24, 2), (40, 64), (96, 98), (128, 160), (129, 250), (192, 320), (215, 330), (256, 448), (257, 512), (400, 1058)],
 )
 def test_panels_and_chunks_of_a_gemm(n, k, name):
-    """The last item has 1 to 8 slabs. K is shorter than the ring, as long and longer, and ends anywhere in a period."""
+    """The last item has 1 to 8 slabs. K is shorter than the pipeline, as long and longer, and ends anywhere in a period."""
     check_gemm(SM90_A16, weight_for(name, 3, n, k), FEW_AND_MANY)
 
 
@@ -203,8 +203,8 @@ def test_a_gemm_in_dirty_scratch_writes_only_its_rows(counts, kind):
     assert_same_bits(out[rows:], dirty((20, 600), x.dtype, "cuda"))
 
 
-def check_direct(layer):
-    run = forced(SM90_A16.prepare(layer), Forced(is_direct=1))
+def check_small_batch(layer):
+    run = forced(SM90_A16.prepare(layer), Forced(is_small_batch=1))
     for case, (tokens, top_k) in enumerate([(1, 1), (1, 32), (2, 3), (3, 10), (4, 1), (4, 8)]):
         x, weights, ids = random_batch(layer, tokens, top_k, device="cuda")
         ids[-1, 1::4], weights[-1, 1::4] = layer.experts, torch.nan
@@ -212,27 +212,27 @@ def check_direct(layer):
         expected = oracle.fused_moe(x, layer, weights, ids, weight_on_input=on_input)
         for dtype in HALF_DTYPES:
             assert_close(run(x.to(dtype), weights, ids, on_input), expected, SM90_A16.layer_bound, label)
-    quantized = fp8moe.quantize(x, "fp8_group")  # which needs the plan's side job, even when direct is forced
+    quantized = fp8moe.quantize(x, "fp8_group")  # which needs the plan's side job, even when small-batch is forced
     assert_close(run(quantized, weights, ids), oracle.fused_moe(quantized, layer, weights, ids), SM90_A16.layer_bound)
     assert not run(x, weights, torch.full_like(ids, -1)).any()
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 @pytest.mark.parametrize(("hidden", "intermediate"), [(72, 40), (4100, 200), (328, 2440)])
-def test_the_direct_kernel(hidden, intermediate, name):
+def test_the_small_batch_kernel(hidden, intermediate, name):
     """With too little K to share out, and with a long K in each GEMM."""
-    check_direct(layer_for(name, 5, hidden, intermediate))
+    check_small_batch(layer_for(name, 5, hidden, intermediate))
 
 
 @pytest.mark.parametrize(
     ("kind", "w2_kind", "activation"), [("nvfp4", "fp8_block", "relu2"), ("fp8_tensor", "mxfp4", "swiglu_oai")]
 )
-def test_the_direct_kernel_with_different_decoders(kind, w2_kind, activation):
-    check_direct(gpu_layer(9, 1000, 200, kind, w2_kind=w2_kind, activation=activation))
+def test_the_small_batch_kernel_with_different_decoders(kind, w2_kind, activation):
+    check_small_batch(gpu_layer(9, 1000, 200, kind, w2_kind=w2_kind, activation=activation))
 
 
 @pytest.mark.parametrize("kind", ["fp8_block", "nvfp4"])
-@pytest.mark.parametrize("tokens", [2, 12, 300], ids=["direct", "split", "whole"])
+@pytest.mark.parametrize("tokens", [2, 12, 300], ids=["small-batch", "split", "whole"])
 def test_an_expert_that_overflows_spoils_only_its_own_tokens(tokens, kind):
     layer = gpu_layer(3, 520, 200, kind, biases=BIASES)
     x, weights, _ = random_batch(layer, tokens, 1, device="cuda")
@@ -248,14 +248,14 @@ def test_an_expert_that_overflows_spoils_only_its_own_tokens(tokens, kind):
 @pytest.mark.parametrize(
     ("strategy", "kind", "w2_kind", "counts"),
     [
-        (Forced(is_direct=1), "nvfp4", None, [2, 1, 0]),
-        (Forced(is_direct=0), "fp8_block", None, [2, 1, 0]),
+        (Forced(is_small_batch=1), "nvfp4", None, [2, 1, 0]),
+        (Forced(is_small_batch=0), "fp8_block", None, [2, 1, 0]),
         (PLAIN, "mxfp8", None, [170, 40, 9]),
         (PLAIN, "fp8_group", "mxfp4", [70, 0, 9]),
         (SCHEDULES["beside"], "fp8_channel", None, [140, 40, 20]),
         (SCHEDULES["discard"], "nvfp4", None, [200, 12, 3]),
     ],
-    ids=["direct", "split", "plain", "two-launches", "beside", "discard"],
+    ids=["small-batch", "split", "plain", "two-launches", "beside", "discard"],
 )
 def test_a_short_call_on_each_path(strategy, kind, w2_kind, counts):
     check_one_call(SM90_A16, gpu_layer(len(counts), 1280, 200, kind, w2_kind=w2_kind), strategy, counts)

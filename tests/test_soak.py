@@ -13,7 +13,7 @@ from oracle import assert_close
 
 # The tokens, and the strategy that sm90 is given. On the other back ends the counts reach each tile, and split K.
 PATHS = {
-    "direct": (2, ()),
+    "small-batch": (2, ()),
     "split K": (12, ()),
     "combine beside the layer": (200, SCHEDULES["beside"]),
     "large tiles": (600, ()),

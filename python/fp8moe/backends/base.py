@@ -52,7 +52,7 @@ class Backend(Protocol):
         """For callers that have no values. Raises where the values would decide."""
 
     def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
-        """May read the values, which have passed screening. Keeps the `current` layout if it can hold them."""
+        """May read the values, which have passed validation. Keeps the `current` layout if it can hold them."""
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
         """Never shrinks as `tokens` grows."""

@@ -1,4 +1,4 @@
-"""The scale and bias tables that sm90's FP8 kernels and the Triton kernels read, in plain torch.
+"""The scale and bias tables that sm90's W8A8 kernels and the Triton kernels read, in plain torch.
 
 A matrix is cut into tiles of two 128-row panels. A gated tile pairs 128 gate rows with the same up rows; any other
 tile is 256 consecutive rows. Per-row tables are in tile order, [E, tiles * 256], with zeros in the padding.
@@ -62,7 +62,7 @@ def needs_fine_scales(matrix: Matrix) -> bool:
 def _common_factor(matrix: Matrix) -> Tensor:
     """[E, 1]: a power of two near an expert's largest row scale.
 
-    It is applied along K, so that the sums have the size of the results and overflow no sooner.
+    It is applied along K, so that the accumulators have the size of the results and overflow no sooner.
     """
     by_row = [piece for piece, start, end in matrix.spans() if _scales_each_row(matrix, piece, start, end)]
     largest = torch.cat([piece.scale.float().reshape(matrix.experts, -1) for piece in by_row], 1).amax(1, keepdim=True)

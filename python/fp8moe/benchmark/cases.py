@@ -16,7 +16,7 @@ DEFAULT_FORMAT = "fp8_block"
 _META = torch.device("meta")
 
 
-class Lineup(NamedTuple):
+class Cases(NamedTuple):
     series: list[Series]  # with no points yet
     notes: list[str]
 
@@ -27,7 +27,7 @@ def weight_bytes(shape: Shape, weights: str) -> int:
     return random_weights(shape, weights, _META).nbytes
 
 
-def line_up(shape: Shape, format: str, gpu: device.Gpu | None) -> Lineup:
+def choose_cases(shape: Shape, format: str, gpu: device.Gpu | None) -> Cases:
     """Where `format` cannot meet FP8 activations, the choice that a user has is an FP8 checkpoint."""
     series = [
         Series(WEIGHT_ONLY, format, False, _choose(shape, format, gpu, weight_only=True)[0].name),
@@ -37,8 +37,8 @@ def line_up(shape: Shape, format: str, gpu: device.Gpu | None) -> Lineup:
         backend, rounds_activations = _choose(shape, weights, gpu, weight_only=False)
         if rounds_activations:
             note = f"{format} runs only with 16-bit activations on this GPU, so the FP8 figures are for {weights}"
-            return Lineup([Series(FP8, weights, True, backend.name), *series], [note] * (weights != format))
-    return Lineup(series, ["fp8moe has no kernels with FP8 activations for this GPU"])
+            return Cases([Series(FP8, weights, True, backend.name), *series], [note] * (weights != format))
+    return Cases(series, ["fp8moe has no kernels with FP8 activations for this GPU"])
 
 
 def _choose(shape: Shape, format: str, gpu: device.Gpu | None, *, weight_only: bool) -> tuple[Backend, bool]:

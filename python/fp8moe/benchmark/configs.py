@@ -40,7 +40,7 @@ def shape_of(config: ModelConfig) -> Shape:
 
 def format_of(config: ModelConfig) -> str | None:
     """None where the experts are not quantized."""
-    formats = sorted(config.claims.routed_formats)
+    formats = sorted(config.quant_config.routed_formats)
     if len(formats) > 1 or not set(formats) <= set(FORMATS):
         raise config.config_error(f"it has the experts in {either(formats)}; choose a format to time with --format")
     return formats[0] if formats else None

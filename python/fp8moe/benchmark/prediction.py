@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from fp8moe.benchmark.cases import line_up, weight_bytes
+from fp8moe.benchmark.cases import choose_cases, weight_bytes
 from fp8moe.benchmark.results import WINNING_MARGIN, Point, Report, Series, find_crossovers
 from fp8moe.benchmark.roofline import DATASHEETS, Ceilings, expected_work
 from fp8moe.benchmark.shapes import Shape
@@ -16,12 +16,12 @@ MOST_TOKENS = _SEARCHED_TOKENS[-1]
 
 def predict(shape: Shape, format: str, gpu: Gpu, tokens: Sequence[int]) -> Report:
     board, ceilings = DATASHEETS[gpu.name]
-    lineup, notes = line_up(shape, format, gpu)
+    cases, notes = choose_cases(shape, format, gpu)
     shown, searched = (
-        [with_floors(each, shape, ceilings, sizes) for each in lineup] for sizes in (tokens, _SEARCHED_TOKENS)
+        [with_floors(each, shape, ceilings, sizes) for each in cases] for sizes in (tokens, _SEARCHED_TOKENS)
     )
     # Two 8-bit formats differ by their scales, which is no win for either kind of activation.
-    margin = 1 if lineup[0].weights == format else WINNING_MARGIN
+    margin = 1 if cases[0].weights == format else WINNING_MARGIN
     return Report(True, board, shape, ceilings, shown, find_crossovers(searched, slack=1, margin=margin), notes)
 
 

@@ -12,7 +12,7 @@ import torch
 import tqdm
 
 from fp8moe.benchmark import roofline
-from fp8moe.benchmark.cases import line_up, weight_bytes
+from fp8moe.benchmark.cases import choose_cases, weight_bytes
 from fp8moe.benchmark.contenders import Contender, Fp8moe, TorchBf16
 from fp8moe.benchmark.measure import ColdLayer
 from fp8moe.benchmark.results import (
@@ -39,7 +39,7 @@ def sweep(
     shape: Shape, format: str, where: torch.device, tokens: Sequence[int], vllm_backends: Sequence[str]
 ) -> Report:
     """A contender that fails or is wrong keeps the points that it had, and gets a note."""
-    ours, notes = line_up(shape, format, device.describe(where))
+    ours, notes = choose_cases(shape, format, device.describe(where))
     _check_room(shape, ours, where)
     ceilings = roofline.measure_ceilings(where)
     entries = [(series, _maker(series)) for series in ours]
@@ -69,8 +69,8 @@ def sweep(
     return Report(False, name, shape, ceilings, measured, crossovers, notes, failed)
 
 
-def _check_room(shape: Shape, lineup: list[Series], where: torch.device) -> None:
-    needed = 2 * max(weight_bytes(shape, series.weights) for series in lineup if series.name != BF16)
+def _check_room(shape: Shape, cases: list[Series], where: torch.device) -> None:
+    needed = 2 * max(weight_bytes(shape, series.weights) for series in cases if series.name != BF16)
     free, _ = torch.cuda.mem_get_info(where)
     if needed > free:
         raise ValueError(

@@ -85,6 +85,6 @@ def float32_layer(weights: Weights, batch: Batch) -> Tensor:
     for expert in (expert for expert, count in enumerate(batch.counts) if count):
         w13, w2 = weights.expert(expert)
         tokens, slots = torch.where(batch.topk_ids == expert)
-        hidden = activate(batch.x[tokens].float() @ w13.T, weights.shape.activation)
-        y.index_add_(0, tokens, batch.topk_weights[tokens, slots, None] * (hidden @ w2.T))
+        activated = activate(batch.x[tokens].float() @ w13.T, weights.shape.activation)
+        y.index_add_(0, tokens, batch.topk_weights[tokens, slots, None] * (activated @ w2.T))
     return y

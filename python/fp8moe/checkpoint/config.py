@@ -4,7 +4,7 @@ from typing import Any
 
 from fp8moe.checkpoint import families
 from fp8moe.checkpoint.files import CheckpointError, Files
-from fp8moe.checkpoint.quant_config import Claims
+from fp8moe.checkpoint.quant_config import QuantConfig
 
 CONFIG = "config.json"
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
@@ -26,8 +26,10 @@ class ModelConfig:
                 model_types.insert(0, self.text_config.get("model_type"))
             self.model_types = list(dict.fromkeys(map(str, filter(None, model_types))))  # from the inside out
             self.family = families.family_of(self.model_types, top.get("architectures") or ())
-            self.claims = Claims(self.text_config | {key: top[key] for key in top if top[key]}, modelopt_file)
-            self.unsupported = self.claims.unsupported
+            self.quant_config = QuantConfig(
+                self.text_config | {key: top[key] for key in top if top[key]}, modelopt_file
+            )
+            self.unsupported = self.quant_config.unsupported
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise self.config_error(f"its settings are malformed ({error})") from error
 

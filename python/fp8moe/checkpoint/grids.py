@@ -49,7 +49,7 @@ def find(module: "StoredModule", checkpoint: "Checkpoint") -> Regridding | None:
     candidate = _candidate(module, checkpoint)
     if candidate is None:
         return None
-    height, width = next(block for block in checkpoint.claims.blocks if block[0] > 1)
+    height, width = next(block for block in checkpoint.quant_config.blocks if block[0] > 1)
     rows, scale_rows = [], []
     for data, scale, _ in (source.turned(checkpoint.files.outline) for source in candidate.sources):
         if scale is None or data.dtype != E4M3 or scale.dim() != data.dim():

@@ -73,8 +73,8 @@ class Plan:
     def _check_source(self) -> None:
         checkpoint = self.checkpoint
         checkpoint.required_config()
-        if checkpoint.claims.method:
-            raise checkpoint.config_error(f"the checkpoint is already quantized: {checkpoint.claims}")
+        if checkpoint.quant_config.method:
+            raise checkpoint.config_error(f"the checkpoint is already quantized: {checkpoint.quant_config}")
         if cause := checkpoint.family.not_written:
             raise checkpoint.config_error(f"{cause}, so this model is not written")
         for tensor in checkpoint.files.shard_of:

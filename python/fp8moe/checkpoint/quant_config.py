@@ -19,7 +19,7 @@ _MODELOPT_FORMATS = {
 }
 
 
-class Claims:
+class QuantConfig:
     """A claim is one of our formats, or else the config's own word for something that we do not run."""
 
     def __init__(self, config: Mapping[str, Any], modelopt_file: Mapping[str, Any] | None) -> None:

@@ -99,7 +99,7 @@ class StoredModule:
     @property
     def weight_tensors(self) -> list[str]:
         """The tensors that `view` accounts for."""
-        if self.is_quantized or self._checkpoint.claims.has_idle_scales:
+        if self.is_quantized or self._checkpoint.quant_config.has_idle_scales:
             return [name for suffix, name in self.parts.items() if suffix in _KNOWN_SUFFIXES and suffix != "bias"]
         return [self.data_name]
 
@@ -117,7 +117,7 @@ class StoredModule:
             self._check_zero_point()
         data, scale, _ = self.turned(self._files.outline if outline else self._files.view)
         assert scale is not None
-        return detect(data.chunk(2, -2)[half], scale.chunk(2, -2)[half], None, self._checkpoint.claims.blocks)
+        return detect(data.chunk(2, -2)[half], scale.chunk(2, -2)[half], None, self._checkpoint.quant_config.blocks)
 
     def error(self, cause: object) -> CheckpointError:
         return self._files.error(self.data_name, str(cause))
@@ -179,7 +179,7 @@ class StoredModule:
 
     @property
     def _is_from_compressed_tensors(self) -> bool:
-        return self._checkpoint.claims.method == "compressed-tensors" or "weight_packed" in self.parts
+        return self._checkpoint.quant_config.method == "compressed-tensors" or "weight_packed" in self.parts
 
     @property
     def _fused_sibling(self) -> "StoredModule | None":
@@ -232,7 +232,9 @@ class StoredModule:
         checkpoint, sibling, outline = self._checkpoint, self._fused_sibling, self._files.outline
         own, others = self._stored(outline), sibling._stored(outline) if sibling and sibling.is_transposed else None
         try:
-            return orientation.are_scales_turned(own, others, checkpoint.claims.blocks, checkpoint.family.transposes)
+            return orientation.are_scales_turned(
+                own, others, checkpoint.quant_config.blocks, checkpoint.family.transposes
+            )
         except ValueError as error:
             raise self.error(error) from None
 
@@ -242,12 +244,12 @@ class StoredModule:
             return data
         if self._regridding is not None:
             return self._regridding.apply(data, read)
-        claims, scale_name = self._checkpoint.claims, self._part(names.SCALE)
+        quant_config, scale_name = self._checkpoint.quant_config, self._part(names.SCALE)
         try:
-            weight = detect(data, scale, global_scale, claims.blocks)
+            weight = detect(data, scale, global_scale, quant_config.blocks)
         except (TypeError, ValueError) as error:
             raise self.error(f"with {scale_name}, {error}{self._claim()}") from None
-        if weight.format == "fp8_tensor" and scale.dim() == data.dim() and claims.formats == {"fp8_block"}:
+        if weight.format == "fp8_tensor" and scale.dim() == data.dim() and quant_config.formats == {"fp8_block"}:
             cause = f"its grid of scales, {list(scale.shape)}, is too small for values {list(data.shape)}"
             raise self.error(f"with {scale_name}, {cause}{self._claim()}")
         return weight
@@ -263,13 +265,13 @@ class StoredModule:
 
     def _check_plain_parts(self, data: Tensor) -> None:
         own_parameters = () if self.projection else _COMMON_WORDS
-        scales = () if self._checkpoint.claims.has_idle_scales else names.SCALE
+        scales = () if self._checkpoint.quant_config.has_idle_scales else names.SCALE
         for suffix, name in self.parts.items():
             if names.INPUT_TRANSFORM.fullmatch(suffix) or (suffix in scales and suffix not in own_parameters):
                 raise self.error(f"it is {data.dtype} and yet has {name}, so it is unclear if that was applied")
 
     def _check_quantized_parts(self, data: Tensor) -> None:
-        claimed = self._checkpoint.claims.formats
+        claimed = self._checkpoint.quant_config.formats
         is_claimed_integer = bool(claimed) and all(format.startswith("INT") for format in claimed)
         if data.dtype != E4M3 and (data.dtype not in PACKED_DTYPES or is_claimed_integer):
             kind = "" if data.dtype.is_floating_point else ", as in INT4 or INT8"
@@ -282,7 +284,7 @@ class StoredModule:
                 raise self._files.error(name, cause)
 
     def _claim(self) -> str:
-        return f"; the config says {self._checkpoint.claims}"
+        return f"; the config says {self._checkpoint.quant_config}"
 
 
 def is_part_of_a_linear_layer(suffix: str) -> bool:

@@ -105,7 +105,7 @@ class Survey:
                 self.bytes += files.outline(tensor).nbytes
                 self._broken_shards.remove(shard)
                 self._checkpoint.check_stray(tensor)
-        if self._checkpoint.claims.method and names.STATIC_SCALE.fullmatch(names.split(tensor)[1]):
+        if self._checkpoint.quant_config.method and names.STATIC_SCALE.fullmatch(names.split(tensor)[1]):
             self.note(tensor, "static scales are ignored, since activations get dynamic ones and the KV cache none")
 
     def _add_module(self, module: StoredModule) -> None:
@@ -113,7 +113,7 @@ class Survey:
         if len(weight.shape) < 2:
             return
         self.matrices[module.name] = weight
-        formats = self._checkpoint.claims.formats_of(module.name)
+        formats = self._checkpoint.quant_config.formats_of(module.name)
         claimed = " or ".join(sorted(formats))
         if not isinstance(weight, QTensor):
             is_linear = len(weight.shape) == 2 or module.projection

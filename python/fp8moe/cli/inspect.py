@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     gpu = arguments.gpu or device.describe(values.chosen_device(None))
     files, model_type = checkpoint.files, checkpoint.text_config.get("model_type")
     print(f"- Checkpoint: {report.code(files.name)}, {_size(survey.bytes)}, files: {len({*files.shard_of.values()})}")
-    print(f"- Config: model type {report.code(model_type)}, {report.code(checkpoint.claims)}")
+    print(f"- Config: model type {report.code(model_type)}, {report.code(checkpoint.quant_config)}")
     print(f"- Back ends are for: {gpu or 'the CPU (--gpu names a GPU)'}, tensor-parallel size {arguments.tp}")
 
     refusals: list[str] = []

@@ -9,13 +9,13 @@ from fp8moe.backends.base import Backend, Layout, Packing
 from fp8moe.formats.minifloats import E4M3, decode_scale, is_e4m3_nan
 from fp8moe.spec.problem import Problem
 
-# Experts smaller than this are screened several at a time, to save launches.
+# Experts smaller than this are validated several at a time, to save launches.
 _CHUNK_ELEMENTS = 1 << 18
 _CODE_FAULT = "expected finite e4m3 values, got a NaN code"
 _SCALE_FAULT = "expected finite values that are not negative, got a negative, NaN or infinite one"
 
 
-def screen(problem: Problem) -> None:
+def _validate_weights(problem: Problem) -> None:
     """Syncs with the host once."""
     faults: list[tuple[str, Tensor]] = []
     for matrix in problem.matrices:
@@ -48,7 +48,7 @@ def _flag_experts(tensor: Tensor, is_bad: Callable[[Tensor], Tensor]) -> Tensor:
 @torch.inference_mode()
 def plan(problem: Problem, backend: Backend, current: Layout | None = None) -> Packing:
     """Everything that can refuse a value happens here, before anything is written."""
-    screen(problem)
+    _validate_weights(problem)
     return backend.plan(problem, current)
 
 

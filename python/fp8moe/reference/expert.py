@@ -79,10 +79,10 @@ class Network:
         projected = functional.linear(rows, *weights[0])
         if len(weights) == 1:
             return projected
-        hidden = activate(projected, self.activation)
+        activated = activate(projected, self.activation)
         if self.round_activations:
-            hidden = _round_to_fp8(hidden.bfloat16())
-        return functional.linear(hidden, *weights[1])
+            activated = _round_to_fp8(activated.bfloat16())
+        return functional.linear(activated, *weights[1])
 
 
 def _round_to_fp8(rows: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ class Flags(enum.IntFlag):
     FINE_SCALES = 2  # sm90
     ROUND_ACTIVATIONS = 4  # reference
     WEIGHT_ONLY = 8  # sm90: the kernels with 16-bit activations
-    STAGED_HIDDEN = 16  # triton: a kernel of its own quantizes the hidden values
+    STAGED_INTERMEDIATE = 16  # triton: a kernel of its own quantizes the intermediate values
     FORCED_DENSE = 32  # for tests and tuning: the last integers are a ForcedDense of csrc/dense/arguments.h
 
 

@@ -25,7 +25,7 @@ from fp8moe.spec.descriptor import Descriptor, Flags
 from fp8moe.spec.problem import Matrix, Problem
 
 _ARCH = 90
-_FP8_FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor", REBASED_FORMAT)
+_W8A8_FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor", REBASED_FORMAT)
 _ROW_MULTIPLE = 8
 _COLUMN_MULTIPLE = 64
 _PANEL_SLABS = panel_tables.PANEL_ROWS // SLAB_ROWS
@@ -35,7 +35,7 @@ _REBASING = "re-basing MXFP8 to one scale a row"
 class Forced(NamedTuple):
     """For tests and tuning. Appended to a descriptor, it overrides csrc/sm90/strategy.h in the fields not left -1."""
 
-    is_direct: int = -1
+    is_small_batch: int = -1
     tile_rows: int = -1
     cluster: int = -1
     leaving_ctas: int = -1
@@ -68,7 +68,7 @@ class Sm90:
                 f"sm90 chooses a layout for {problem} by the error that {_REBASING} adds, so it needs the values, and "
                 "fake tensors have none; pack outside torch.compile and torch.export, or pass weight_only=True"
             )
-        return _fp8_layout(problem)
+        return _w8a8_layout(problem)
 
     def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
         if why := why_weight_only(problem):
@@ -78,7 +78,7 @@ class Sm90:
             return _weight_only_packing(problem, "the weights that were first prepared needed them")
         rebasing = Rebasing(problem)
         if rebasing.worst is None or rebasing.worst.error <= ERROR_LIMIT:
-            return _fp8_packing(problem, rebasing)
+            return _w8a8_packing(problem, rebasing)
         why = f"{_REBASING} would add {rebasing.worst}, over the limit of {ERROR_LIMIT:.0e}"
         if refusals:
             raise ValueError(f"sm90 needs its weight-only kernels for {problem}, because {why}; but {refusals[0]}")
@@ -103,8 +103,8 @@ def why_weight_only(problem: Problem) -> str | None:
         return "weight_only=True"
     for matrix in problem.matrices:
         for piece in matrix.pieces:
-            if piece.format not in _FP8_FORMATS:
-                return f"{matrix.name} is {piece.format}, and the FP8 kernels take {either(_FP8_FORMATS)}"
+            if piece.format not in _W8A8_FORMATS:
+                return f"{matrix.name} is {piece.format}, and the W8A8 kernels take {either(_W8A8_FORMATS)}"
     return None
 
 
@@ -119,13 +119,13 @@ def _weight_only_packing(problem: Problem, why: str) -> Packing:
     return Packing(_weight_only_layout(problem), summary, functools.partial(packing.pack, problem, _PANEL_SLABS))
 
 
-def _fp8_layout(problem: Problem) -> Layout:
+def _w8a8_layout(problem: Problem) -> Layout:
     fine = _uses_fine_scales(problem)
     specs = [spec for m in problem.matrices for spec in (_data_spec(m), *panel_tables.table_specs(m, fine))]
     return Layout(problem.descriptor(Sm90.name, Flags.FINE_SCALES if fine else Flags.NONE), tuple(specs))
 
 
-def _fp8_packing(problem: Problem, rebasing: Rebasing) -> Packing:
+def _w8a8_packing(problem: Problem, rebasing: Rebasing) -> Packing:
     summary = "wgmma kernels with FP8 activations, because they are the faster and take these formats"
     if rebasing.worst is not None:
         summary += (
@@ -137,7 +137,7 @@ def _fp8_packing(problem: Problem, rebasing: Rebasing) -> Packing:
             "; fine scales, which are slower, because the blocks are smaller than 128x128 or a boundary between "
             "weights (gate and up, say) falls inside one"
         )
-    return Packing(_fp8_layout(problem), summary, functools.partial(_pack_fp8, problem, rebasing))
+    return Packing(_w8a8_layout(problem), summary, functools.partial(_pack_w8a8, problem, rebasing))
 
 
 def _uses_fine_scales(problem: Problem) -> bool:
@@ -149,7 +149,7 @@ def _data_spec(matrix: Matrix) -> TensorSpec:
     return TensorSpec((matrix.experts, matrix.parts, rows * columns), torch.uint8)
 
 
-def _pack_fp8(problem: Problem, rebasing: Rebasing, packed: Sequence[Tensor]) -> None:
+def _pack_w8a8(problem: Problem, rebasing: Rebasing, packed: Sequence[Tensor]) -> None:
     fine = _uses_fine_scales(problem)
     per_matrix = len(packed) // len(problem.matrices)
     for i, matrix in enumerate(problem.matrices):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 
 class Plan(NamedTuple):
-    bands: Any  # for each token tile: its band's expert, first row, rows and first tile
+    raster_groups: Any  # for each token tile: its group's expert, first row, rows and first tile
     tile_count: Any
     arrivals: Any  # zeroed; one for each tile that is split along K
-    partials: Any  # a tile of sums for each program
+    partials: Any  # a tile of accumulators for each program
     most_splits: Any
 
 

@@ -51,7 +51,7 @@ class Triton:
 
     def layout(self, problem: Problem) -> Layout:
         mainloops = _mainloops(problem)
-        flags = Flags.STAGED_HIDDEN if len(mainloops) == 2 and not _fuses_quantizing(mainloops) else Flags.NONE
+        flags = Flags.STAGED_INTERMEDIATE if len(mainloops) == 2 and not _fuses_quantizing(mainloops) else Flags.NONE
         descriptor = problem.descriptor(self.name, flags, [*map(MAINLOOPS.index, mainloops), *_token_tiles(problem)])
         return Layout(descriptor, packing.tensor_specs(problem, mainloops))
 

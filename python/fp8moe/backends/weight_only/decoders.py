@@ -60,7 +60,7 @@ def scale_period(matrix: Matrix) -> int:
 
 
 def on_slab_edges(matrix: Matrix, heights: Sequence[int]) -> bool:
-    """Whether bands of rows, of one height for each piece, all start where a slab does."""
+    """Whether runs of rows, of one height for each piece, all start where a slab does."""
     return all(
         row % matrix.part_rows % (SLAB_ROWS // matrix.parts) == 0
         for (_, start, end), height in zip(matrix.spans(), heights, strict=True)

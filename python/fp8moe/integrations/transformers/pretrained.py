@@ -76,10 +76,10 @@ def _quantized_checkpoint(source: Any, options: dict[str, Any]) -> Checkpoint | 
         top = source if is_local else huggingface_hub.snapshot_download(source, allow_patterns=f"{subfolder}/*", **hub)
         source = Path(top, subfolder)
     try:
-        claims = ModelConfig(Files(source, **hub)).claims
+        quant_config = ModelConfig(Files(source, **hub)).quant_config
     except CheckpointError:  # transformers takes other names too, and has its own errors
         return None
-    if claims.method not in _QUANTIZERS or not claims.formats <= set(FORMATS):
+    if quant_config.method not in _QUANTIZERS or not quant_config.formats <= set(FORMATS):
         return None
     return Checkpoint(source, takes_unlisted=True, **hub)
 
@@ -112,7 +112,7 @@ def _load(checkpoint: Checkpoint, model_class: Any, options: dict[str, Any], the
 
 def _obstacles(checkpoint: Checkpoint, architecture: Architecture, options: dict[str, Any]) -> Iterator[str]:
     """What is known beforehand. Some of it leaves no trace in transformers' report."""
-    method = str(checkpoint.claims.method)
+    method = str(checkpoint.quant_config.method)
     quantizer = _QUANTIZERS[method]
     if quantizer is None:
         yield f"transformers has no quantizer for {method}"

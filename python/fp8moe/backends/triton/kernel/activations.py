@@ -28,20 +28,20 @@ def activate_with_gate(gate: tl.tensor, up: tl.tensor, activation: arguments.Act
     if (activation.kind == _SILU) | (activation.kind == _SWIGLU_OAI):
         if activation.kind == _SWIGLU_OAI:
             up += _float(activation.beta)
-        hidden = gate * _sigmoid_of_scaled(gate, _float(activation.alpha)) * up
+        activated = gate * _sigmoid_of_scaled(gate, _float(activation.alpha)) * up
     elif activation.kind == _GELU:
-        hidden = _gelu(gate) * up
+        activated = _gelu(gate) * up
     elif activation.kind == _GELU_TANH:
-        hidden = _gelu_tanh(gate) * up
+        activated = _gelu_tanh(gate) * up
     elif activation.kind == _SWIGLUSTEP:
-        hidden = tl.minimum(gate * _sigmoid_of_scaled(gate, 1.0), limit, _KEEP_NAN) * up
+        activated = tl.minimum(gate * _sigmoid_of_scaled(gate, 1.0), limit, _KEEP_NAN) * up
     elif activation.kind == _SITU:
         if activation.up_softcap != _INFINITY_BITS:
             up = _soft_cap(up, _float(activation.up_softcap))
-        hidden = _soft_cap(gate, _float(activation.gate_softcap)) * _sigmoid_of_scaled(gate, 1.0) * up
+        activated = _soft_cap(gate, _float(activation.gate_softcap)) * _sigmoid_of_scaled(gate, 1.0) * up
     else:
-        hidden = gate + float("nan")
-    return hidden
+        activated = gate + float("nan")
+    return activated
 
 
 @triton.jit
@@ -49,16 +49,16 @@ def activate(up: tl.tensor, activation: arguments.Activation) -> tl.tensor:
     if activation.kind == _RELU2:
         if activation.up_softcap != _INFINITY_BITS:
             up = _soft_cap(up, _float(activation.up_softcap))
-        hidden = up * tl.maximum(up, 0.0, _KEEP_NAN)
+        activated = up * tl.maximum(up, 0.0, _KEEP_NAN)
     elif activation.kind == _SILU_NO_MUL:
-        hidden = up * _sigmoid_of_scaled(up, 1.0)
+        activated = up * _sigmoid_of_scaled(up, 1.0)
     elif activation.kind == _GELU_NO_MUL:
-        hidden = _gelu(up)
+        activated = _gelu(up)
     elif activation.kind == _GELU_TANH_NO_MUL:
-        hidden = _gelu_tanh(up)
+        activated = _gelu_tanh(up)
     else:
-        hidden = up + float("nan")
-    return hidden
+        activated = up + float("nan")
+    return activated
 
 
 @triton.jit

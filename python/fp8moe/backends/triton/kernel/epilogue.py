@@ -1,4 +1,4 @@
-"""From a tile's sums to its stored results: scales, bias, activation, and quantizing for the next GEMM."""
+"""From a tile's accumulators to its stored results: scales, bias, activation, and quantizing for the next GEMM."""
 
 import triton
 import triton.language as tl

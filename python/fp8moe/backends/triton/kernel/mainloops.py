@@ -1,4 +1,4 @@
-"""The loops along K. Each returns a [tokens, 128] sum for both of a tile's panels.
+"""The loops along K. Each returns [tokens, 128] accumulators for both of a tile's panels.
 
 An MMA's left operand needs 64 or 128 rows. Tokens LEAD, and take that side, if there are enough; else the weights do.
 """
@@ -37,7 +37,7 @@ def float_scaled_sums(
     STAGES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tuple:
-    """Each step's products leave the tensor cores and are scaled in fp32, which also keeps the sums accurate."""
+    """Each step's products leave the tensor cores and are scaled in fp32, which also keeps the accumulators accurate."""
     TOKENS: tl.constexpr = sources.shape[0]
     IS_FINE: tl.constexpr = FORMAT == "fp8_fine"
     LEAD: tl.constexpr = TOKENS >= 64 and not IS_FINE  # a thread holds few of the left side's scales
@@ -100,7 +100,7 @@ def block_scaled_sums(
     W_TYPE: tl.constexpr = "e4m3" if FORMAT == "mxfp8" else "e2m1"
     X_TYPE: tl.constexpr = "e2m1" if FORMAT == "nvfp4" else "e4m3"
     EXPANDS: tl.constexpr = FORMAT == "nvfp4" and ARCH == 90
-    sums = tl.zeros((TOKENS, 2 * PANEL) if LEAD else (2 * PANEL, TOKENS), tl.float32)
+    accumulators = tl.zeros((TOKENS, 2 * PANEL) if LEAD else (2 * PANEL, TOKENS), tl.float32)
     for group in tl.range(first_group, end_group, num_stages=STAGES):
         x = tl.load(token_codes + group * TOKEN_BYTES)
         x_scales = (tl.load(token_scales + group)[:, None] >> 8 * tl.arange(0, SCALES).to(WORD)).to(tl.uint8)
@@ -110,10 +110,10 @@ def block_scaled_sums(
         w_scales = swizzled_scales.load([0, panel, group * (SCALES // 4), 0, 0])
         w_scales = w_scales.reshape(2, SCALES // 4, 32, 4, 4).trans(0, 3, 2, 1, 4).reshape(2 * PANEL, SCALES)
         if LEAD:
-            sums = _mma(x, x_scales, X_TYPE, w, w_scales, W_TYPE, sums, EXPANDS)
+            accumulators = _mma(x, x_scales, X_TYPE, w, w_scales, W_TYPE, accumulators, EXPANDS)
         else:
-            sums = _mma(w, w_scales, W_TYPE, x, x_scales, X_TYPE, sums, EXPANDS)
-    return _by_token(sums, LEAD).reshape(TOKENS, 2, PANEL).trans(0, 2, 1).split()
+            accumulators = _mma(w, w_scales, W_TYPE, x, x_scales, X_TYPE, accumulators, EXPANDS)
+    return _by_token(accumulators, LEAD).reshape(TOKENS, 2, PANEL).trans(0, 2, 1).split()
 
 
 @triton.jit
@@ -122,8 +122,8 @@ def _zero_sums(TOKENS: tl.constexpr, LEAD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _by_token(sums: tl.tensor, LEAD: tl.constexpr) -> tl.tensor:
-    return sums if LEAD else sums.T
+def _by_token(accumulators: tl.tensor, LEAD: tl.constexpr) -> tl.tensor:
+    return accumulators if LEAD else accumulators.T
 
 
 @triton.jit
@@ -151,13 +151,13 @@ def _load_panel(
 
 @triton.jit
 def _add_scaled(
-    sums: tl.tensor, x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, LEAD: tl.constexpr
+    accumulators: tl.tensor, x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, LEAD: tl.constexpr
 ) -> tl.tensor:
     if LEAD:
-        sums += tl.dot(x, w.T) * (x_scale * w_scale)[:, None]
+        accumulators += tl.dot(x, w.T) * (x_scale * w_scale)[:, None]
     else:
-        sums += tl.dot(w, x.T) * (x_scale[None, :] * w_scale[:, None])
-    return sums
+        accumulators += tl.dot(w, x.T) * (x_scale[None, :] * w_scale[:, None])
+    return accumulators
 
 
 @triton.jit
@@ -168,15 +168,15 @@ def _mma(
     right: tl.tensor,
     right_scales: tl.tensor,
     RIGHT_TYPE: tl.constexpr,
-    sums: tl.tensor,
+    accumulators: tl.tensor,
     EXPANDS_NVFP4: tl.constexpr,
 ) -> tl.tensor:
     """For Hopper, Triton itself expands MX operands to bf16, but cannot compile NVFP4."""
     if EXPANDS_NVFP4:
-        sums = tl.dot(_expand_nvfp4(left, left_scales), _expand_nvfp4(right, right_scales).T, sums)
+        accumulators = tl.dot(_expand_nvfp4(left, left_scales), _expand_nvfp4(right, right_scales).T, accumulators)
     else:
-        sums = tl.dot_scaled(left, left_scales, LEFT_TYPE, right.T, right_scales, RIGHT_TYPE, sums)
-    return sums
+        accumulators = tl.dot_scaled(left, left_scales, LEFT_TYPE, right.T, right_scales, RIGHT_TYPE, accumulators)
+    return accumulators
 
 
 @triton.jit
