@@ -69,7 +69,7 @@ LINK_FLAGS = (
 NINJA_RULES = """\
 builddir = {build_dir}
 rule compile
-  command = {nvcc} $flags -MD -MF $out.d -c $in -o $out
+  command = {compiler} $flags -MD -MF $out.d -c $in -o $out
   description = nvcc $in
   depfile = $out.d
   deps = gcc
@@ -154,7 +154,7 @@ def torch_dir() -> Path:
 
 
 def arch_macro(archs: dict[str, bool]) -> str:
-    """For fp8moe.ops.build: each arch, and then each arch with PTX again, negated."""
+    """For fp8moe.runtime.binary: each arch, and then each arch with PTX again, negated."""
     numbers = [*archs, *(f"-{arch}" for arch, with_ptx in archs.items() if with_ptx)]
     return "-DFP8MOE_ARCHS=" + r"\,".join(numbers).replace(".", "")  # nvcc splits an option at an unescaped comma
 
@@ -183,7 +183,8 @@ def ninja_words(*words: str) -> str:
 
 def ninja_script(nvcc: str, archs: dict[str, bool], library: Path) -> str:
     """nvcc drives the host code and the link too, since it knows where its own headers and runtime are."""
-    steps = [NINJA_RULES.format(build_dir=BUILD_DIR, nvcc=ninja_words(nvcc))]
+    compiler = [ccache, nvcc] if (ccache := shutil.which("ccache")) else [nvcc]
+    steps = [NINJA_RULES.format(build_dir=BUILD_DIR, nvcc=ninja_words(nvcc), compiler=ninja_words(*compiler))]
     objects = []
     for source, flags in sorted(compile_flags(archs).items()):
         objects.append(f"{BUILD_DIR / source}.o")
