@@ -21,11 +21,13 @@ LIBRARY = ROOT / "python" / "fp8moe" / "_kernels.so"
 LOGS = ROOT / "build" / "sanitize"
 GPU_BYTES_FOR_A_JOB = 5 * 10**9
 # The tests of checkpoints, models and engines reach the same kernels, at far greater cost.
-TOPICS = (
-    *("decoding", "dense_kernels", "every_kernel", "formats", "graphs", "grouped_gemm", "isolation", "linear*", "ops"),
-    *("parallel", "prepare", "quantize*", "random_layers", "route", "routing", "scale_layouts", "shapes", "sm80_*"),
-    *("sm90_*", "triton", "values"),
-)
+TOPICS = {
+    "api": "graphs grouped_gemm isolation linear* random_layers route routing shapes sharding values",
+    "backends": "decoding dense_kernels every_kernel formats sm80_* sm90_* triton",
+    "formats": "quantize* scale_layouts",
+    "impls": "ops",
+    "prepare": "prepare",
+}
 
 
 def positive(text: str) -> int:
@@ -61,7 +63,8 @@ def sanitize(options: argparse.Namespace) -> list[str]:
     ):
         return ["the build failed"]
     in_library = toolkit.launchable_kernels(LIBRARY, torch.cuda.get_device_capability())
-    files = sorted(path for topic in TOPICS for path in ROOT.glob(f"tests/test_{topic}.py"))
+    patterns = (f"tests/{folder}/test_{topic}.py" for folder, topics in TOPICS.items() for topic in topics.split())
+    files = sorted(path for pattern in patterns for path in ROOT.glob(pattern))
     suite = Suite(ROOT, files, LOGS, options.jobs or default_jobs(), options.timeout)
     return suite.check(in_library, sanitizer, options.tools, options.short)
 

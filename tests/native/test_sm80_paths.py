@@ -1,9 +1,9 @@
-"""The GPU cases of test_sm80_tiles.py reach their paths on an H100. If tuning moves them, change the cases."""
+"""The GPU cases of sm80_cases.py reach their paths on an H100. If tuning moves them, change the cases."""
 
 import pytest
 from sm80_paths import every_path, paths_of
 
-import test_sm80_tiles as gpu_tests
+import sm80_cases
 from cases import DECODERS
 from fp8moe.backends.weight_only import decoders
 
@@ -12,7 +12,7 @@ RIDGE = 160
 ALL_KB = 163  # the back end uses no more than an A100 has
 
 each_decoder = pytest.mark.parametrize("decoder", DECODERS)
-each_tile = pytest.mark.parametrize("tile", gpu_tests.MEANS)
+each_tile = pytest.mark.parametrize("tile", sm80_cases.MEANS)
 
 
 def decoder_id(format):
@@ -28,7 +28,7 @@ def paths_taken(sm80, tile, decoder, case, shared_kb):
     shapes = [(-(-rows // sm80.SLAB_ROWS), -(-columns // sm80.CHUNK)) for rows, columns in matrices]
     ctas, paths = sm80.ring(tile_id, index, *gpu).ctas, set()
     for counts in case.calls:
-        tokens = sum(counts) + gpu_tests.dropped_ids(tile, counts)
+        tokens = sum(counts) + sm80_cases.dropped_ids(tile, counts)
         assert sm80.choose_tile(*gpu, RIDGE, index, tokens / len(counts), tokens, sm80.has_wide_tile(index)) == tile_id
         works = sm80.schedule(counts, *shapes, tile_id, ctas, True)
         paths |= paths_of(sm80, tile_id, shapes, works)
@@ -40,8 +40,8 @@ def paths_taken(sm80, tile, decoder, case, shared_kb):
 @each_decoder
 @each_tile
 def test_the_cases_take_every_path(native, decoder, tile):
-    cases = [gpu_tests.BLOCK_COUNTS[tile], *(gpu_tests.SPLITS.values() if tile == "narrow" else [gpu_tests.SPARSE])]
-    cases += [gpu_tests.ROUNDS[name] for name, its_tile in gpu_tests.ROUNDS_ON_TILES if its_tile == tile]
+    cases = [sm80_cases.BLOCK_COUNTS[tile], *(sm80_cases.SPLITS.values() if tile == "narrow" else [sm80_cases.SPARSE])]
+    cases += [sm80_cases.ROUNDS[name] for name, its_tile in sm80_cases.ROUNDS_ON_TILES if its_tile == tile]
     shared_kb = 99 if tile == "wide" else ALL_KB
     taken = set().union(*(paths_taken(native.sm80, tile, decoder, case, shared_kb) for case in cases))
     assert not every_path(native.sm80, getattr(native.sm80, tile.upper())) - taken
@@ -50,24 +50,24 @@ def test_the_cases_take_every_path(native, decoder, tile):
 @each_decoder
 @each_tile
 def test_block_counts(native, decoder, tile):
-    case, counts = gpu_tests.BLOCK_COUNTS[tile], native.sm80.tile(getattr(native.sm80, tile.upper())).block_counts
-    assert not any(gpu_tests.dropped_ids(tile, call) for call in case.calls)  # `grouped_gemm` gets the same calls
+    case, counts = sm80_cases.BLOCK_COUNTS[tile], native.sm80.tile(getattr(native.sm80, tile.upper())).block_counts
+    assert not any(sm80_cases.dropped_ids(tile, call) for call in case.calls)  # `grouped_gemm` gets the same calls
     wanted = {"evened", *(f"{count} blocks" for count in counts)}
     for shared_kb in [99] if tile == "wide" and decoder.endswith("fp4") else [99, ALL_KB]:
         assert not wanted - paths_taken(native.sm80, tile, decoder, case, shared_kb)
 
 
-@pytest.mark.parametrize("gemm", gpu_tests.SPLITS)
+@pytest.mark.parametrize("gemm", sm80_cases.SPLITS)
 def test_each_gemm_is_split_every_way(native, gemm):
-    assert paths_taken(native.sm80, "narrow", "fp8_block", gpu_tests.SPLITS[gemm], ALL_KB) >= {
+    assert paths_taken(native.sm80, "narrow", "fp8_block", sm80_cases.SPLITS[gemm], ALL_KB) >= {
         f"{parts} parts" for parts in (1, 2, 4, 8)
     }
 
 
 @each_decoder
-@pytest.mark.parametrize("name", gpu_tests.SHORT_CALLS)
+@pytest.mark.parametrize("name", sm80_cases.SHORT_CALLS)
 def test_short_calls(native, decoder, name):
-    tile, case = gpu_tests.SHORT_CALLS[name]
+    tile, case = sm80_cases.SHORT_CALLS[name]
     path = f"{name.removeprefix('split')} parts" if name.startswith("split") else "evened"
     assert path in paths_taken(native.sm80, tile, decoder, case, 99)
 
@@ -77,4 +77,4 @@ def test_short_runs(native, tile):
     wanted = {"ragged rounds", "several items"}
     if tile == "wide":
         wanted |= {"look-ahead in GEMM 0", "look-ahead in GEMM 1", "look-ahead after rounds"}
-    assert not wanted - paths_taken(native.sm80, tile, *gpu_tests.SHORT_RUNS[tile], 99)
+    assert not wanted - paths_taken(native.sm80, tile, *sm80_cases.SHORT_RUNS[tile], 99)

@@ -43,7 +43,7 @@ def needs_rebasing(problem: Problem) -> bool:
 
 
 class Rebasing:
-    """Measures a validated problem, with one host sync if it has any MXFP8. Codes are shifted later, as they are packed.
+    """Measures a validated problem, with one host sync if it has any MXFP8. Codes are shifted as they are packed.
 
     `scaled` has the problem's matrices with fp8_channel scales in place of MXFP8's. Their codes are not shifted.
     """

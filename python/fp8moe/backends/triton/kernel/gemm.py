@@ -76,8 +76,8 @@ def grouped_gemm(
 @triton.jit
 def _locate(plan: arguments.Plan, tile: tl.tensor, column_tiles: tl.tensor, TOKENS: tl.constexpr) -> tl.tuple:
     """Neighbouring tiles share their weights, so that these leave memory once for a whole raster group."""
-    group = plan.raster_groups + 4 * (tile // column_tiles).to(tl.int64)
-    expert, first_row, rows, first_tile = tl.load(group), tl.load(group + 1), tl.load(group + 2), tl.load(group + 3)
+    entry = plan.raster_groups + 4 * (tile // column_tiles).to(tl.int64)
+    expert, first_row, rows, first_tile = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     in_band, token_tiles = tile - first_tile * column_tiles, tl.cdiv(rows, TOKENS)
     skipped = in_band % token_tiles * TOKENS
     return expert, in_band // token_tiles, first_row + skipped, min(rows - skipped, TOKENS)

@@ -37,7 +37,7 @@ def float_scaled_sums(
     STAGES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tuple:
-    """Each step's products leave the tensor cores and are scaled in fp32, which also keeps the accumulators accurate."""
+    """Each step's products leave the tensor cores and are scaled in fp32, which also keeps their sum accurate."""
     TOKENS: tl.constexpr = sources.shape[0]
     IS_FINE: tl.constexpr = FORMAT == "fp8_fine"
     LEAD: tl.constexpr = TOKENS >= 64 and not IS_FINE  # a thread holds few of the left side's scales

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from test_sm90_packing import pack_row_major
 from torch._subclasses import FakeTensorMode
 
 import fp8moe
@@ -17,7 +18,6 @@ from fp8moe.spec.descriptor import Descriptor, Flags
 from fp8moe.spec.problem import Options, experts_problem
 from memory import Temporaries, contents
 from oracle import assert_close
-from test_sm90_packing import pack_row_major
 
 ONE, SMALLEST = 0x38, 0x01  # e4m3 codes
 # Every e4m3 magnitude, in the order of the codes.

@@ -16,7 +16,7 @@ from vllm_layers import engine, load_moe, make_moe, quant_config
 
 configs = pytest.importorskip("vllm.config")
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def chosen_config(folder, settings, quantization, model_type="qwen3_moe", **options):

@@ -18,7 +18,7 @@ import oracle
 from checkpoints import WRITERS, per_expert_layer, save
 from fp8moe.distributed import ParallelMoE, prepare_share
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PARALLELISMS = ("tensor", "expert")
 
 

@@ -31,7 +31,7 @@ ACTIVATIONS = {
     "swiglustep-limit": Activation("swiglustep", limit=0.75),
     "situ-caps": Activation("situ", gate_softcap=1, up_softcap=1.5),
     "relu2-cap": Activation("relu2", up_softcap=1.5),
-    **{kind: Activation(kind) for kind in fp8moe.activation.KINDS if kind != "silu"},
+    **{kind: Activation(kind) for kind in fp8moe.spec.activation.KINDS if kind != "silu"},
 }
 MASKED = [[1, 0, 5, 3], [70, 17, 0, 33]]
 

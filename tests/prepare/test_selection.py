@@ -23,7 +23,7 @@ from fp8moe.spec.problem import Options, experts_problem, weight_problem
 from machines import HEALTHY, SHARED_KB
 from oracle import TIGHT, assert_close
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SUPPORTED = [capability for capability in SHARED_KB if capability >= (8, 0)]
 
 
@@ -341,7 +341,7 @@ oracle.assert_close(y, oracle.fused_moe(x, layer, weights, ids), target.layer_bo
 
 @pytest.mark.large
 def test_fork_after_import_with_no_compiler_and_no_jit(target):
-    path = os.pathsep.join([str(Path(fp8moe.__file__).parents[1]), str(Path(__file__).parent), *sys.path])
+    path = os.pathsep.join([str(Path(fp8moe.__file__).parents[1]), *sys.path])
     environment = {**os.environ, "PATH": "", "PYTHONPATH": path}
     if target == TRITON:  # Triton builds its launchers with the C compiler
         folders = [

@@ -12,7 +12,7 @@ import torch
 from fp8moe.backends.triton import launching
 from fp8moe.backends.triton.variants import FP8, MXFP8
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 sys.path.append(str(SCRIPTS))
 
 from sanitizing import __main__ as command  # noqa: E402

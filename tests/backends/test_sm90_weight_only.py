@@ -116,7 +116,7 @@ def test_every_loop_when_masked(kind):
     [(24, 2), (40, 64), (96, 98), (128, 160), (129, 250), (192, 320), (215, 330), (256, 448), (257, 512), (400, 1058)],
 )
 def test_panels_and_chunks_of_a_gemm(n, k, name):
-    """The last item has 1 to 8 slabs. K is shorter than the pipeline, as long and longer, and ends anywhere in a period."""
+    """The last item has 1 to 8 slabs. K is shorter than the pipeline, as long and longer, and ends at any point."""
     check_gemm(SM90_A16, weight_for(name, 3, n, k), FEW_AND_MANY)
 
 

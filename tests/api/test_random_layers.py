@@ -12,7 +12,7 @@ import oracle
 from fp8moe import Activation
 
 ACTIVATIONS = [
-    *map(Activation, fp8moe.activation.KINDS),
+    *map(Activation, fp8moe.spec.activation.KINDS),
     Activation("silu", limit=1.5),
     Activation("swiglu_oai", limit=2.0, alpha=1.25, beta=0.5),
     Activation("swiglustep", limit=1.5),

@@ -20,7 +20,7 @@ from fp8moe.spec.descriptor import Flags
 
 
 def code_of(file):
-    return re.sub(r"//.*", "", (Path(__file__).parents[1] / "csrc" / file).read_text())
+    return re.sub(r"//.*", "", (Path(__file__).parents[2] / "csrc" / file).read_text())
 
 
 @pytest.mark.parametrize(

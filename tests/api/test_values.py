@@ -51,7 +51,7 @@ KNOWN_ANSWERS = [
 
 
 def test_every_kind_has_a_known_answer():
-    assert {activation.kind for activation, *_ in KNOWN_ANSWERS} == set(fp8moe.activation.KINDS)
+    assert {activation.kind for activation, *_ in KNOWN_ANSWERS} == set(fp8moe.spec.activation.KINDS)
 
 
 @pytest.mark.parametrize("tokens", [1, 20, 200])

@@ -16,7 +16,7 @@ import oracle
 from checkpoints import WRITERS, WrittenLayer, per_expert_layer, save
 from fp8moe import Activation, QTensor
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 HUB_NAME = "Qwen/Qwen3-30B-A3B-FP8"
 MODEL_ERROR = {"cpu": 0.025, "cuda": 0.15}  # of the logits. A GPU may round activations to FP8
