@@ -24,7 +24,7 @@ class Arch(NamedTuple):
     sources: tuple[str, ...]
 
 
-PORTABLE_SOURCES = ("csrc/plan/*.cu", "csrc/quant/*.cu", "csrc/route/*.cu", "csrc/sm80/**/*.cu", "csrc/triton/*.cu")
+PORTABLE_SOURCES = tuple(f"csrc/{part}/**/*.cu" for part in ("quant", "route", "plan", "dequant", "sm80", "triton"))
 
 # A source is compiled once, with machine code for every selected arch that lists it.
 # The code for X.0 runs on every X.Y, so there is one arch for each major version.

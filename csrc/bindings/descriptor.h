@@ -5,7 +5,7 @@
 #include <span>
 
 #include "bindings/tensors.h"
-#include "dense/arguments.h"
+#include "common/dense/arguments.h"
 
 namespace fp8moe::bindings {
 

@@ -1,10 +1,10 @@
-// What a call does in both of sm90's families of kernels.
+// What a call does in each of sm90's families of kernels.
 #pragma once
 
 #include "bindings/layer_ops.h"
 #include "common/launch.cuh"
-#include "sm90/dense/arguments.h"
-#include "sm90/workspace.h"
+#include "sm90/common/strategy.h"
+#include "sm90/common/workspace.h"
 
 namespace fp8moe::bindings {
 
@@ -19,13 +19,12 @@ struct HopperCall : CallBase<Workspace> {
 
   // `forced` is the end of the descriptor: nothing, or a strategy to force.
   HopperCall(const Operands& operands, const Batch& batch, CallShape needs, std::span<const int64_t> forced,
-             int code_bits = 8)
+             const sm90::Family& family)
       : CallBase<Workspace>(operands, with_few_rows_split(needs, batch)),
         multiprocessors(count_multiprocessors(device)) {
     const Descriptor& layer = operands.descriptor;
-    const sm90::Problem problem{
-        shape,           batch.expert_rows, batch.id_limit, layer.batch_invariant, layer.fine_scales,
-        multiprocessors, layer.weight_only, code_bits};
+    const sm90::Problem problem{shape, batch.expert_rows, batch.id_limit, layer.batch_invariant, multiprocessors,
+                                family};
     require(forced.empty() || forced.size() == sm90::kForcedFields, "descriptor: it is not one of the sm90 back end");
     strategy = forced.empty() ? choose_strategy(problem) : force_strategy(problem, forced.first<sm90::kForcedFields>());
     params.activation = layer.activation;
@@ -75,7 +74,7 @@ struct HopperCall : CallBase<Workspace> {
 
  private:
   static CallShape with_few_rows_split(CallShape needs, const Batch& batch) {
-    needs.splits_k &= batch.expert_rows <= sm90::kNarrowRows;
+    needs.splits_k &= batch.expert_rows <= sm90::kSplitTileRows;
     return needs;
   }
 };

@@ -1,6 +1,7 @@
-// The calls of sm90's weight-only kernels. sm80's op packs for them.
+// The calls of sm90's weight-only kernels. dequant.cpp packs for them.
+#include "bindings/dequant.h"
 #include "bindings/sm90_call.h"
-#include "bindings/weight_only.h"
+#include "sm90/weight_only/dense/arguments.h"
 #include "sm90/weight_only/direct/arguments.h"
 #include "sm90/weight_only/workspace.h"
 
@@ -17,7 +18,7 @@ std::span<const int64_t> matrix_fields(const Descriptor& layer) {
 }
 
 int code_bits(int64_t decoder) {
-  return sm80::with_decoder(decoder_of(decoder), []<class Decoder>(Decoder) { return Decoder::Codes::kBits; });
+  return dequant::with_decoder(decoder_of(decoder), []<class Decoder>(Decoder) { return Decoder::Codes::kBits; });
 }
 
 struct Call : HopperCall<Workspace, LayerParams> {
@@ -25,11 +26,12 @@ struct Call : HopperCall<Workspace, LayerParams> {
 
   HalfTokens tokens;
 
-  Call(const Operands& operands, const Batch& batch) : Call(operands, batch, matrix_fields(operands.descriptor)) {}
+  Call(const Operands& operands, const Batch& batch)
+      : Call(operands, batch, weight_only_needs(operands, batch), matrix_fields(operands.descriptor)) {}
 
-  Call(const Operands& operands, const Batch& batch, std::span<const int64_t> fields)
-      : HopperCall(operands, batch, weight_only_needs(operands, batch),
-                   operands.descriptor.extra.subspan(fields.size()), code_bits(fields[0])),
+  Call(const Operands& operands, const Batch& batch, const CallShape& needs, std::span<const int64_t> fields)
+      : HopperCall(operands, batch, needs, operands.descriptor.extra.subspan(fields.size()),
+                   family_for(needs, code_bits(fields[0]))),
         tokens(operands, shape, workspace.input) {
     params.input = tokens.rows;
     const int first_gemm = shape.hidden_width > 0 ? 0 : 1;
@@ -40,7 +42,7 @@ struct Call : HopperCall<Workspace, LayerParams> {
     }
     const Gemm& first = params.gemms[first_gemm];
     prefetch_from(first.weights.blocks,
-                  int64_t{first.order.slabs} * first.order.chunks * sm80::block_bytes(first.weights.decoder));
+                  int64_t{first.order.slabs} * first.order.chunks * dequant::block_bytes(first.weights.decoder));
   }
 
   void run(const SortParams& sort, const CombineParams& combine) {
@@ -60,10 +62,10 @@ struct Call : HopperCall<Workspace, LayerParams> {
   void run(const CountParams& count) { run_planned(count, tokens.dequantize_counted(count)); }
 
   void run_linear(const Operands& operands, const CountParams& whole) {
+    const dequant::DecoderId decoder = params.gemms[1].weights.decoder;
     const auto dense_shape =
-        choose_dense(sm90::weight_only_dense_problem(whole.rows, params.schedule.gemms[1],
-                                                     kTileSlabs * sm80::block_bytes(params.gemms[1].weights.decoder)),
-                     sm90::cluster_room(device), operands.descriptor.dense_choice());
+        choose_dense(dense_problem(whole.rows, params.schedule.gemms[1], kTileSlabs * dequant::block_bytes(decoder)),
+                     cluster_room(decoder, device), operands.descriptor.dense_choice());
     if (!dense_shape) {
       params.gemms[1].weights.bias = whole.bias_table;
       return run(whole);

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "common/math.h"
-#include "params.h"
+#include "common/params.h"
 
 namespace fp8moe::bindings {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "params.h"
+#include "common/params.h"
 #include "ptx/arithmetic.cuh"
 
 namespace fp8moe {

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "common/math.h"
-#include "params.h"
+#include "common/params.h"
 
 namespace fp8moe {
 

@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "common/math.h"
-#include "params.h"
+#include "common/params.h"
 
 namespace fp8moe {
 

@@ -10,7 +10,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "params.h"
+#include "common/params.h"
 
 namespace fp8moe {
 

@@ -3,12 +3,7 @@
 
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define FP8MOE_HOST_DEVICE __host__ __device__ __forceinline__
-#define FP8MOE_DEVICE __device__ __forceinline__
-#else
-#define FP8MOE_HOST_DEVICE inline
-#endif
+#include "ptx/base.h"
 
 namespace fp8moe {
 

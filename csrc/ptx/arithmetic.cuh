@@ -1,7 +1,7 @@
 // Single-instruction float operations that CUDA C++ offers only under fast-math, or not at all.
 #pragma once
 
-#include "common/math.h"
+#include "ptx/base.h"
 
 namespace fp8moe::ptx {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cuda/ptx>
 
-#include "common/math.h"
+#include "ptx/base.h"
 
 namespace fp8moe::ptx {
 

@@ -1,7 +1,7 @@
 // Bit operations, which the host can run too.
 #pragma once
 
-#include "common/math.h"
+#include "ptx/base.h"
 
 namespace fp8moe::ptx {
 

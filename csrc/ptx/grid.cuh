@@ -1,7 +1,7 @@
 // Ordering between kernels, and between the CTAs of one kernel.
 #pragma once
 
-#include "common/math.h"
+#include "ptx/base.h"
 
 namespace fp8moe::ptx {
 

@@ -3,8 +3,7 @@
 
 #include <cstdint>
 
-#include "common/math.h"
-#include "params.h"
+#include "ptx/base.h"
 
 namespace fp8moe::ptx {
 

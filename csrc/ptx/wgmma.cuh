@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/math.h"
+#include "ptx/base.h"
 
 namespace fp8moe::ptx {
 

@@ -1,7 +1,6 @@
 // wgmma on 16-bit operands, with its 64-row side in registers.
 #pragma once
 
-#include "params.h"
 #include "ptx/wgmma.cuh"
 
 namespace fp8moe::ptx {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/math.h"
-#include "params.h"
+#include "common/params.h"
 
 namespace fp8moe::quant {
 

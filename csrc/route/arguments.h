@@ -1,7 +1,7 @@
 // What the routing kernel takes.
 #pragma once
 
-#include "params.h"
+#include "common/params.h"
 
 namespace fp8moe::route {
 

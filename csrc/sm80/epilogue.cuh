@@ -91,7 +91,7 @@ class Epilogue {
   static constexpr int kSlabs = Tile::kWarpSlabs;
   static constexpr int kValues = 2 * kSlabs * kFragments;
   static constexpr bool kHoldsScales = !std::is_same_v<Tile, Medium>;  // which has no registers to spare
-  using RowScales = sm80::RowScales<Decoder>;
+  using RowScales = dequant::RowScales<Decoder>;
 
   // Where this thread's entries of the tables are. A slab past the matrix's last reads that one's, and is not stored.
   static FP8MOE_DEVICE void for_each_slab(const LayerParams& params, const Work& work, const WarpShare<Tile>& share,

@@ -1,8 +1,8 @@
 // From a stage in shared memory to the MMA's operands. Weights are its 16-row side, and tokens its 8-row side.
 #pragma once
 
+#include "dequant/sums.cuh"
 #include "sm80/loader.cuh"
-#include "sm80/sums.cuh"
 
 namespace fp8moe::sm80 {
 

@@ -7,11 +7,6 @@
 
 namespace fp8moe::sm80 {
 
-struct GemmShape {
-  int slabs;  // 0 for a GEMM that the launch lacks
-  int chunks;
-};
-
 struct ScheduleShape {
   GemmShape gemms[kGemms];
   int ctas;

@@ -3,16 +3,17 @@
 
 #include <algorithm>
 #include <type_traits>
-#include <utility>
 
-#include "sm80/decoders.h"
+#include "dequant/arguments.h"
+#include "dequant/tile_shape.h"
 
 namespace fp8moe::sm80 {
+
+using namespace dequant;
 
 constexpr int kLog2Warps = 3;
 constexpr int kWarps = 1 << kLog2Warps;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kTokenBlock = 8;  // tokens of one MMA
 constexpr int kTokenRowBytes = 2 * kChunk;
 
 constexpr int kA100SharedBytes = 163 << 10;
@@ -20,22 +21,18 @@ constexpr int kSmallSharedBytes = 99 << 10;
 constexpr int kReservedSharedBytes = 1 << 10;  // by CUDA, for each CTA
 constexpr int kHeaderBytes = 256;              // of shared memory, ahead of the stages
 
-// A warp multiplies kSlabs slabs by one of these numbers of token blocks.
 template <int kSlabs, int... kBlocks>
-struct TileShape {
-  using BlockCounts = std::integer_sequence<int, 0, kBlocks...>;
-  static constexpr int kWarpSlabs = kSlabs;
-  static constexpr int kWarpBlocks = std::max({kBlocks...});
-  static constexpr int kRows = kSlabs * kWarpBlocks * kTokenBlock;
+struct CtaTile : TileShape<kSlabs, kBlocks...> {
+  static constexpr int kRows = kSlabs * CtaTile::kWarpBlocks * kTokenBlock;
   static constexpr int kCtasPerSm = 2 / kSlabs;
   static constexpr bool kSplitsK = kRows <= 32;
 };
 
 // In these two each weight is decoded once, and two CTAs on an SM hide each other's waits.
-struct Narrow : TileShape<1, 1, 2, 3, 4> {};
-struct Medium : TileShape<1, 2, 4, 5, 6, 8> {};
+struct Narrow : CtaTile<1, 1, 2, 3, 4> {};
+struct Medium : CtaTile<1, 2, 4, 5, 6, 8> {};
 // Two warps share two slabs and halve the tokens, which halves the token fragments read for each MMA.
-struct Wide : TileShape<2, 2, 4, 5, 6, 8> {};
+struct Wide : CtaTile<2, 2, 4, 5, 6, 8> {};
 
 enum class TileId { kNarrow, kMedium, kWide };
 

@@ -1,7 +1,7 @@
 // What the CUDA kernels around the Triton GEMMs take.
 #pragma once
 
-#include "params.h"
+#include "common/params.h"
 
 namespace fp8moe::triton {
 

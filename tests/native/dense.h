@@ -5,7 +5,8 @@
 #include <pybind11/stl.h>
 
 #include "sm80/workspace.h"
-#include "sm90/dense/schedule.h"
+#include "sm90/w8a8/dense/arguments.h"
+#include "sm90/weight_only/dense/arguments.h"
 
 namespace fp8moe {
 
@@ -22,8 +23,9 @@ inline std::optional<std::pair<int, DenseItems>> sm90_dense_items(const std::str
   using namespace sm90;
   const DenseProblem problem =
       family == "weight_only"
-          ? weight_only_dense_problem(tokens, {ceil_div(rows, kTileColumns), ceil_div(depth, sm80::kChunk)}, 16 << 10)
-          : fp8_dense_problem(tokens, MatrixLayout::of(rows, depth), true, family == "fine");
+          ? weight_only::dense_problem(tokens, {ceil_div(rows, kTileColumns), ceil_div(depth, dequant::kChunk)},
+                                       16 << 10)
+          : w8a8::dense_problem(tokens, w8a8::MatrixLayout::of(rows, depth), true, family == "fine");
   const auto shape = choose_dense(problem, room, forced_dense(forced));
   if (!shape) return {};
   DenseItems items;

@@ -13,6 +13,8 @@
 #include "plan.h"
 #include "sm80_launch.h"
 #include "sm80_weights.h"
+#include "sm90/w8a8/direct/arguments.h"
+#include "sm90/w8a8/workspace.h"
 #include "sm90/weight_only/direct/walk.h"
 #include "sm90/weight_only/workspace.h"
 #include "triton_launch.h"
@@ -20,6 +22,7 @@
 namespace py = pybind11;
 using namespace fp8moe;
 using namespace fp8moe::sm90;
+using w8a8::MatrixLayout, w8a8::WeightLayout;
 
 namespace {
 
@@ -52,7 +55,7 @@ std::vector<Work> schedule(const std::vector<int>& counts, std::pair<int, int> f
 // The CTAs of a cluster, and [CTA, tile, team, block] for each block that the direct kernel multiplies.
 std::pair<int, std::vector<std::array<int, 4>>> direct_blocks(int gemm, const WeightLayout& layout, int pairs,
                                                               int teams, int multiprocessors) {
-  const direct::ScheduleShape shape = direct::choose_schedule(gemm, layout, pairs, multiprocessors);
+  const direct::ScheduleShape shape = w8a8::choose_direct_schedule(gemm, layout, pairs, multiprocessors);
   std::vector<std::array<int, 4>> all;
   for (int cta = 0; cta < int(shape.clusters.value() << shape.log2_cluster); ++cta) {
     const direct::Schedule own(shape, teams, cta);
@@ -90,20 +93,20 @@ Strategy weight_only_strategy(int experts, int top_k, int width, int hidden_widt
                               bool is_quantized, int code_bits) {
   const CallShape call{experts, width,        hidden_width,
                        width,   tokens,       top_k,
-                       true,    is_quantized, !batch_invariant && tokens <= kNarrowRows};
-  return choose_strategy({call, tokens, experts, batch_invariant, false, 132, true, code_bits});
+                       true,    is_quantized, !batch_invariant && tokens <= kSplitTileRows};
+  return choose_strategy({call, tokens, experts, batch_invariant, 132, weight_only::family_for(call, code_bits)});
 }
 
 Strategy strategy(int experts, int top_k, int width, int hidden_width, int64_t tokens, bool batch_invariant,
                   bool fine_scales) {
   const CallShape call{
-      experts, width, hidden_width, width, tokens, top_k, true, true, !batch_invariant && tokens <= kNarrowRows};
-  return choose_strategy({call, tokens, experts, batch_invariant, fine_scales, 132});
+      experts, width, hidden_width, width, tokens, top_k, true, true, !batch_invariant && tokens <= kSplitTileRows};
+  return choose_strategy({call, tokens, experts, batch_invariant, 132, w8a8::family_for(call, fine_scales)});
 }
 
 // In 16-bit values from the start of the workspace's region, for the first of each vector.
 py::array_t<int64_t> unsummed_offsets(int rows, int width, int hidden_width) {
-  const Workspace space({1, width, hidden_width, width, rows, 1, true, true, false}, nullptr);
+  const w8a8::Workspace space({1, width, hidden_width, width, rows, 1, true, true, false}, nullptr);
   py::array_t<int64_t> result({rows, ceil_div(width, kLaneValues)});
   for (int row = 0; row < rows; ++row) {
     for (int column = 0; column < width; column += kLaneValues) {
@@ -132,7 +135,7 @@ std::map<std::string, int64_t> regions(const auto& space) {
 
 std::map<std::string, int64_t> workspace(int experts, int width, int hidden_width, int64_t tokens, int top_k,
                                          bool splits_k) {
-  const Workspace space({experts, width, hidden_width, width, tokens, top_k, true, true, splits_k}, nullptr);
+  const w8a8::Workspace space({experts, width, hidden_width, width, tokens, top_k, true, true, splits_k}, nullptr);
   auto all = regions(space);
   all.insert({{"input_scale", at(space.input.scale)}, {"hidden_scale", at(space.hidden.scale)}});
   return all;
@@ -185,8 +188,8 @@ PYBIND11_MODULE(native, module) {
       .def_readonly("tile_rows", &Strategy::tile_rows)
       .def_readonly("cluster", &Strategy::cluster)
       .def_readonly("leaving_ctas", &Strategy::leaving_ctas);
-  module.def("schedule", &schedule<Fp8Tiling>);
-  module.def("weight_only_schedule", &schedule<WeightOnlyTiling>);
+  module.def("schedule", &schedule<w8a8::Tiling>);
+  module.def("weight_only_schedule", &schedule<weight_only::Tiling>);
   module.def("weight_only_direct_blocks", &weight_only_direct_blocks);
   module.def("weight_only_strategy", &weight_only_strategy);
   module.def("weight_only_workspace", &weight_only_workspace);
@@ -204,7 +207,7 @@ PYBIND11_MODULE(native, module) {
   module.attr("MAX_BAND_TILES") = kMaxBandTiles;
 
   const py::module_ portable = module.def_submodule("sm80");
-  sm80::bind_weights(portable);
+  dequant::bind_weights(portable);
   sm80::bind_launch(portable);
   triton::bind_launch(module.def_submodule("triton"));
   bind_dense(module.def_submodule("dense"));

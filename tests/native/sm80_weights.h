@@ -1,11 +1,12 @@
-// Exposes sm80's codes, block layout and decoders. Plain functions of few signatures keep pybind11 quick to compile.
+// Exposes the weight-only kernels' codes, block layout and decoders. Plain functions of few signatures keep pybind11
+// quick to compile.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
-#include "sm80/decoders.h"
+#include "dequant/decoders.h"
 
-namespace fp8moe::sm80 {
+namespace fp8moe::dequant {
 
 template <class Codes>
 void bind_codes(pybind11::module_ module) {
@@ -52,4 +53,4 @@ inline void bind_weights(pybind11::module_ module) {
   });
 }
 
-}  // namespace fp8moe::sm80
+}  // namespace fp8moe::dequant

@@ -17,10 +17,11 @@ CUDA_BIN = Path(os.environ.get("CUDA_HOME", "/"), "bin")
 HOPPER = "sm_90a"
 # Patterns for mangled names.
 SM80, SM80_LAYER, SM90_LAYER = "_ZN6fp8moe4sm80", "_ZN6fp8moe4sm80.*layer_kernel", "_ZN6fp8moe4sm90.*layer_kernel"
-FP8_LAYER, A16_LAYER = f"(?!.*weight_only){SM90_LAYER}", "_ZN6fp8moe4sm9011weight_only.*layer_kernel"
+FP8_LAYER, A16_LAYER = "_ZN6fp8moe4sm904w8a8.*layer_kernel", "_ZN6fp8moe4sm9011weight_only.*layer_kernel"
 A16_DIRECT = "_ZN6fp8moe4sm9011weight_only.*direct_kernel"
-SM80_DENSE, SM90_DENSE = f"{SM80}.*dense_kernel", "_ZN6fp8moe4sm90.*dense_kernel"
-FP8_DENSE, A16_DENSE = f"(?!.*weight_only){SM90_DENSE}", "_ZN6fp8moe4sm9011weight_only.*dense_kernel"
+SM80_DENSE = f"{SM80}.*dense_kernel"
+FP8_DENSE, A16_DENSE = "_ZN6fp8moe4sm904w8a8.*dense_kernel", "_ZN6fp8moe4sm9011weight_only.*dense_kernel"
+PACKER = "_ZN6fp8moe7dequant.*pack_kernel"
 QUANTIZER = "_ZN6fp8moe5quant.*(group|square|row|matrix)_kernel"
 MAY_SPILL = f"{SM80}.*(Medium|Fp8Blocks.*Wide)"  # these need every register that they can have
 
@@ -110,7 +111,7 @@ def test_every_arch_has_every_sm80_kernel(stacks):
     everything = {name for files in stacks.values() for name in named(SM80, files)}
     for arch, files in stacks.items():
         assert set(named(SM80, files)) == everything, arch
-        assert len(named(SM80_LAYER, files)) >= len(DECODERS) and named(f"{SM80}.*pack_kernel", files), arch
+        assert len(named(SM80_LAYER, files)) >= len(DECODERS) and named(PACKER, files), arch
 
 
 def test_only_hopper_has_the_sm90_kernels(stacks):

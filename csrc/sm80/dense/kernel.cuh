@@ -1,8 +1,8 @@
 // A dense layer: the layer kernel's loader and loops, on one item.
 #pragma once
 
+#include "common/dense/results.cuh"
 #include "common/launch.cuh"
-#include "dense/results.cuh"
 #include "sm80/dense/arguments.h"
 #include "sm80/mainloop.cuh"
 

@@ -1,6 +1,6 @@
 // Launches a decoder's dense kernel, and adds up the sums of CTAs that shared K.
+#include "common/dense/results.cuh"
 #include "common/launch.cuh"
-#include "dense/results.cuh"
 #include "sm80/dense/arguments.h"
 
 namespace fp8moe::sm80 {

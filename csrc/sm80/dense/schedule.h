@@ -5,7 +5,7 @@
 #include <cmath>
 #include <optional>
 
-#include "dense/arguments.h"
+#include "common/dense/arguments.h"
 #include "sm80/schedule.h"
 
 namespace fp8moe::sm80 {

@@ -1,24 +1,30 @@
-// Arguments and launchers of Hopper's weight-only kernels. They take sm80's blocks, in panels of four slabs.
+// Arguments and launchers of Hopper's weight-only kernels (W8A16, W4A16). They take dequant/'s blocks, in panels of
+// four slabs.
 #pragma once
 
-#include "sm80/arguments.h"
-#include "sm90/arguments.h"
-#include "sm90/dense/schedule.h"
+#include "dequant/arguments.h"
+#include "sm90/common/arguments.h"
 
 namespace fp8moe::sm90::weight_only {
 
-using sm80::kChunk;
-using sm80::kSlabRows;
+using dequant::kChunk;
+using dequant::kSlabRows;
 
 constexpr int kPanelSlabs = kPanelRows / kSlabRows;
 constexpr int kTileSlabs = kPanels * kPanelSlabs;
 constexpr int kChunkBytes = 2 * kChunk;  // of a token
 
-static_assert(kChunk == WeightOnlyTiling::kBlockDepth);
+constexpr int kWeightOnlyRows = 160;  // of the largest tile, whose sums are all that registers hold
+
+struct Tiling {
+  static constexpr int kBlockDepth = kChunk;
+  static constexpr int kRowGranule = 16;
+  static constexpr bool kHandsOver = false;
+};
 
 struct Gemm {
-  sm80::Weights weights;
-  sm80::BlockOrder order;
+  dequant::Weights weights;
+  dequant::BlockOrder order;
   const int* gather;          // optional: the input row that each sorted row reads
   const float* input_weight;  // optional: a factor for each sorted row
 };
@@ -49,19 +55,10 @@ struct LayerParams {
   FP8MOE_HOST_DEVICE Scalar input_type(int gemm) const { return reads_hidden(gemm) ? Scalar::kBf16 : input.type; }
 };
 
-struct DenseParams {
-  DenseShape shape;
-  LayerParams layer;  // only its input and second GEMM are read
-  DenseOutput output;
-};
-
 // GEMMs with different decoders get a launch each.
 void launch_layer(const LayerParams& params, int device, Stream stream);
-void launch_dense(const DenseParams& params, int device, Stream stream);
 
-// Each decoder's are compiled in its own file of kernels/.
-template <class Decoder>
-void launch_dense_kernel(DenseParams params, int device, Stream stream);
+// Each decoder's is compiled in its own file of kernels/.
 template <class Decoder>
 void launch_layer_kernel(LayerParams params, int device, Stream stream);
 

@@ -2,14 +2,14 @@
 // other or for wgmma. Both instructions give the same bits.
 #pragma once
 
-#include "sm80/sums.cuh"
+#include "dequant/sums.cuh"
 #include "sm90/weight_only/arguments.h"
 
 namespace fp8moe::sm90::weight_only {
 
-using sm80::kFragments;
-using sm80::kGroupRows;
-using sm80::kTokenBlock;
+using dequant::kFragments;
+using dequant::kGroupRows;
+using dequant::kTokenBlock;
 
 template <int kTokens>
 struct WarpTile {
@@ -18,17 +18,17 @@ struct WarpTile {
 };
 
 template <int kTokens>
-using Sums = sm80::Sums<WarpTile<kTokens>>;
+using Sums = dequant::Sums<WarpTile<kTokens>>;
 
 template <class Decoder, int kTokens>
-using SumUnits = sm80::SumUnits<Decoder, WarpTile<kTokens>, kTokens / kTokenBlock>;
+using SumUnits = dequant::SumUnits<Decoder, WarpTile<kTokens>, kTokens / kTokenBlock>;
 
 template <class Decoder>
-constexpr bool kHasUnits = Decoder::kScaling == sm80::Scaling::kFloat;
+constexpr bool kHasUnits = Decoder::kScaling == dequant::Scaling::kFloat;
 
 template <class Decoder>
 FP8MOE_DEVICE constexpr bool starts_scales(int step) {
-  return step % (kHasUnits<Decoder> ? 2 : sm80::kSteps) == 0;
+  return step % (kHasUnits<Decoder> ? 2 : dequant::kSteps) == 0;
 }
 
 // Whether float scales may change at an even step. They do wherever a sum starts.
@@ -44,9 +44,9 @@ class Chunk {
     return swizzled_offset(lane % rows, lane / 8, kChunkBytes);
   }
 
-  FP8MOE_DEVICE Chunk(uint32_t block, const sm80::SlabOffsets& offsets, uint32_t token_row) {
+  FP8MOE_DEVICE Chunk(uint32_t block, const dequant::SlabOffsets& offsets, uint32_t token_row) {
 #pragma unroll
-    for (int step = 0; step < sm80::kSteps; ++step) {
+    for (int step = 0; step < dequant::kSteps; ++step) {
       if (step > 0) slabs_[step][0] = slabs_[step - 1][0];
       slabs_[step][0].load(block, offsets, step, starts_scales<Decoder>(step));
 #pragma unroll
@@ -61,7 +61,7 @@ class Chunk {
   FP8MOE_DEVICE void multiply(int chunk, int first_chunk, int period, SumUnits<Decoder, kTokens>& units,
                               Sums<kTokens>& sums) const {
 #pragma unroll
-    for (int step = 0; step < sm80::kSteps; ++step) {
+    for (int step = 0; step < dequant::kSteps; ++step) {
       if constexpr (kHasUnits<Decoder>) {
         if (step % 2 == 0 && starts_period(chunk, step, first_chunk, period)) units.change(slabs_[step], sums);
       }
@@ -78,8 +78,8 @@ class Chunk {
  private:
   static constexpr int kBlocks = kTokens / kTokenBlock;
 
-  sm80::PackedSlab<Decoder> slabs_[sm80::kSteps][1];
-  uint32_t tokens_[sm80::kSteps][kBlocks][2];
+  dequant::PackedSlab<Decoder> slabs_[dequant::kSteps][1];
+  uint32_t tokens_[dequant::kSteps][kBlocks][2];
 };
 
 }  // namespace fp8moe::sm90::weight_only

@@ -22,7 +22,7 @@ struct Targets {
       Vector* const target =
           reinterpret_cast<Vector*>(first[i % 2] + uint64_t{row_vectors} * (block_token * kVectorBytes));
       // Only the last granule can be short of tokens.
-      const bool is_certain = block_token + WeightOnlyTiling::kRowGranule < kTokens;
+      const bool is_certain = block_token + Tiling::kRowGranule < kTokens;
       if (is_certain || int(block_token + i % 2) < tokens) *target = vector_at(i * kFragments);
     }
   }
@@ -62,14 +62,14 @@ FP8MOE_DEVICE void weigh_tokens(const float* weights, int rows, int lane, Sums<k
 template <class Decoder, int kTokens>
 FP8MOE_DEVICE void scale_and_bias(const LayerParams& params, int which, const Slot& slot, uint32_t thread,
                                   Sums<kTokens>& sums, float (&even)[kTokens / 2], float (&odd)[kTokens / 2]) {
-  using RowScales = sm80::RowScales<Decoder>;
+  using RowScales = dequant::RowScales<Decoder>;
   const Gemm& gemm = params.gemms[which];
   const uint32_t group = thread / 4;
   const RowScales stored[] = {
       reinterpret_cast<const RowScales*>(slot.row_scale)[gemm.weights.row_scale_groups == 1 ? thread / 32 : group]};
   const float4 bias = gemm.weights.bias ? reinterpret_cast<const float4*>(slot.bias)[group] : float4{};
   float scales[1][kGroupRows];
-  sm80::decode_scales<Decoder, WarpTile<kTokens>>(stored, params.input_type(which), scales, sums);
+  dequant::decode_scales<Decoder, WarpTile<kTokens>>(stored, params.input_type(which), scales, sums);
   if (gemm.input_weight) [[unlikely]]
     weigh_tokens<kTokens>(gemm.input_weight + slot.work.first_row, slot.work.rows, thread % 32, sums);
 #pragma unroll

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "sm90/roles.cuh"
-#include "sm90/split.cuh"
+#include "sm90/common/roles.cuh"
+#include "sm90/common/split.cuh"
 #include "sm90/weight_only/epilogue.cuh"
 #include "sm90/weight_only/token_loader.cuh"
 #include "sm90/weight_only/weight_loader.cuh"
@@ -21,7 +21,7 @@ FP8MOE_DEVICE void compute_item(const LayerParams& params, int gemm, Slot& slot,
     sum_over_k<Decoder, Scalar::kFp16, kTokens>(params, slot.work, thread, stage, shared, sums);
   }
   bool has_results = true;
-  if constexpr (kTokens <= kNarrowRows) {
+  if constexpr (kTokens <= kSplitTileRows) {
     if (warp_uniform(slot.work.splits) > 1) [[unlikely]] {
       has_results = join_splits<kTokens / kTokenBlock * kFragments>(
           thread, params, slot.work, [&](int vector) { return sums[vector / kFragments][0][vector % kFragments]; });
@@ -35,8 +35,7 @@ FP8MOE_DEVICE void compute_item(const LayerParams& params, int gemm, Slot& slot,
 template <class Decoder, int kTokens = kTokenBlock>
 FP8MOE_DEVICE void compute_rows(int rows, auto&&... item) {
   if constexpr (kTokens < kWeightOnlyRows) {
-    if (rows > kTokens)
-      return compute_rows<Decoder, round_up(kTokens + 1, WeightOnlyTiling::kRowGranule)>(rows, item...);
+    if (rows > kTokens) return compute_rows<Decoder, round_up(kTokens + 1, Tiling::kRowGranule)>(rows, item...);
   }
   compute_item<Decoder, kTokens>(item...);
 }

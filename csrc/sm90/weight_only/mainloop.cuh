@@ -30,14 +30,14 @@ template <class Decoder, Scalar kType, int kTokens>
   requires(kTokens > kFewTokens)
 FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
                               Shared& shared, Sums<kTokens>& sums) {
-  constexpr int kBatch = kHasUnits<Decoder> ? sm80::kSteps / 2 : sm80::kSteps;
+  constexpr int kBatch = kHasUnits<Decoder> ? dequant::kSteps / 2 : dequant::kSteps;
   const uint32_t start = ptx::shared_address(shared.bytes);
-  const auto offsets = sm80::SlabOffsets::of<Decoder>(start + thread / 32 * Decoder::kBlockBytes, thread % 32);
+  const auto offsets = dequant::SlabOffsets::of<Decoder>(start + thread / 32 * Decoder::kBlockBytes, thread % 32);
   const int k_begin = warp_uniform(work.k_begin), k_end = warp_uniform(work.k_end);
   const int gemm = warp_uniform(work.gemm), period = params.gemms[gemm].weights.scale_period;
   const bool is_gathered = !params.reads_hidden(gemm);
 
-  sm80::PackedSlab<Decoder> slab[1];
+  dequant::PackedSlab<Decoder> slab[1];
   const auto read = [&](int step) {
     if (step == 0) {
       stage.wait_this_lap(shared.stage_full);
@@ -54,7 +54,7 @@ FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint3
     const uint32_t tokens = (start + tokens_of_stage(params, stage.index())) / 16;
     ptx::Mbarrier& empty = shared.stage_empty[stage.index()];
 #pragma unroll
-    for (int first = 0; first < sm80::kSteps; first += kBatch) {
+    for (int first = 0; first < dequant::kSteps; first += kBatch) {
       uint32_t weights[kBatch * kFragments][4];
 #pragma unroll
       for (int i = 0; i < kBatch * kFragments; ++i) {
@@ -90,7 +90,7 @@ FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint3
                               Shared& shared, Sums<kTokens>& sums) {
   using Operands = Chunk<Decoder, kTokens>;
   const uint32_t start = ptx::shared_address(shared.bytes), token_row = start + Operands::token_offset(thread % 32);
-  const auto offsets = sm80::SlabOffsets::of<Decoder>(start + thread / 32 * Decoder::kBlockBytes, thread % 32);
+  const auto offsets = dequant::SlabOffsets::of<Decoder>(start + thread / 32 * Decoder::kBlockBytes, thread % 32);
   const int k_begin = warp_uniform(work.k_begin), k_end = warp_uniform(work.k_end);
   const int period = params.gemms[warp_uniform(work.gemm)].weights.scale_period;
   SumUnits<Decoder, kTokens> units;

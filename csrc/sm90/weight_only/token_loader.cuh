@@ -2,7 +2,7 @@
 // that are never stored.
 #pragma once
 
-#include "sm90/progress.cuh"
+#include "sm90/common/progress.cuh"
 #include "sm90/weight_only/shared.cuh"
 
 namespace fp8moe::sm90::weight_only {

@@ -1,8 +1,8 @@
 // The packed blocks of an item, as TMA copies.
 #pragma once
 
-#include "sm80/sums.cuh"
-#include "sm90/drawing.cuh"
+#include "dequant/sums.cuh"
+#include "sm90/common/drawing.cuh"
 #include "sm90/weight_only/shared.cuh"
 
 namespace fp8moe::sm90::weight_only {
@@ -12,7 +12,7 @@ class WeightStream {
  public:
   FP8MOE_DEVICE WeightStream(const LayerParams& params, const Work& work)
       : params_(params), weights_(params.gemms[work.gemm].weights), policy_(ptx::l2_policy(!work.shares_weights)) {
-    const sm80::BlockOrder& order = params.gemms[work.gemm].order;
+    const dequant::BlockOrder& order = params.gemms[work.gemm].order;
     first_slab_ = int64_t{work.expert} * order.slabs + work.column_tile * kTileSlabs;
 #pragma unroll
     for (int half = 0; half < kPanels; ++half) {
@@ -29,7 +29,7 @@ class WeightStream {
       ptx::copy_bulk(target, static_cast<const uint8_t*>(table) + first_slab_ * slab_bytes, bytes, full, policy_);
     };
     if (ptx::elect_one()) {
-      load(slot.row_scale, weights_.row_scale, weights_.row_scale_groups * sizeof(sm80::RowScales<Decoder>));
+      load(slot.row_scale, weights_.row_scale, weights_.row_scale_groups * sizeof(dequant::RowScales<Decoder>));
       if (weights_.bias) load(slot.bias, weights_.bias, kSlabRows * sizeof(float));
     }
   }
@@ -48,7 +48,7 @@ class WeightStream {
 
  private:
   const LayerParams& params_;
-  const sm80::Weights& weights_;
+  const dequant::Weights& weights_;
   uint64_t policy_;
   int64_t first_slab_;  // among all experts'
   const uint8_t* panels_[kPanels];
@@ -58,8 +58,8 @@ class WeightStream {
 template <class Decoder>
 FP8MOE_DEVICE void load_weights(const LayerParams& params, Shared& shared) {
   int* const tickets = params.plan.counters + kTicketCounter + (params.schedule.gemms[0].column_tiles == 0);
-  draw_and_load<WeightOnlyTiling, false>(params, tickets, StageCursor(params.stages), shared,
-                                         [&](const Work& work) { return WeightStream<Decoder>(params, work); });
+  draw_and_load<Tiling, false>(params, tickets, StageCursor(params.stages), shared,
+                               [&](const Work& work) { return WeightStream<Decoder>(params, work); });
 }
 
 }  // namespace fp8moe::sm90::weight_only

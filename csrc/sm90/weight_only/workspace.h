@@ -1,8 +1,8 @@
 // Where a weight-only call on Hopper keeps its scratch.
 #pragma once
 
-#include "sm90/weight_only/arguments.h"
-#include "sm90/workspace.h"
+#include "sm90/common/workspace.h"
+#include "sm90/weight_only/strategy.h"
 
 namespace fp8moe::sm90::weight_only {
 
@@ -13,7 +13,7 @@ class Workspace : public LayerWorkspace {
     // bf16 whatever the tokens are, since a product of gate and up can leave fp16's range.
     if (shape.hidden_width > 0)
       hidden = {take<uint8_t>(shape.rows() * ceil_div(shape.hidden_width, kChunk) * kChunkBytes), shape.rows()};
-    take_results(shape, true);
+    take_results(shape, tiles_unsummed_rows(shape));
   }
 
   HalfRows input;

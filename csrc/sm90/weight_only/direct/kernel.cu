@@ -59,7 +59,7 @@ void launch_as(const DirectParams& params, const direct::ScheduleShape& shape, i
 void launch_direct(int gemm, const DirectParams& params, int multiprocessors, int device, Stream stream) {
   const direct::ScheduleShape shape = choose_direct_schedule(gemm, params.order.slabs, params.order.chunks,
                                                              params.pairs.routing.pairs, multiprocessors);
-  sm80::with_decoder(params.weights.decoder, [&]<class Decoder>(Decoder) {
+  dequant::with_decoder(params.weights.decoder, [&]<class Decoder>(Decoder) {
     params.input.type == Scalar::kBf16 ? launch_as<Decoder, Scalar::kBf16>(params, shape, device, stream)
                                        : launch_as<Decoder, Scalar::kFp16>(params, shape, device, stream);
   });

@@ -34,7 +34,7 @@ class DirectLoader {
       start_run(stage);
     const uint32_t target = ptx::opaque(stage + uint32_t{offsetof(Stage, block)} + lane() * kVectorBytes);
 #pragma unroll
-    for (int offset = 0; offset < Decoder::kBlockBytes; offset += sm80::kWarpVectorBytes) {
+    for (int offset = 0; offset < Decoder::kBlockBytes; offset += dequant::kWarpVectorBytes) {
       const bool is_inside = offset + lane() * kVectorBytes < Decoder::kBlockBytes;
       ptx::copy_or_zero_if<true>(run_left_ > 0 && is_inside, target + offset, source_ + offset, false);
     }
@@ -81,8 +81,8 @@ class DirectLoader {
               column = run.first_chunk * kChunk + lane() % kRowVectors * kLaneValues;
     tokens_ = {static_cast<const uint16_t*>(input.data) + row * input.stride + column, input.width - column, pair >= 0};
 
-    const sm80::Weights& weights = params_.weights;
-    const sm80::BlockOrder order{params_.order.slabs, params_.order.chunks, kPanelSlabs};
+    const dequant::Weights& weights = params_.weights;
+    const dequant::BlockOrder order{params_.order.slabs, params_.order.chunks, kPanelSlabs};
     source_ =
         weights.blocks + order.index(expert, slab_, run.first_chunk) * Decoder::kBlockBytes + lane() * kVectorBytes;
     chunk_stride_ = order.slabs_from(slab_ - slab_ % kPanelSlabs) * Decoder::kBlockBytes;
@@ -92,7 +92,7 @@ class DirectLoader {
                                   first + lane() * kVectorBytes, false);
     };
     copy_table(offsetof(Stage, row_scales), weights.row_scale,
-               weights.row_scale_groups * sizeof(sm80::RowScales<Decoder>));
+               weights.row_scale_groups * sizeof(dequant::RowScales<Decoder>));
     if (weights.bias) copy_table(offsetof(Stage, bias), weights.bias, sizeof(Stage::bias));
   }
 

@@ -15,9 +15,9 @@ FP8MOE_DEVICE void add_run(const DirectParams& params, int gemm, const direct::T
                            DirectRing<Decoder>& ring, Totals& totals) {
   using Stage = DirectStage<Decoder>;
   const uint32_t lane = threadIdx.x % 32, group = lane / 4;
-  const auto offsets = sm80::SlabOffsets::of<Decoder>(offsetof(Stage, block), lane);
+  const auto offsets = dequant::SlabOffsets::of<Decoder>(offsetof(Stage, block), lane);
   const Stage& first = *static_cast<const Stage*>(__cvta_shared_to_generic(ring.wait()));
-  const sm80::RowScales<Decoder> stored[] = {first.row_scales[group & (params.weights.row_scale_groups - 1)]};
+  const dequant::RowScales<Decoder> stored[] = {first.row_scales[group & (params.weights.row_scale_groups - 1)]};
   const float4 bias = params.weights.bias && run.first_chunk == 0 ? first.bias[group] : float4{};
 
   Sums<kTokenBlock> sums = {};
@@ -34,7 +34,7 @@ FP8MOE_DEVICE void add_run(const DirectParams& params, int gemm, const direct::T
   if constexpr (kHasUnits<Decoder>) units.remove(sums);
 
   float scales[1][kGroupRows];
-  sm80::decode_scales<Decoder, WarpTile<kTokenBlock>>(stored, kType, scales, sums);
+  dequant::decode_scales<Decoder, WarpTile<kTokenBlock>>(stored, kType, scales, sums);
   const float biases[] = {bias.x, bias.y, bias.z, bias.w};
 #pragma unroll
   for (int token = 0; token < 2; ++token) {
@@ -57,7 +57,7 @@ FP8MOE_DEVICE bool join_totals(const Totals& totals, int turn, int cluster, Dire
 #pragma unroll
   for (int token = 0; token < 2 && lane % 4 < 2; ++token) {
     const float (&rows)[kGroupRows] = totals[token];
-    reinterpret_cast<float4*>(warp_sums[threadIdx.x / 32])[(lane % 2 * 2 + token) * sm80::kRowGroups + lane / 4] = {
+    reinterpret_cast<float4*>(warp_sums[threadIdx.x / 32])[(lane % 2 * 2 + token) * dequant::kRowGroups + lane / 4] = {
         rows[0], rows[1], rows[2], rows[3]};
   }
   __syncthreads();

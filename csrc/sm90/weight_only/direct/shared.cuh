@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ptx/barrier.cuh"
-#include "sm90/direct/teams.cuh"
+#include "sm90/common/direct/teams.cuh"
 #include "sm90/weight_only/chunk.cuh"
 #include "sm90/weight_only/direct/arguments.h"
 #include "sm90/weight_only/direct/walk.h"
@@ -19,8 +19,8 @@ template <class Decoder>
 struct alignas(kChunkBytes) DirectStage {
   uint8_t tokens[kMaxTokens * kChunkBytes];
   uint8_t block[Decoder::kBlockBytes];
-  float4 bias[sm80::kRowGroups];
-  sm80::RowScales<Decoder> row_scales[sm80::kRowGroups];
+  float4 bias[dequant::kRowGroups];
+  dequant::RowScales<Decoder> row_scales[dequant::kRowGroups];
 };
 
 template <class Decoder>

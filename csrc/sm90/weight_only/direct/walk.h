@@ -1,7 +1,7 @@
 // Which warp reads which blocks. A tile is one slab, and the warps of a cluster each take a stretch of its blocks.
 #pragma once
 
-#include "sm90/direct/schedule.h"
+#include "sm90/common/direct/schedule.h"
 
 namespace fp8moe::sm90::weight_only {
 

@@ -1,7 +1,8 @@
-#include "sm90/weight_only/dense.cuh"
+#include "sm90/weight_only/dense/kernel.cuh"
 #include "sm90/weight_only/layer.cuh"
 
 namespace fp8moe::sm90::weight_only {
-template void launch_layer_kernel<sm80::Fp8RowBlocks>(LayerParams, int, Stream);
-template void launch_dense_kernel<sm80::Fp8RowBlocks>(DenseParams, int, Stream);
+template void launch_layer_kernel<dequant::Fp8RowBlocks>(LayerParams, int, Stream);
+template void launch_dense_kernel<dequant::Fp8RowBlocks>(DenseParams, int, Stream);
+template ClusterRoom query_room<dequant::Fp8RowBlocks>(int);
 }  // namespace fp8moe::sm90::weight_only

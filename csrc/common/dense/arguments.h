@@ -1,0 +1,28 @@
+// What the dense kernels of every back end share. They serve a `linear` call that has few tokens or few tiles.
+#pragma once
+
+#include <algorithm>
+
+#include "common/params.h"
+
+namespace fp8moe {
+
+struct DenseOutput {
+  HalfRows rows;
+  Bias bias;
+};
+
+// For tests and tuning. A field that is not -1 overrides the schedule's own choice, as far as the call allows.
+struct ForcedDense {
+  int64_t is_dense = -1;
+  int64_t most_tile_rows = -1;
+  int64_t splits = -1;
+  int64_t log2_parts = -1;  // sm80
+  int64_t stages = -1;      // sm90
+};
+
+constexpr int forced_or(int64_t forced, int chosen, int least, int most) {
+  return std::clamp<int64_t>(forced < 0 ? chosen : forced, least, most);
+}
+
+}  // namespace fp8moe

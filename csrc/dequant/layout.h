@@ -1,0 +1,68 @@
+// The packed weights, in the order of mma.sync's fragments.
+//
+// A matrix is a sequence of slabs of 32 rows, and a slab a sequence of blocks, one for each chunk of 64 columns. A
+// block is its codes and then its scales. The codes are 16-byte vectors, one for each lane in turn. Lane 4g + t has a
+// word of each of the four rows of group g, and the word's pair i is columns 8i + 2t and 8i + 2t + 1 of those the
+// vector spans.
+#pragma once
+
+#include <algorithm>
+
+#include "common/params.h"
+#include "dequant/codes.h"
+
+namespace fp8moe::dequant {
+
+constexpr int kSlabRows = 32;
+constexpr int kRowGroups = 8;
+constexpr int kGroupRows = kSlabRows / kRowGroups;
+constexpr int kChunk = 64;
+constexpr int kStep = 16;  // columns of one MMA
+constexpr int kSteps = kChunk / kStep;
+constexpr int kWarpVectorBytes = 32 * kVectorBytes;
+
+// A thread's sums belong to one group, so its results are neighbours in the output.
+struct PackedRow {
+  int slab;
+  int group;
+  int member;
+};
+
+// A group of a gated matrix is gate, up, gate, up. `gate_rows` is 0 for any other.
+FP8MOE_HOST_DEVICE constexpr PackedRow packed_row(int row, int gate_rows) {
+  const int index = gate_rows == 0 ? row : row < gate_rows ? 2 * row : 2 * (row - gate_rows) + 1;
+  return {index / kSlabRows, index % kSlabRows / kGroupRows, index % kGroupRows};
+}
+
+// Slabs may be grouped into panels, which lie chunk by chunk so that one copy takes a chunk of each slab. The last
+// panel may be short.
+struct BlockOrder {
+  int slabs;
+  int chunks;
+  int panel_slabs;
+
+  FP8MOE_HOST_DEVICE int slabs_from(int first_slab) const { return std::clamp(slabs - first_slab, 0, +panel_slabs); }
+
+  FP8MOE_HOST_DEVICE int64_t index(int expert, int slab, int chunk) const {
+    const int in_panel = slab % panel_slabs, first_slab = slab - in_panel;
+    return (int64_t{expert} * slabs + first_slab) * chunks + chunk * slabs_from(first_slab) + in_panel;
+  }
+};
+
+template <class Codes>
+struct BlockCodes {
+  static constexpr int kBytes = kSlabRows * kChunk * Codes::kBits / 8;
+  static constexpr int kVectors = kBytes / kWarpVectorBytes;  // of a lane
+  static constexpr int kRowWords = kBytes / kSlabRows / 4;
+
+  // `word` counts within the row's chunk.
+  static FP8MOE_HOST_DEVICE constexpr int offset(const PackedRow& row, int word) {
+    return word / 4 * kWarpVectorBytes + (4 * row.group + word % 4) * kVectorBytes + 4 * row.member;
+  }
+
+  static FP8MOE_HOST_DEVICE constexpr int column(int word, int code) {
+    return word / 4 * (kChunk / kVectors) + code / 2 * 8 + word % 4 * 2 + code % 2;
+  }
+};
+
+}  // namespace fp8moe::dequant

@@ -1,0 +1,89 @@
+// Which CTA reads which weights. A tile is a few weight rows, and a step two blocks of K.
+//
+// In the first GEMM a tile belongs to one team, and CTAs take tiles in turn. In the second a tile runs through the
+// blocks of every team. Where tiles are few, the CTAs of a cluster share the steps of one tile.
+#pragma once
+
+#include <algorithm>
+
+#include "common/math.h"
+#include "common/params.h"
+
+namespace fp8moe::sm90::direct {
+
+constexpr int kStepBlocks = 2;
+constexpr int kLog2MaxCluster = 2;
+constexpr int kMaxCluster = 1 << kLog2MaxCluster;
+
+struct ScheduleShape {
+  int gemm;
+  Divisor tiles;  // of a matrix
+  Divisor k_blocks;
+  Divisor clusters;
+  int log2_cluster;
+  int prefetching_ctas;
+
+  int ctas() const { return clusters.value() << log2_cluster; }
+};
+
+// An SM holds two CTAs, of which the first GEMM takes `first_gemm_ctas`. It can draw about three times its share of the
+// memory's bandwidth.
+inline ScheduleShape choose_schedule(int gemm, int tiles, int k_blocks, int pairs, int multiprocessors,
+                                     int first_gemm_ctas) {
+  int clusters = tiles, log2_cluster = 0;
+  if (gemm == 0) {
+    clusters = std::min<int64_t>(int64_t{tiles} * pairs, first_gemm_ctas * multiprocessors);
+    if (3 * clusters < multiprocessors) log2_cluster = kLog2MaxCluster;
+  } else {
+    while (log2_cluster < kLog2MaxCluster && 10 * tiles << log2_cluster < 9 * multiprocessors) ++log2_cluster;
+  }
+  return {gemm, Divisor(tiles), Divisor(k_blocks), Divisor(clusters), log2_cluster};
+}
+
+struct Tile {
+  int index;
+  int first_team;
+  int teams;
+};
+
+struct Block {
+  int team;
+  int index;
+  bool is_padding;  // repeats the tile's last block, to fill a step
+};
+
+// One CTA's work.
+class Schedule {
+ public:
+  int tiles;
+  int steps;  // of each
+
+  FP8MOE_HOST_DEVICE Schedule(const ScheduleShape& shape, uint32_t teams, uint32_t cta)
+      : shape_(shape), tile_teams_(shape.gemm == 0 ? 1 : teams), first_tile_(cta >> shape.log2_cluster) {
+    const uint32_t all_steps = ceil_div(tile_teams_ * shape.k_blocks.value(), kStepBlocks);
+    const uint32_t rank = cta - (first_tile_ << shape.log2_cluster);
+    first_step_ = all_steps * rank >> shape.log2_cluster;
+    steps = (all_steps * (rank + 1) >> shape.log2_cluster) - first_step_;
+    tiles =
+        shape.gemm == 0 ? (teams * shape.tiles.value() + shape.clusters.value() - 1 - first_tile_) / shape.clusters : 1;
+  }
+
+  FP8MOE_HOST_DEVICE Tile tile(uint32_t turn) const {
+    const uint32_t index = first_tile_ + turn * shape_.clusters.value();
+    return {int(index % shape_.tiles), int(index / shape_.tiles), int(tile_teams_)};
+  }
+
+  FP8MOE_HOST_DEVICE Block block(const Tile& tile, uint32_t step, uint32_t in_step) const {
+    const uint32_t wanted = (first_step_ + step) * kStepBlocks + in_step;
+    const uint32_t index = std::min(wanted, tile_teams_ * shape_.k_blocks.value() - 1);
+    return {tile.first_team + int(index / shape_.k_blocks), int(index % shape_.k_blocks), index != wanted};
+  }
+
+ private:
+  const ScheduleShape& shape_;
+  uint32_t tile_teams_;
+  uint32_t first_tile_;
+  uint32_t first_step_;
+};
+
+}  // namespace fp8moe::sm90::direct

@@ -1,0 +1,101 @@
+// The warp that draws the work and streams its weights with TMA.
+#pragma once
+
+#include "ptx/cluster.cuh"
+#include "ptx/copy.cuh"
+#include "ptx/grid.cuh"
+#include "sm90/common/rings.cuh"
+
+namespace fp8moe::sm90 {
+
+// The other CTA of a pair.
+class Partner {
+ public:
+  // Returns when the other's weight loader has come as far, with the value that it passed.
+  template <class Shared>
+  FP8MOE_DEVICE int meet(int value, Shared& shared) {
+    const int box = meetings_.index();
+    if (ptx::elect_one()) {
+      shared.mail_landed[box].arrive_expecting(sizeof(int));
+      ptx::send(1 - ptx::cluster_rank(), &shared.mail[box], value, shared.mail_landed[box]);
+    }
+    meetings_.wait_this_lap(shared.mail_landed);
+    meetings_.advance();
+    return shared.mail[box];
+  }
+
+ private:
+  Cursor<2> meetings_;
+};
+
+// The fields that steer the loads, known to be the same in all lanes.
+FP8MOE_DEVICE Work warp_uniform(Work work) {
+  for (int* field : {&work.gemm, &work.expert, &work.column_tile, &work.k_begin, &work.k_end, &work.shares_weights,
+                     &work.rows, &work.multicasts, &work.hands_over}) {
+    *field = warp_uniform(*field);
+  }
+  return work;
+}
+
+// This warp runs ahead of the tokens, so the second GEMM's weights are loading while the first finishes. All lanes
+// take part, which lets the addresses live in uniform registers. `stream_of` gives what loads an item's weights.
+template <class Tiling, bool kHasPairs, class Params, class StageCursor, class Shared, class StreamOf>
+FP8MOE_DEVICE void draw_and_load(const Params& params, int* tickets, StageCursor stage, Shared& shared,
+                                 StreamOf stream_of) {
+  constexpr int kEarlyDrawBlocks = 256 / Tiling::kBlockDepth;
+  const int rank = warp_uniform(ptx::cluster_rank());
+  bool leaves = false;
+  // A CTA that does not draw gets -1.
+  const auto draw = [&] { return ptx::take_ticket_if(threadIdx.x % 32 == 0 && rank == 0 && !leaves, tickets); };
+  int ticket = draw();
+  const Schedule<Tiling> schedule(params.schedule, warp_uniform(*params.plan.tile_count));
+  Partner partner;
+  for (Cursor<kSlots> slot;; slot.advance()) {
+    ticket = warp_uniform(ticket);
+    if (kHasPairs && params.schedule.cluster == 2) ticket = warp_uniform(max(ticket, partner.meet(ticket, shared)));
+    leaves = schedule.is_last_of(blockIdx.x, ticket);
+    const Draw when = Draw(warp_uniform(int(schedule.draw(ticket))));
+    const Work work = warp_uniform(schedule.work(ticket, rank, params.plan.bands));
+    const uint32_t blocks = work.k_end - work.k_begin;
+    slot.wait_last_lap(shared.slot_empty);
+    if (ptx::elect_one()) {
+      Slot& own = shared.slots[slot.index()];
+      own.work = work;
+      own.has_results = !work.is_spare;
+      if constexpr (Tiling::kHandsOver) {
+        own.first_scale = work.prerequisites ? work.first_row % kVectorFloats : 0;
+        own.borrowed_stage = (stage.index() + blocks) % stage.length();
+      }
+      shared.slot_full[slot.index()].arrive();
+    }
+    if (work.gemm == kGemms) return;
+
+    auto stream = stream_of(work);
+    const bool multicasts = kHasPairs && work.multicasts, borrows_stage = Tiling::kHandsOver && work.borrows_stage();
+    const StageCursor first_stage = stage;
+    const int draw_at = when == Draw::kEarly ? max(work.k_end - kEarlyDrawBlocks, work.k_begin) : -1;
+#pragma unroll 1
+    for (int block = work.k_begin; block < work.k_end; ++block, stage.advance()) {
+      if (block == draw_at) ticket = draw();
+      stage.wait_last_lap(shared.stage_empty);
+      if (multicasts) partner.meet(0, shared);  // its stage is free too
+      if (block == work.k_begin) stream.load_tables(shared.slots[slot.index()], shared.stage_full[stage.index()]);
+      stream.load_block(block, multicasts, stage.index(), shared);
+    }
+    if (borrows_stage) {
+      stage.wait_last_lap(shared.stage_empty);
+      if (ptx::elect_one()) shared.stage_full[stage.index()].arrive();
+      stage.advance();
+    }
+    if (when == Draw::kEarly) continue;
+
+    stage.wait_last_lap(shared.stage_empty);
+    if (when == Draw::kWhenFinished) slot.wait_this_lap(shared.slot_done);
+    // A longer item has started already, or no stage would be free.
+    if (when == Draw::kWhenStarted && blocks + borrows_stage < stage.length())
+      first_stage.wait_this_lap(shared.stage_empty);
+    ticket = draw();
+  }
+}
+
+}  // namespace fp8moe::sm90

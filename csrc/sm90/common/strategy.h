@@ -1,0 +1,111 @@
+// How a call uses the kernels, from what the host knows of it. bench/strategies.py checks the thresholds.
+#pragma once
+
+#include <bit>
+#include <span>
+
+#include "common/workspace.h"
+#include "sm90/common/direct/arguments.h"
+#include "sm90/common/schedule.h"
+
+namespace fp8moe::sm90 {
+
+constexpr int64_t kMb = 1 << 20;
+constexpr int64_t kFewRows = 96;  // for an expert: its weights then take longer to load than to multiply
+
+struct Strategy {
+  bool is_direct;      // two launches of the direct kernel, in place of plan, layer and combine
+  int tile_rows;       // of the largest token tile
+  int cluster;         // 2 where CTAs work in pairs
+  int leaving_ctas;    // give their SMs to the combine when the second GEMM begins; none in pairs
+  bool discards_rows;  // the combine drops what it has read from L2
+  bool prefetches;     // weights, while the plan is being made
+};
+
+// What one family's kernels can do for a call, and where each choice pays for them.
+struct Family {
+  int most_tile_rows;
+  bool tiles_are_powers_of_two;  // or else any multiple of kMinTileRows
+  bool has_cta_pairs;
+  bool tiles_unsummed_rows;
+  bool has_direct_kernel;
+  bool direct_pays;
+  // The combine pays beside the layer up to this mean of an expert's rows, and from this many bytes to combine.
+  int64_t beside_rows;
+  int64_t beside_bytes;
+  bool spares_more_for_more_rows;  // of its SMs, for the combine
+};
+
+struct Problem {
+  CallShape call;
+  int64_t expert_rows;  // the most that an expert has if no token repeats an id
+  int64_t id_limit;     // experts that the rows are spread over, on all GPUs
+  bool batch_invariant;
+  int multiprocessors;
+  Family family;
+};
+
+// What the kernels can do for a problem, whether or not it pays.
+constexpr Strategy what_is_possible(const Problem& problem) {
+  const CallShape& call = problem.call;
+  const Family& family = problem.family;
+  // Only small tiles split K, so `splits_k` is for few rows. The shorter a tile, the more partial sums there is room
+  // for.
+  const int tile_rows =
+      call.splits_k ? (problem.expert_rows <= kMinTileRows ? kMinTileRows : kSplitTileRows) : family.most_tile_rows;
+  const bool is_wide = tile_rows >= kWideRows, is_tiled = family.tiles_unsummed_rows;
+  return {.is_direct = family.has_direct_kernel && call.routes && !problem.batch_invariant &&
+                       call.tokens <= direct::kMaxTokens && call.rows() <= direct::kMaxPairs,
+          .tile_rows = tile_rows,
+          .cluster = is_wide && family.has_cta_pairs && problem.multiprocessors > 1 ? 2 : 1,
+          .leaving_ctas = is_tiled ? problem.multiprocessors / 3 : 0,
+          .discards_rows = is_tiled,
+          .prefetches = true};
+}
+
+constexpr Strategy choose_strategy(const Problem& problem) {
+  const CallShape& call = problem.call;
+  const Family& family = problem.family;
+  const int64_t mean_rows = call.rows() / std::max<int64_t>(problem.id_limit, 1);
+  const int64_t unsummed_bytes =
+      2 * call.output_width * (call.rows() * call.experts / std::max<int64_t>(problem.id_limit, 1));
+  Strategy strategy = what_is_possible(problem);
+
+  strategy.is_direct &= family.direct_pays;
+  // While the weights' bandwidth is the limit, SMs can be spared. They are needed once the rows outgrow L2.
+  const bool pays_beside = mean_rows <= family.beside_rows && unsummed_bytes >= family.beside_bytes;
+  const bool combines_beside = strategy.leaving_ctas > 0 && pays_beside;
+  // Pairs pay for experts with more than one tile, which uneven routing gives well below that mean.
+  if (combines_beside || mean_rows < kMinTileRows || problem.expert_rows <= kWideRows) strategy.cluster = 1;
+  // An eighth of them, and more with more rows to combine for each weight loaded.
+  const int64_t spared = problem.multiprocessors * (32 + (family.spares_more_for_more_rows ? mean_rows : 0)) / 256;
+  strategy.leaving_ctas = combines_beside ? std::min<int64_t>(strategy.leaving_ctas, spared) : 0;
+  strategy.discards_rows &= combines_beside || (unsummed_bytes >= 6 * kMb && unsummed_bytes < 64 * kMb);
+  // With more rows than this, quantizing them keeps DRAM busy.
+  strategy.prefetches = call.rows() <= call.experts * kFewRows;
+  return strategy;
+}
+
+constexpr int kForcedFields = 6;
+
+// Overrides each field for which `forced` is not -1, as far as the call allows. Tests and bench/strategies.py use this.
+constexpr Strategy force_strategy(const Problem& problem, std::span<const int64_t, kForcedFields> forced) {
+  Strategy strategy = choose_strategy(problem);
+  const Strategy most = what_is_possible(problem);
+  const auto force = [&]<class T>(int index, T Strategy::* field, int64_t least) {
+    if (forced[index] >= 0) strategy.*field = T(std::clamp<int64_t>(forced[index], least, most.*field));
+  };
+  force(0, &Strategy::is_direct, 0);
+  force(1, &Strategy::tile_rows, kMinTileRows);
+  force(2, &Strategy::cluster, 1);
+  force(3, &Strategy::leaving_ctas, 0);
+  force(4, &Strategy::discards_rows, 0);
+  force(5, &Strategy::prefetches, 0);
+  strategy.tile_rows = problem.family.tiles_are_powers_of_two ? std::bit_floor(unsigned(strategy.tile_rows))
+                                                              : strategy.tile_rows / kMinTileRows * kMinTileRows;
+  if (strategy.tile_rows < kWideRows) strategy.cluster = 1;
+  if (strategy.cluster == 2) strategy.leaving_ctas = 0;
+  return strategy;
+}
+
+}  // namespace fp8moe::sm90

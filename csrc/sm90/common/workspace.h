@@ -1,0 +1,45 @@
+// Where a call on Hopper keeps its scratch.
+#pragma once
+
+#include "common/workspace.h"
+#include "sm90/common/arguments.h"
+#include "sm90/common/direct/arguments.h"
+
+namespace fp8moe::sm90 {
+
+static_assert(StripRows::kStripValues == kTileColumns, "a tile of the second GEMM is one strip wide");
+
+// What every family has.
+class LayerWorkspace : public CommonWorkspace {
+ public:
+  int* strips_done;
+  float* partials;
+  HalfRows pair_hidden;  // the direct kernel's
+  StripRows unsummed;
+
+ protected:
+  LayerWorkspace(const CallShape& shape, void* base)
+      : CommonWorkspace(shape, base, kMinTileRows, kReadyCounters + strips_of(shape)) {
+    strips_done = plan.counters + plan.counter_count - strips_of(shape);
+    partials = shape.splits_k ? take<float>(kGemms * kPartialFloats) : nullptr;
+  }
+
+  void take_results(const CallShape& shape, bool is_tiled) {
+    pair_hidden =
+        take_bf16(std::min<int64_t>(shape.rows(), direct::kMaxPairs), round_up(shape.hidden_width, kLaneValues));
+    unsummed = take_unsummed(shape, is_tiled);
+  }
+
+ private:
+  static int strips_of(const CallShape& shape) { return ceil_div(shape.output_width, kTileColumns); }
+
+  StripRows take_unsummed(const CallShape& shape, bool is_tiled) {
+    const int64_t rows = shape.routes ? shape.rows() : 0;
+    const int width = round_up(shape.output_width, kLaneValues);
+    if (!is_tiled) return {take_bf16(rows, width)};
+    uint16_t* const data = take<uint16_t>(rows * strips_of(shape) * kTileColumns);
+    return {{data, kTileColumns, width, Scalar::kBf16}, rows * kTileColumns, true};
+  }
+};
+
+}  // namespace fp8moe::sm90

@@ -1,0 +1,78 @@
+// Arguments and launchers of Hopper's W8A8 kernels: FP8 weights times FP8 tokens.
+#pragma once
+
+#include "sm90/common/arguments.h"
+#include "sm90/w8a8/layout.h"
+
+namespace fp8moe::sm90::w8a8 {
+
+struct Tiling {
+  static constexpr int kBlockDepth = kBlockK;
+  static constexpr int kRowGranule = 0;
+  static constexpr bool kHandsOver = true;
+};
+
+constexpr int kBlockScales = 4;  // floats that a block of K has in either kind of scale table
+
+// Tables "by column" are [experts, tiles, 256], in the order of a tile's two panels.
+struct Weights {
+  const uint8_t* data;
+  // Coarse: [experts, tiles, k_blocks, 4], of which the first two are the panels' scales.
+  // Fine: [experts, scale_rows, k_blocks, 4], one for each 32 of K.
+  const float* block_scale;
+  const int* scale_row;    // fine only, by column
+  const float* row_scale;  // optional, by column
+  const float* bias;       // optional, by column
+  WeightLayout layout;
+  int scale_rows;
+};
+
+struct TokenSource {
+  HalfRows halves;
+  Fp8Rows quantized;  // if its data is set, stands in for `halves`
+};
+
+// What the first GEMM leaves for the second, and the staging kernel for the dense one: for each group of columns, every
+// token tile as wgmma reads it.
+struct HiddenRows {
+  uint8_t* data;  // [groups, rows, 128]
+  float* scale;   // [groups, rows]
+  int64_t rows;   // whole vectors of scales
+
+  FP8MOE_HOST_DEVICE uint8_t* codes(int group, int row) const { return data + (group * rows + row) * kGroup; }
+  FP8MOE_HOST_DEVICE float* scales(int group, int row) const { return scale + group * rows + row; }
+};
+
+struct Gemm {
+  Weights weights;
+  const int* gather;          // optional: the input row that each sorted row reads
+  const float* input_weight;  // optional: a factor for each sorted row
+};
+
+// The first GEMM activates and quantizes into the second one's input. The second writes `output`, and may run alone.
+struct LayerParams {
+  Gemm gemms[kGemms];
+  Activation activation;
+  Fp8Rows input;
+  HiddenRows hidden;
+  StripRows output;
+  int* strips_done;  // optional: the finished token tiles of each of the output's strips
+  Plan plan;
+  ScheduleShape schedule;
+  float* partials;  // [kGemms, kPartialFloats], if K may be split
+  bool fine_scales;
+  Prefetch prefetch;
+};
+
+struct PackParams {
+  const uint8_t* source;
+  int64_t expert_stride, row_stride, column_stride;
+  int experts, rows, depth;
+  uint8_t* packed;
+  int64_t packed_stride;
+};
+
+void launch_layer(const LayerParams& params, int device, Stream stream);
+void launch_pack(const PackParams& params, Stream stream);
+
+}  // namespace fp8moe::sm90::w8a8

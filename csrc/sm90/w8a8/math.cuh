@@ -1,0 +1,78 @@
+// The two warpgroups that compute.
+#pragma once
+
+#include "sm90/common/split.cuh"
+#include "sm90/w8a8/epilogue.cuh"
+#include "sm90/w8a8/narrow_loop.cuh"
+#include "sm90/w8a8/wide_loop.cuh"
+
+namespace fp8moe::sm90::w8a8 {
+
+// `sum_over_k` fills the sums. Each call has its own code, and so its own choice of registers.
+template <class Tile, class SumOverK>
+FP8MOE_DEVICE void compute_item(const Tile& tile, const LayerParams& params, int gemm, Cursor<kSlots> cursor,
+                                Cursor<kStages>& stage, Shared& shared, SumOverK sum_over_k) {
+  Slot& slot = shared.slots[cursor.index()];
+  Sums<Tile> sums = {};
+  sum_over_k(tile, params.gemms[gemm].weights, slot, shared, stage, sums);
+
+  const bool borrows_stage = gemm == 1 && warp_uniform(slot.work.borrows_stage());
+  const auto wait_for_staging = [&] {
+    Cursor<kSlots>{cursor.count - 1}.wait_this_lap(shared.slot_empty);
+    if (borrows_stage) stage.wait_this_lap(shared.stage_full);
+  };
+  bool has_results = !warp_uniform(slot.work.is_spare);
+  if constexpr (Tile::kCanSplit) {
+    if (warp_uniform(slot.work.splits) > 1) [[unlikely]] {
+      has_results = join_splits<kPanels * Tile::kValues / 4>(tile.thread, params, slot.work, [&](int vector) {
+        return &sums[4 * vector / Tile::kValues][4 * vector % Tile::kValues];
+      });
+      if (tile.thread == 0) slot.has_results = has_results;
+    }
+  }
+  if (has_results) [[likely]] {
+    finish_tile(tile, params, gemm, slot, sums, shared, wait_for_staging);
+  } else {
+    wait_for_staging();
+  }
+  if (borrows_stage) stage.advance();
+}
+
+// Each item gets the smallest tile that holds its rows.
+template <bool kFine>
+FP8MOE_DEVICE void compute(const LayerParams& params, int warpgroup, Shared& shared) {
+  if (warpgroup == 1) WideTile{warpgroup}.end_turn();  // gives the other one the first turn
+  Cursor<kStages> stage;
+  for (Cursor<kSlots> cursor;; cursor.advance()) {
+    cursor.wait_this_lap(shared.slot_full);
+    const Work& work = shared.slots[cursor.index()].work;
+    const int gemm = warp_uniform(work.gemm), rows = warp_uniform(work.rows);
+    if (gemm == kGemms) break;
+
+    const Fragment place{warpgroup, ptx::thread_index()};
+    const auto narrow = [&]<class Tile>(const Tile& tile) {
+      using Scales = std::conditional_t<kFine, FineScales<Tile>, CoarseScales<Tile>>;
+      compute_item(tile, params, gemm, cursor, stage, shared, [](auto&... all) { sum_narrow<Scales>(all...); });
+    };
+    const auto wide = [&](int known_gemm) {
+      compute_item(WideTile{place}, params, known_gemm, cursor, stage, shared, [](auto&... all) { sum_wide(all...); });
+    };
+    if (!kFine && rows <= 8) {
+      narrow(NarrowTile<8>{place});
+    } else if (rows <= 16) {
+      narrow(NarrowTile<16>{place});
+    } else if (rows <= kStagedRows) {
+      narrow(NarrowTile<kStagedRows>{place});
+    } else if (kFine || rows <= kNarrowRows) {
+      narrow(NarrowTile<kNarrowRows>{place});
+    } else if (gemm == 1) {
+      wide(1);
+    } else {
+      wide(0);
+    }
+    shared.slot_done[cursor.index()].arrive();
+  }
+  if (warpgroup == 0) WideTile{warpgroup}.wait_for_turn();  // leaves no barrier half complete
+}
+
+}  // namespace fp8moe::sm90::w8a8

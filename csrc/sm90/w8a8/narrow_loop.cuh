@@ -1,0 +1,104 @@
+// A narrow tile's sum over K.
+#pragma once
+
+#include "sm90/w8a8/products.cuh"
+
+namespace fp8moe::sm90::w8a8 {
+
+struct BlockScales {
+  const float* panels;
+  const float* tokens;
+};
+
+// One weight scale for each panel and block. A tile has kCount panels, which is one only where there is one expert.
+template <class Tile, int kCount = kPanels>
+struct CoarseScales {
+  FP8MOE_DEVICE CoarseScales(const Tile&, const Weights&, const Work&) {}
+
+  FP8MOE_DEVICE void add_block(const Tile& tile, const Operands& operands, const BlockScales& scales, int /*block*/,
+                               ptx::Mbarrier& empty, Sums<Tile, kCount>& sums) const {
+    Sums<Tile, kCount> factors, products;  // few of the factors are distinct
+#pragma unroll
+    for (int panel = 0; panel < kCount; ++panel) {
+#pragma unroll
+      for (int v = 0; v < Tile::kValues; ++v) factors[panel][v] = scales.tokens[tile.token(v)] * scales.panels[panel];
+    }
+    if constexpr (std::is_same_v<Tile, WideTile>) tile.wait_for_turn();
+    start_products<kSteps>(tile, operands, 0, 0, products);
+    if constexpr (std::is_same_v<Tile, WideTile>) tile.end_turn();
+    finish_products(products);
+    empty.arrive();
+#pragma unroll
+    for (int panel = 0; panel < kCount; ++panel) {
+#pragma unroll
+      for (int v = 0; v < Tile::kValues; ++v)
+        sums[panel][v] = fmaf(products[panel][v], factors[panel][v], sums[panel][v]);
+      ptx::pin(sums[panel]);
+    }
+  }
+};
+
+// Any scale for each weight row and step: small blocks, and grids that do not line up with the panels.
+template <class Tile, int kCount = kPanels>
+class FineScales {
+ public:
+  FP8MOE_DEVICE FineScales(const Tile& tile, const Weights& weights, const Work& work) {
+    const int k_blocks = weights.layout.matrix.k_blocks();
+    const int* scale_row =
+        weights.scale_row + (int64_t{work.expert} * weights.layout.tiles() + work.column_tile) * (kCount * kPanelRows);
+    grid_ = reinterpret_cast<const float4*>(weights.block_scale) + int64_t{work.expert} * weights.scale_rows * k_blocks;
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i)
+      starts_[i] = scale_row[i / 2 * kPanelRows + tile.column(2 * i % 4)] * k_blocks;
+  }
+
+  FP8MOE_DEVICE void add_block(const Tile& tile, const Operands& operands, const BlockScales& scales, int block,
+                               ptx::Mbarrier& empty, Sums<Tile, kCount>& sums) const {
+    float4 row_scales[kThreadRows];
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) row_scales[i] = __ldg(grid_ + starts_[i] + block);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Sums<Tile, kCount> products;
+      start_products<1>(tile, operands, 0, step, products);
+      finish_products(products);
+#pragma unroll
+      for (int panel = 0; panel < kCount; ++panel) {
+#pragma unroll
+        for (int v = 0; v < Tile::kValues; ++v) {
+          const float4& row = row_scales[2 * panel + v / 2 % 2];
+          const float by_step[] = {row.x, row.y, row.z, row.w};
+          sums[panel][v] = fmaf(products[panel][v], scales.tokens[tile.token(v)] * by_step[step], sums[panel][v]);
+        }
+        ptx::pin(sums[panel]);
+      }
+    }
+    empty.arrive();
+  }
+
+ private:
+  static constexpr int kThreadRows = 2 * kCount;
+
+  const float4* grid_;
+  int starts_[kThreadRows];
+};
+
+template <class Scales, class Tile>
+FP8MOE_DEVICE void sum_narrow(const Tile& tile, const Weights& weights, const Slot& slot, Shared& shared,
+                              Cursor<kStages>& stage, Sums<Tile>& sums) {
+  const Work& work = slot.work;
+  const int first_scale = slot.first_scale;
+  const Scales scales(tile, weights, work);
+  const int depth = warp_uniform(weights.layout.matrix.depth), k_end = warp_uniform(work.k_end);
+  stage.count = warp_uniform(stage.count);
+#pragma unroll 1
+  for (int block = warp_uniform(work.k_begin); block < k_end; ++block, stage.advance()) {
+    wait_for_stage(stage, shared);
+    const Operands operands(shared.stages, stage.index(), depth - block * kBlockK);
+    const StageScales& own = shared.scales[stage.index()];
+    scales.add_block(tile, operands, {own.panels, own.tokens + first_scale}, block, shared.stage_empty[stage.index()],
+                     sums);
+  }
+}
+
+}  // namespace fp8moe::sm90::w8a8

@@ -1,0 +1,121 @@
+// The two ways in which the math warps lay a tile over wgmma. Either way a thread holds kValues sums for each panel.
+#pragma once
+
+#include "ptx/copy.cuh"
+#include "ptx/wgmma.cuh"
+#include "sm90/w8a8/pipeline.cuh"
+
+namespace fp8moe::sm90::w8a8 {
+
+constexpr int kMmaRows = 64;
+constexpr int kMmaK = 32;
+constexpr int kSteps = kBlockK / kMmaK;
+
+// A stage's matrices as wgmma descriptors. A half block of weights is read twice over: the tokens' other half is zero.
+struct Operands {
+  uint32_t stage_start;   // in units of 16 bytes
+  uint32_t token_offset;  // likewise
+  int weight_row_bytes;
+
+  // `depth_left` counts from this block to the end of K.
+  template <class AnyStage>
+  FP8MOE_DEVICE Operands(const AnyStage* stages, uint32_t stage, int depth_left)
+      : stage_start(ptx::shared_address(stages) / 16 + stage * uint32_t{sizeof(AnyStage) / 16}),
+        token_offset(offsetof(AnyStage, tokens) / 16),
+        weight_row_bytes(depth_left >= kBlockK ? kBlockK : kBlockK / 2) {}
+
+  FP8MOE_DEVICE uint64_t weights(int panel, int row, int step) const {
+    const uint32_t row_vectors = uint32_t(weight_row_bytes) / 16;
+    const uint32_t start = stage_start + (panel * kPanelRows + row) * row_vectors;
+    return ptx::matrix_descriptor(start + (step * kMmaK / 16 & (row_vectors - 1)), weight_row_bytes);
+  }
+
+  FP8MOE_DEVICE uint64_t tokens(int row, int step) const {
+    return ptx::matrix_descriptor(stage_start + token_offset + row * (kBlockK / 16) + step * kMmaK / 16, kBlockK);
+  }
+};
+
+// Where a math thread sits in wgmma's result. Each warpgroup has its own 64 rows of the M side.
+struct Fragment {
+  int warpgroup;
+  uint32_t thread;
+
+  FP8MOE_DEVICE int lane() const { return thread % 32; }
+  FP8MOE_DEVICE int warp() const { return thread / 32 % kMathWarps; }
+  FP8MOE_DEVICE int m_index(int value) const { return 16 * warp() + lane() / 4 + value / 2 % 2 * 8; }
+  FP8MOE_DEVICE int n_index(int value) const { return value / 4 * 8 + lane() % 4 * 2 + value % 2; }
+};
+
+// Up to 128 tokens as M. A thread then needs only two token scales, which leaves registers for 128 sums.
+struct WideTile : Fragment {
+  static constexpr int kValues = kPanelRows / 2;
+  static constexpr bool kCanSplit = false;
+  static constexpr bool kStreamsOutput = true;  // so many rows will not stay in L2 until they are read
+
+  FP8MOE_DEVICE int token(int value) const { return m_index(value); }
+  FP8MOE_DEVICE int column(int value) const { return n_index(value); }
+
+  // Where each block is scaled, the warpgroups take turns at the tensor cores, so that one scales its product while the
+  // other multiplies. Left alone they fall into step, and both do each at the same time.
+  FP8MOE_DEVICE void wait_for_turn() const { ptx::barrier_sync<kMathThreads>(kFirstTurnBarrier + warpgroup); }
+  FP8MOE_DEVICE void end_turn() const { ptx::barrier_arrive<kMathThreads>(kFirstTurnBarrier + 1 - warpgroup); }
+
+  template <bool kAccumulate>
+  FP8MOE_DEVICE void multiply(float (&product)[kValues], const Operands& operands, int panel, int step) const {
+    ptx::wgmma_e4m3<kAccumulate>(product, operands.tokens(kMmaRows * warpgroup, step),
+                                 operands.weights(panel, 0, step));
+  }
+
+  // Passes a panel through the staging area, and calls drain(first token) when the warp's own part is ready.
+  template <class Drain>
+  FP8MOE_DEVICE void stage(const uint32_t (&pairs)[kValues / 2], Shared& shared, Drain drain) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      __syncwarp();
+#pragma unroll
+      for (int vector = 0; vector < kRowVectors; vector += 4) {
+        const uint32_t* first = pairs + 2 * vector + half;
+        ptx::store_matrices(ptx::shared_address(&shared.staging[warp()].at(lane() % 8, vector + lane() / 8)), first[0],
+                            first[2], first[4], first[6]);
+      }
+      __syncwarp();
+      drain(16 * warp() + half * kDrainRows);
+    }
+  }
+};
+
+// Up to kTokens tokens as N, so that an expert with few rows pays only for those.
+template <int kTokens>
+struct NarrowTile : Fragment {
+  static_assert(kTokens <= kNarrowRows && kNarrowRows <= kMathWarps * kDrainRows);
+  static constexpr int kValues = kTokens / 2;
+  static constexpr bool kCanSplit = true;
+  static constexpr bool kStreamsOutput = false;
+
+  FP8MOE_DEVICE int token(int value) const { return n_index(value); }
+  FP8MOE_DEVICE int column(int value) const { return m_index(value); }
+
+  template <bool kAccumulate>
+  FP8MOE_DEVICE void multiply(float (&product)[kValues], const Operands& operands, int panel, int step) const {
+    ptx::wgmma_e4m3<kAccumulate>(product, operands.weights(panel, kMmaRows * warpgroup, step),
+                                 operands.tokens(0, step));
+  }
+
+  // Every warp has some columns of every token, so here the warps write each other's staging areas.
+  template <class Drain>
+  FP8MOE_DEVICE void stage(const uint32_t (&pairs)[kValues / 2], Shared& shared, Drain drain) const {
+    MathBarrier::sync();
+#pragma unroll
+    for (int owner = 0; owner < kTokens / kDrainRows; ++owner) {
+      ptx::store_matrices_transposed(&shared.staging[owner].at(lane() % 8, 2 * warp() + lane() / 8 % 2),
+                                     pairs[2 * owner], pairs[2 * owner + 1]);
+    }
+    MathBarrier::sync();
+    drain(warp() * kDrainRows);
+  }
+};
+
+template <class Tile, int kCount = kPanels>
+using Sums = float[kCount][Tile::kValues];
+
+}  // namespace fp8moe::sm90::w8a8

@@ -1,0 +1,126 @@
+// The two warps that load token rows and their scales. Hopper's TMA cannot gather, so a call's input takes cp.async.
+#pragma once
+
+#include "sm90/common/progress.cuh"
+#include "sm90/w8a8/pipeline.cuh"
+
+namespace fp8moe::sm90::w8a8 {
+
+// A thread's share of one item's copies. A pass copies 8 rows, 4 in each warp. A warp's lanes each look up two of its
+// rows, and copy those rows' scales.
+//
+// Instructions here take issue slots from the math warps, so no copy has a bounds check. Rows past the tile's last
+// repeat it or keep stale bytes, and reach only results that are never stored.
+class TokenStream {
+ public:
+  static constexpr int kRunBlocks = 8;  // blocks that share addresses, and differ in the copies' immediate offsets
+
+  FP8MOE_DEVICE TokenStream(const Fp8Rows& input, const Gemm& gemm, const Work& work, uint32_t thread)
+      : input_(input), rows_(warp_uniform(work.rows)), thread_(thread) {
+#pragma unroll
+    for (int i = 0; i < kLookups; ++i) {
+      const int row = work.first_row + min(looked_up_row(i), rows_ - 1);
+      sources_[i] = gemm.gather ? gemm.gather[row] : row;
+    }
+  }
+
+  FP8MOE_DEVICE void load_run(int first_block, int blocks, Cursor<kStages>& stage, Shared& shared) const {
+    const uint32_t vector = thread_ % kBlockVectors, row_in_pass = thread_ / kBlockVectors;
+    const uint8_t* const first_row = ptx::opaque(input_.data + first_block * kBlockK + vector * kVectorBytes);
+    const uint8_t* data[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint32_t source =
+          __shfl_sync(~0u, sources_[pass * kWarpRows / 32], pass * kWarpRows + row_in_pass % kWarpRows);
+      data[pass] = first_row + uint64_t{source} * input_.stride;
+    }
+#pragma unroll
+    for (int ahead = 0; ahead < kRunBlocks && ahead < blocks; ++ahead, stage.advance()) {
+      uint8_t* target = shared.stages[stage.index()].tokens + swizzled_offset(row_in_pass, vector, kBlockK);
+      const uint32_t group = (first_block + ahead) * input_.scale_group_stride;
+      stage.wait_last_lap(shared.stage_empty);
+#pragma unroll
+      for (int i = 0; i < kLookups; ++i) {
+        ptx::copy_float(&shared.scales[stage.index()].tokens[looked_up_row(i)],
+                        input_.scale + (sources_[i] * input_.scale_row_stride + group));
+      }
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if ((pass == 2 || pass == kPasses / 2) && pass * kPassRows >= rows_) break;
+        ptx::copy_vector(target + pass * kPassRows * kBlockK, data[pass] + ahead * kBlockK);
+      }
+      shared.stage_full[stage.index()].arrive_after_copies();
+    }
+  }
+
+ private:
+  static constexpr int kBlockVectors = kBlockK / kVectorBytes;
+  static constexpr int kWarpRows = 32 / kBlockVectors;
+  static constexpr int kPassRows = kTokenThreads / kBlockVectors;
+  static constexpr int kPasses = kWideRows / kPassRows;
+  static constexpr int kLookups = kWideRows / kTokenThreads;
+  static_assert(kPassRows % kSwizzleRows == 0, "a thread keeps one swizzle in all passes");
+
+  FP8MOE_DEVICE int looked_up_row(int i) const {
+    return i * kTokenThreads + thread_ % 32 / kWarpRows * kPassRows + thread_ / 32 * kWarpRows + thread_ % kWarpRows;
+  }
+
+  const Fp8Rows& input_;
+  int rows_;
+  uint32_t thread_;
+  uint32_t sources_[kLookups];
+};
+
+// The first GEMM has left its results as a stage holds them, so TMA can load them.
+FP8MOE_DEVICE void load_hidden(const LayerParams& params, const Slot& slot, uint32_t thread, bool& is_all_ready,
+                               Cursor<kStages>& stage, Shared& shared) {
+  const Work& work = slot.work;
+  const bool copies = warp_uniform(thread / 32) == 0;
+  if (copies && !is_all_ready) is_all_ready = wait_for_hidden(params.plan, work, thread);
+  const int first_row = warp_uniform(work.first_row), rows = warp_uniform(work.rows);
+  const int first_scale = warp_uniform(slot.first_scale);
+  const uint32_t bytes = rows * kBlockK, scale_bytes = round_up(first_scale + rows, kVectorFloats) * sizeof(float);
+  const int k_end = warp_uniform(work.k_end);
+#pragma unroll 1
+  for (int block = warp_uniform(work.k_begin); block < k_end; ++block, stage.advance()) {
+    ptx::Mbarrier& full = shared.stage_full[stage.index()];
+    stage.wait_last_lap(shared.stage_empty);
+    if (copies && ptx::elect_one()) {
+      full.expect(bytes + scale_bytes);
+      ptx::copy_bulk(shared.stages[stage.index()].tokens, params.hidden.codes(block, first_row), bytes, full,
+                     ptx::l2_policy(false));
+      ptx::copy_bulk(shared.scales[stage.index()].tokens, params.hidden.scales(block, first_row - first_scale),
+                     scale_bytes, full, ptx::l2_policy(false));
+    }
+    full.arrive();
+  }
+}
+
+FP8MOE_DEVICE void load_tokens(const LayerParams& params, uint32_t thread, Shared& shared) {
+  Cursor<kStages> stage;
+  bool is_all_ready = false;
+  for (Cursor<kSlots> slot;; slot.advance()) {
+    slot.wait_this_lap(shared.slot_full);
+    const Work& work = shared.slots[slot.index()].work;
+    const int gemm = warp_uniform(work.gemm);
+    if (gemm == kGemms) return;
+    const bool borrows_stage = warp_uniform(work.borrows_stage());
+    if (warp_uniform(work.prerequisites)) {
+      load_hidden(params, shared.slots[slot.index()], thread, is_all_ready, stage, shared);
+    } else {
+      const TokenStream stream(params.input, params.gemms[gemm], work, thread);
+      const int k_end = warp_uniform(work.k_end);
+#pragma unroll 1
+      for (int block = warp_uniform(work.k_begin); block < k_end; block += TokenStream::kRunBlocks) {
+        stream.load_run(block, k_end - block, stage, shared);
+      }
+    }
+    if (borrows_stage) {
+      stage.wait_last_lap(shared.stage_empty);
+      shared.stage_full[stage.index()].arrive();
+      stage.advance();
+    }
+  }
+}
+
+}  // namespace fp8moe::sm90::w8a8

@@ -1,0 +1,34 @@
+// Where a W8A8 call keeps its scratch.
+#pragma once
+
+#include "sm90/common/workspace.h"
+#include "sm90/w8a8/strategy.h"
+
+namespace fp8moe::sm90::w8a8 {
+
+class Workspace : public LayerWorkspace {
+ public:
+  Workspace(const CallShape& shape, void* base) : LayerWorkspace(shape, base) {
+    const int input_width = round_up(shape.input_width, kGroup), hidden_groups = ceil_div(shape.hidden_width, kGroup);
+    const int64_t tokens = shape.may_be_dense()   ? round_up(shape.tokens, kVectorFloats)
+                           : shape.converts_input ? shape.tokens
+                                                  : 0;
+    input = {.data = take<uint8_t>(tokens * input_width),
+             .scale = take<float>(tokens * (input_width / kGroup)),
+             .scale_row_stride = uint32_t(input_width / kGroup),
+             .scale_group_stride = 1,
+             .stride = uint32_t(input_width),
+             .width = input_width};
+    staged = {input.data, input.scale, tokens};
+    hidden.rows = round_up(shape.rows(), kVectorFloats);
+    hidden.data = take<uint8_t>(hidden.rows * hidden_groups * kGroup);
+    hidden.scale = take<float>(hidden.rows * hidden_groups);
+    take_results(shape, tiles_unsummed_rows(shape));
+  }
+
+  Fp8Rows input;
+  HiddenRows staged;  // the dense kernel's tokens, in the place of `input`
+  HiddenRows hidden;
+};
+
+}  // namespace fp8moe::sm90::w8a8

@@ -1,0 +1,102 @@
+// A dense layer on any weights and 16-bit tokens: the layer kernel's loaders and loops, on one item.
+#pragma once
+
+#include "common/launch.cuh"
+#include "sm90/common/dense/join.cuh"
+#include "sm90/common/roles.cuh"
+#include "sm90/weight_only/dense/arguments.h"
+#include "sm90/weight_only/mainloop.cuh"
+#include "sm90/weight_only/token_loader.cuh"
+#include "sm90/weight_only/weight_loader.cuh"
+
+namespace fp8moe::sm90::weight_only {
+
+template <class Decoder, int kTokens>
+FP8MOE_DEVICE void sum_item(const LayerParams& layer, const Work& work, Shared& shared,
+                            TokenSums<kTileColumns>* staged) {
+  const Gemm& gemm = layer.gemms[1];
+  const uint32_t thread = threadIdx.x;
+  const dequant::RowScales<Decoder> stored[] = {dequant::load_row_scales<Decoder>(
+      gemm.weights, min(work.column_tile * kTileSlabs + thread / 32, gemm.order.slabs - 1))};
+
+  Sums<kTokens> sums = {};
+  StageCursor stage(layer.stages);
+  if (layer.input.type == Scalar::kBf16) {
+    sum_over_k<Decoder, Scalar::kBf16, kTokens>(layer, work, thread, stage, shared, sums);
+  } else {
+    sum_over_k<Decoder, Scalar::kFp16, kTokens>(layer, work, thread, stage, shared, sums);
+  }
+  ptx::let_next_kernel_start();
+
+  static_assert(kTokens * sizeof(*staged) <= sizeof(shared.bytes));
+  MathBarrier::sync();
+  dequant::for_each_token<Decoder, WarpTile<kTokens>>(stored, layer.input.type, sums, [&](int token, float4 scaled) {
+    *reinterpret_cast<float4*>(staged[token].columns + thread / 4 * kGroupRows) = scaled;
+  });
+}
+
+template <class Decoder>
+FP8MOE_DEVICE void compute_dense(const DenseParams& params, const Work& work, Shared& shared) {
+  float* const biases = shared.slots[0].bias;
+  biases[threadIdx.x] = load_bias(params.output.bias, work.column_tile * kTileColumns + threadIdx.x);
+  auto* const staged = reinterpret_cast<TokenSums<kTileColumns>*>(shared.bytes);
+  with_first_to_hold<kDenseTiles>(
+      params.shape.tile_rows, [&]<int kTokens>() { sum_item<Decoder, kTokens>(params.layer, work, shared, staged); });
+  join(staged, work, biases, params.output.rows);
+}
+
+template <class Decoder>
+FP8MOE_DEVICE void load_dense_weights(const DenseParams& params, const Work& work, Shared& shared) {
+  const LayerParams& layer = params.layer;
+  WeightStream<Decoder> stream(layer, work);
+  ptx::wait_for_previous_kernel();
+  StageCursor stage(layer.stages);
+#pragma unroll 1
+  for (int chunk = work.k_begin; chunk < work.k_end; ++chunk, stage.advance()) {
+    stage.wait_last_lap(shared.stage_empty);
+    stream.load_block(chunk, false, stage.index(), shared);
+  }
+}
+
+template <class Decoder>
+__global__ void __launch_bounds__(kThreads, 1) dense_kernel(const __grid_constant__ DenseParams params) {
+  extern __shared__ Shared dynamic_shared[];
+  Shared& shared = dynamic_shared[0];
+  const Work work = params.shape.work(blockIdx.x);
+  const int warp = warp_uniform(threadIdx.x / 32);
+  init_stages(params.layer.stages, warp, [&](int stage) { shared.init_stage(stage); });
+  __syncthreads();
+
+  if (warp < kMathWarps) {
+    ptx::grow_registers<kMathRegisters>();
+    ptx::wait_for_previous_kernel();
+    compute_dense<Decoder>(params, work, shared);
+  } else {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (warp < kMathWarps + kTokenThreads / 32) {
+      ptx::wait_for_previous_kernel();
+      StageCursor stage(params.layer.stages);
+      gather_tokens(params.layer, work, threadIdx.x - kMathThreads, stage, shared);
+    } else if (warp == kMathWarps + kTokenThreads / 32) {
+      load_dense_weights<Decoder>(params, work, shared);
+    }
+  }
+}
+
+template <class Decoder>
+ClusterRoom query_room(int device) {
+  allow_shared_bytes<dense_kernel<Decoder>, true>(sizeof(Shared), device);
+  return room_for(dense_kernel<Decoder>, kThreads, sizeof(Shared), device);
+}
+
+template <class Decoder>
+void launch_dense_kernel(DenseParams params, int device, Stream stream) {
+  const DenseShape& shape = params.shape;
+  params.layer.schedule.tile_rows = shape.tile_rows;
+  params.layer.stages = std::min(shape.stages, count_stages<Decoder>(shape.tile_rows));
+  allow_shared_bytes<dense_kernel<Decoder>, true>(sizeof(Shared), device);
+  launch<Overlap::kEarly>(dense_kernel<Decoder>, {shape.ctas(), int(shape.splits.value())}, kThreads, sizeof(Shared),
+                          stream, params);
+}
+
+}  // namespace fp8moe::sm90::weight_only

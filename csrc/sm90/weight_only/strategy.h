@@ -1,0 +1,28 @@
+// The weight-only kernels' limits and thresholds, from which a call's strategy is chosen.
+#pragma once
+
+#include "sm90/common/strategy.h"
+#include "sm90/weight_only/arguments.h"
+
+namespace fp8moe::sm90::weight_only {
+
+// Rows are tiled only if that takes no padding.
+constexpr bool tiles_unsummed_rows(const CallShape& call) {
+  return call.routes && call.output_width % kTileColumns == 0;
+}
+
+constexpr Family family_for(const CallShape& call, int code_bits) {
+  return {
+      .most_tile_rows = kWeightOnlyRows,
+      .tiles_are_powers_of_two = false,
+      .has_cta_pairs = false,
+      .tiles_unsummed_rows = tiles_unsummed_rows(call),
+      .has_direct_kernel = !call.converts_input,
+      .direct_pays = true,
+      // 16-bit tokens take longer to multiply than FP8 ones, so SMs are harder to spare. Decoding FP4 needs them too.
+      .beside_rows = kFewRows / 3,
+      .beside_bytes = 48 * kMb,
+      .spares_more_for_more_rows = code_bits == 8};
+}
+
+}  // namespace fp8moe::sm90::weight_only
