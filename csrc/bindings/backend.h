@@ -1,5 +1,9 @@
-// What a back end in this library gives the ops.
+// What a back end gives the ops, whether it is in this library or in Python.
 #pragma once
+
+#include <torch/csrc/stable/library.h>
+
+#include <array>
 
 #include "bindings/descriptor.h"
 
@@ -35,5 +39,12 @@ extern const NativeBackend kSm80Backend;
 extern const NativeBackend kSm90Backend;
 extern const NativeBackend kSm90WeightOnlyBackend;
 extern const NativeBackend kTritonBackend;
+
+// Calls an op that Python implements, and that returns nothing.
+template <class... Arguments>
+void call_python(const char* op, const Arguments&... arguments) {
+  std::array<StableIValue, sizeof...(Arguments)> stack{torch::stable::detail::from(arguments)...};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(op, "", stack.data(), TORCH_ABI_VERSION));
+}
 
 }  // namespace fp8moe::bindings

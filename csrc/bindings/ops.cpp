@@ -3,7 +3,6 @@
 #include <torch/csrc/stable/library.h>
 
 #include "bindings/backend.h"
-#include "bindings/python_ops.h"
 
 namespace fp8moe::bindings {
 namespace {

@@ -1,7 +1,7 @@
 // The triton back end's calls. The plan, the quantizers and the combine are CUDA kernels, and Python launches the
 // GEMMs.
+#include "bindings/backend.h"
 #include "bindings/layer_ops.h"
-#include "bindings/python_ops.h"
 #include "common/launch.cuh"
 #include "quant/arguments.h"
 #include "triton/tiles.h"

@@ -1,9 +1,8 @@
 // From router logits to each token's experts and their weights. A CTA takes a token: one warp, up to 256 experts.
 #include "common/launch.cuh"
 #include "ptx/grid.cuh"
-#include "route/groups.cuh"
-#include "route/loader.cuh"
 #include "route/scorers.cuh"
+#include "route/tile.cuh"
 #include "route/top_k.cuh"
 
 namespace fp8moe::route {

@@ -1,9 +1,53 @@
-// How a CTA holds one token's experts, and its reductions over them.
+// How a CTA holds one token's experts: as keys, in a tile that it loads and reduces.
 #pragma once
 
-#include "route/keys.cuh"
+#include <cfloat>
+#include <cmath>
+
+#include "common/convert.cuh"
+#include "common/math.h"
+#include "route/arguments.h"
 
 namespace fp8moe::route {
+
+// An integer that orders as a float does, since a warp finds the largest of its integers in one instruction.
+using Key = int;
+
+// It is its own inverse.
+FP8MOE_HOST_DEVICE constexpr int flip_if_negative(int bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+
+constexpr Key kMasked = flip_if_negative(int(0xff800000));  // of -Inf: chosen only when nothing else is left
+constexpr Key kExcluded = kMasked - 1;                      // never chosen
+
+// NaN becomes -Inf, and +Inf the largest float.
+FP8MOE_DEVICE float sanitized(float value) { return fminf(fmaxf(value, -INFINITY), FLT_MAX); }
+
+// Adding zero makes -0 tie with +0.
+FP8MOE_DEVICE Key key_of(float value) { return flip_if_negative(__float_as_int(value + 0.0f)); }
+FP8MOE_DEVICE float value_of(Key key) { return __int_as_float(flip_if_negative(key)); }
+
+constexpr int kKeyBatch = 8;  // loads from shared memory that are in flight together
+
+FP8MOE_DEVICE uint32_t first_of_batch(int count) { return (1u << min(max(count, 0), kKeyBatch)) - 1; }
+
+// How many of the first `count` keys beat the one at `index`. The earlier of two equal keys wins.
+template <int kCapacity>
+FP8MOE_DEVICE int rank_of(const Key (&keys)[kCapacity], int count, int index) {
+  static_assert(kCapacity % kKeyBatch == 0);
+  const Key own = keys[index];
+  int rank = 0;
+#pragma unroll 1
+  for (const Key* batch = keys; count > 0; batch += kKeyBatch, count -= kKeyBatch, index -= kKeyBatch) {
+    uint32_t above = 0, equal = 0;
+#pragma unroll
+    for (int i = 0; i < kKeyBatch; ++i) {
+      above |= batch[i] > own ? 1 << i : 0;
+      equal |= batch[i] == own ? 1 << i : 0;
+    }
+    rank += __popc((above & first_of_batch(count)) | (equal & first_of_batch(index)));
+  }
+  return rank;
+}
 
 template <int kValuesOfThread, int kWarpCount>
 struct Tile {
@@ -42,5 +86,44 @@ FP8MOE_DEVICE T across_warps(T value, T (&of_warp)[kWarps], Combine combine) {
   }
   return value;
 }
+
+// Reads a thread's logits or biases. Loading and decoding are apart, so that every load is in flight before any wait.
+// Value i of a thread is that of expert threadIdx.x + i * kThreads.
+template <class Tile>
+class Loader {
+ public:
+  FP8MOE_DEVICE void load(const ExpertValues& source, int64_t row_start, int experts) {
+    type_ = source.type;
+    const int64_t first = row_start + threadIdx.x * source.stride, step = Tile::kThreads * source.stride;
+    if (type_ == Scalar::kFp32) {
+      load_bits(static_cast<const uint32_t*>(source.data) + first, step, experts);
+    } else {
+      load_bits(static_cast<const uint16_t*>(source.data) + first, step, experts);
+    }
+  }
+
+  // Past the last expert the values are NaN.
+  FP8MOE_DEVICE void decode(float (&values)[Tile::kValues]) const {
+    const int shift = type_ == Scalar::kBf16 ? 16 : 0;
+#pragma unroll
+    for (int i = 0; i < Tile::kValues; ++i) {
+      values[i] = type_ == Scalar::kFp16 ? unpack_pair<Scalar::kFp16>(bits_[i]).x : __uint_as_float(bits_[i] << shift);
+    }
+  }
+
+ private:
+  static constexpr uint32_t kNanOfEveryType = ~0u;
+
+  template <class Bits>
+  FP8MOE_DEVICE void load_bits(const Bits* next, int64_t step, int experts) {
+#pragma unroll
+    for (int i = 0; i < Tile::kValues; ++i, next += step) {
+      bits_[i] = int(threadIdx.x) + i * Tile::kThreads < experts ? *next : kNanOfEveryType;
+    }
+  }
+
+  Scalar type_;
+  uint32_t bits_[Tile::kValues];
+};
 
 }  // namespace fp8moe::route

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "common/activation.cuh"
-#include "sm80/fragments.cuh"
+#include "dequant/sums.cuh"
+#include "ptx/copy.cuh"
+#include "sm80/arguments.h"
 
 namespace fp8moe::sm80 {
 

@@ -1,6 +1,9 @@
-// Fits a call to the GPU, and launches each decoder's kernel.
+// Fits a call to the GPU, and launches each decoder's kernels. A small kernel of its own adds the partial sums of
+// dense CTAs that shared K.
+#include "common/dense/results.cuh"
 #include "common/launch.cuh"
 #include "sm80/arguments.h"
+#include "sm80/dense/arguments.h"
 
 namespace fp8moe::sm80 {
 namespace {
@@ -21,6 +24,30 @@ void launch_decoder(const LayerParams& params, DecoderId decoder, TileId tile, c
   with_decoder(decoder, [&]<class Decoder>(Decoder) { launch_layer_kernel<Decoder>(params, tile, gpu, stream); });
 }
 
+constexpr int kSumThreads = 128;
+
+// A counter that let the last CTA do this would have to be zeroed by a launch of its own.
+__global__ void __launch_bounds__(kSumThreads)
+    sum_splits_kernel(const float4* partials, const int splits, const uint32_t vectors, const Divisor row_vectors,
+                      const __grid_constant__ DenseOutput output) {
+  constexpr int kLoadsInFlight = 8;
+  const uint32_t vector = blockIdx.x * kSumThreads + threadIdx.x;
+  if (vector >= vectors) return;
+  const int row = vector / row_vectors, column = (vector - row * row_vectors.value()) * kResultColumns;
+  const float4 bias = load_biases(output.bias, column);
+  float4 sum{};
+#pragma unroll 1
+  for (int first = 0; first < splits; first += kLoadsInFlight) {
+    float4 loaded[kLoadsInFlight];
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i)
+      loaded[i] = first + i < splits ? __ldcs(partials + (first + i) * vectors + vector) : float4{};
+#pragma unroll
+    for (const float4& part : loaded) sum = sum + part;
+  }
+  store_results(output.rows, row, column, sum + bias);
+}
+
 }  // namespace
 
 // Asking for a clock takes the driver about a millisecond.
@@ -34,6 +61,17 @@ void launch_layer(const LayerParams& params, TileId tile, const Gpu& gpu, Stream
     alone.schedule.gemms[1 - gemm] = {};
     launch_decoder(alone, gemm == 0 ? first : second, tile, gpu, stream);
   }
+}
+
+void launch_dense(const DenseParams& params, int device, Stream stream) {
+  with_decoder(params.layer.gemms[1].weights.decoder,
+               [&]<class Decoder>(Decoder) { launch_dense_kernel<Decoder>(params, device, stream); });
+  const int splits = params.shape.splits;
+  if (splits == 1) return;
+  const uint32_t row_vectors = params.output.rows.width / kResultColumns, vectors = params.shape.tokens * row_vectors;
+  launch<Overlap::kNone>(sum_splits_kernel, {ceil_div(vectors, kSumThreads)}, kSumThreads, 0, stream,
+                         reinterpret_cast<const float4*>(params.partials), splits, vectors, Divisor(row_vectors),
+                         params.output);
 }
 
 }  // namespace fp8moe::sm80

@@ -15,7 +15,7 @@
 #include "sm80_weights.h"
 #include "sm90/w8a8/direct/arguments.h"
 #include "sm90/w8a8/workspace.h"
-#include "sm90/weight_only/direct/walk.h"
+#include "sm90/weight_only/direct/arguments.h"
 #include "sm90/weight_only/workspace.h"
 #include "triton_launch.h"
 

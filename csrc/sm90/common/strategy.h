@@ -5,7 +5,7 @@
 #include <span>
 
 #include "common/workspace.h"
-#include "sm90/common/direct/arguments.h"
+#include "sm90/common/direct/schedule.h"
 #include "sm90/common/schedule.h"
 
 namespace fp8moe::sm90 {

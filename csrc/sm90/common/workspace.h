@@ -3,7 +3,7 @@
 
 #include "common/workspace.h"
 #include "sm90/common/arguments.h"
-#include "sm90/common/direct/arguments.h"
+#include "sm90/common/direct/schedule.h"
 
 namespace fp8moe::sm90 {
 

@@ -3,7 +3,7 @@
 
 #include "common/activation.cuh"
 #include "quant/group.cuh"
-#include "sm90/w8a8/hand_over.cuh"
+#include "sm90/w8a8/store.cuh"
 
 namespace fp8moe::sm90::w8a8 {
 

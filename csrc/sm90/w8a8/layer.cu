@@ -1,10 +1,9 @@
 // Both GEMMs of a layer on FP8 weights and FP8 tokens, as one persistent kernel.
 #include "common/launch.cuh"
-#include "sm90/common/roles.cuh"
-#include "sm90/w8a8/math.cuh"
-#include "sm90/w8a8/publisher.cuh"
-#include "sm90/w8a8/token_loader.cuh"
-#include "sm90/w8a8/weight_loader.cuh"
+#include "sm90/common/warp_roles.cuh"
+#include "sm90/w8a8/consumer.cuh"
+#include "sm90/w8a8/producer.cuh"
+#include "sm90/w8a8/store.cuh"
 
 namespace fp8moe::sm90::w8a8 {
 namespace {

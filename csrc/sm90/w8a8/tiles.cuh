@@ -3,7 +3,7 @@
 
 #include "ptx/copy.cuh"
 #include "ptx/wgmma.cuh"
-#include "sm90/w8a8/pipeline.cuh"
+#include "sm90/w8a8/shared_storage.cuh"
 
 namespace fp8moe::sm90::w8a8 {
 

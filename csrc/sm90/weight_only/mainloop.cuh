@@ -3,8 +3,8 @@
 #pragma once
 
 #include "ptx/wgmma_half.cuh"
-#include "sm90/weight_only/chunk.cuh"
-#include "sm90/weight_only/shared.cuh"
+#include "sm90/weight_only/shared_storage.cuh"
+#include "sm90/weight_only/tiles.cuh"
 
 namespace fp8moe::sm90::weight_only {
 

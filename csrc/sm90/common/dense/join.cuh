@@ -7,7 +7,7 @@
 #include "common/launch.cuh"
 #include "ptx/cluster.cuh"
 #include "sm90/common/dense/schedule.h"
-#include "sm90/common/rings.cuh"
+#include "sm90/common/pipeline.cuh"
 
 namespace fp8moe::sm90 {
 

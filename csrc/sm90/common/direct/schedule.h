@@ -1,7 +1,9 @@
-// Which CTA reads which weights. A tile is a few weight rows, and a step two blocks of K.
+// What every family's direct kernel takes, and which CTA reads which weights. A layer on a few tokens is two
+// launches, one for each GEMM, with no plan before them and no combine after.
 //
-// In the first GEMM a tile belongs to one team, and CTAs take tiles in turn. In the second a tile runs through the
-// blocks of every team. Where tiles are few, the CTAs of a cluster share the steps of one tile.
+// A tile is a few weight rows, and a step two blocks of K. In the first GEMM a tile belongs to one expert group, and
+// CTAs take tiles in turn. In the second a tile runs through the blocks of every expert group. Where tiles are few, the
+// CTAs of a cluster share the steps of one tile.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +12,16 @@
 #include "common/params.h"
 
 namespace fp8moe::sm90::direct {
+
+constexpr int kMaxTokens = 4;
+constexpr int kMaxPairs = 32;
+
+struct Pairs {
+  Routing routing;
+  Array router_weights;  // data is null for the GEMM that does not apply them
+  int tokens;
+  Divisor top_k;
+};
 
 constexpr int kStepBlocks = 2;
 constexpr int kLog2MaxCluster = 2;

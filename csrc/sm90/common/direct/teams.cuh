@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/routing.cuh"
-#include "sm90/common/direct/arguments.h"
+#include "sm90/common/direct/schedule.h"
 
 namespace fp8moe::sm90::direct {
 

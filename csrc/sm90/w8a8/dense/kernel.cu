@@ -1,11 +1,159 @@
-// A dense layer on FP8 weights and FP8 tokens: the layer kernel's tiles and blocks, on one panel.
+// The W8A8 dense kernel: the layer kernel's tiles and blocks, on one panel. Its shared memory, its producers, the
+// kernel that readies its tokens, and its consumers.
 #include "common/launch.cuh"
+#include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
-#include "sm90/w8a8/dense/loaders.cuh"
-#include "sm90/w8a8/narrow_loop.cuh"
+#include "sm90/common/dense/join.cuh"
+#include "sm90/w8a8/dense/arguments.h"
+#include "sm90/w8a8/mainloop.cuh"
+#include "sm90/w8a8/token_source.cuh"
 
 namespace fp8moe::sm90::w8a8 {
 namespace {
+
+template <int kTokens>
+struct DenseShared {
+  static constexpr int kMaxStages = 12;
+  static constexpr int kQuantizingWarps = kTokens == kQuantizingRows ? 3 : 0;
+  static constexpr int kThreads = kMathThreads + 32 * (1 + kQuantizingWarps);
+  static constexpr int kCtasPerSm = kTokens <= kNarrowRows ? 2 : 1;
+
+  struct alignas(1024) Stage {
+    uint8_t weights[kPanelRows * kBlockK];
+    uint8_t tokens[kTokens * kBlockK];
+  };
+
+  struct alignas(16) Scales {
+    float panels[kBlockScales];
+    float tokens[kTokens];
+  };
+
+  ptx::Mbarrier full[kMaxStages], empty[kMaxStages];
+  Scales scales[kMaxStages];
+  alignas(16) float bias[kPanelRows];
+  float row_scale[kPanelRows];
+  Stage stages[kMaxStages];  // a launch has only the first few, and the sums take their place at the end
+
+  static_assert(kTokens * sizeof(TokenSums<kPanelRows>) <= kLeastStages * sizeof(Stage));
+  static_assert(kQuantizingWarps <= kLeastStages, "or a warp could wait for a stage two laps ahead");
+
+  static constexpr int bytes(int stages) { return offsetof(DenseShared, stages) + stages * sizeof(Stage); }
+
+  static constexpr int stages_that_fit(int ctas_per_sm) {
+    constexpr int kSmBytes = 228 << 10, kReservedBytes = 1 << 10;
+    return std::min<int>((kSmBytes / ctas_per_sm - kReservedBytes - bytes(0)) / sizeof(Stage), kMaxStages);
+  }
+
+  static constexpr int most_bytes() { return bytes(stages_that_fit(1)); }
+};
+
+// Rows past the tile's last keep stale bytes, and reach only sums that are never stored.
+template <bool kFine, int kTokens>
+FP8MOE_DEVICE void load_blocks(const DenseParams& params, const Work& work, DenseShared<kTokens>& shared) {
+  constexpr uint32_t kPanelScaleBytes = kFine ? 0 : kBlockScales * sizeof(float);
+  const MatrixLayout& matrix = params.weights.layout.matrix;
+  const uint8_t* source = params.weights.data + matrix.block_offset(work.column_tile, work.k_begin);
+  const float* panel_scales =
+      params.weights.block_scale + int64_t{work.column_tile / kPanels} * matrix.k_blocks() * kBlockScales;
+  const uint32_t rows = kTokens == kQuantizingRows ? 0 : work.rows;
+  const uint32_t token_bytes = rows * kBlockK, token_scale_bytes = round_up(rows, kVectorFloats) * sizeof(float);
+  const uint64_t policy = ptx::l2_policy(!work.shares_weights), reread = ptx::l2_policy(false);
+  StageCursor stage(params.shape.stages);
+#pragma unroll 1
+  for (int block = work.k_begin; block < work.k_end; ++block, stage.advance()) {
+    const uint32_t bytes = matrix.panel_rows(work.column_tile) * matrix.row_bytes(block);
+    ptx::Mbarrier& full = shared.full[stage.index()];
+    auto& scales = shared.scales[stage.index()];
+    stage.wait_last_lap(shared.empty);
+    if (ptx::elect_one()) {
+      full.arrive_expecting(bytes + kPanelScaleBytes + token_bytes + token_scale_bytes);
+      ptx::copy_bulk(shared.stages[stage.index()].weights, source, bytes, full, policy);
+      if (kPanelScaleBytes)
+        ptx::copy_bulk(scales.panels, panel_scales + block * kBlockScales, kPanelScaleBytes, full, reread);
+      if (kTokens != kQuantizingRows) {
+        const HiddenRows& staged = params.staged;
+        ptx::copy_bulk(shared.stages[stage.index()].tokens, staged.codes(block, work.first_row), token_bytes, full,
+                       reread);
+        ptx::copy_bulk(scales.tokens, staged.scales(block, work.first_row), token_scale_bytes, full, reread);
+      }
+    }
+    source += bytes;
+  }
+}
+
+// With so few tokens, every CTA quantizes its own share of K sooner than another kernel could. Warps take turns at the
+// blocks.
+template <int kRows>
+FP8MOE_DEVICE void quantize_tokens(const DenseParams& params, const Work& work, int warp,
+                                   DenseShared<kQuantizingRows>& shared) {
+  constexpr int kWarps = DenseShared<kQuantizingRows>::kQuantizingWarps;
+  constexpr int kPassRows = 32 / kGroupLanes, kPasses = kRows / kPassRows, kBlocksInFlight = 2;
+  const int lane = threadIdx.x % kGroupLanes, own_row = threadIdx.x % 32 / kGroupLanes;
+  StageCursor stage(params.shape.stages);
+  stage.skip(warp);
+#pragma unroll 1
+  for (int first = work.k_begin + warp; first < work.k_end; first += kBlocksInFlight * kWarps) {
+    uint4 values[kBlocksInFlight][kPasses] = {};
+#pragma unroll
+    for (int i = 0; i < kBlocksInFlight * kPasses; ++i) {
+      const int block = first + i / kPasses * kWarps, row = i % kPasses * kPassRows + own_row;
+      if (block < work.k_end && row < work.rows) {
+        load_lane(params.tokens, work.first_row + row, block, block * kBlockK + lane * kLaneValues,
+                  values[i / kPasses][i % kPasses]);
+      }
+    }
+#pragma unroll
+    for (int ahead = 0; ahead < kBlocksInFlight && first + ahead * kWarps < work.k_end; ++ahead, stage.skip(kWarps)) {
+      QuantizedLane quantized[kPasses];
+      quantize_loaded<kPasses>(params.tokens, values[ahead], quantized);
+      stage.wait_last_lap(shared.empty);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = pass * kPassRows + own_row;
+        codes_of_lane(shared.stages[stage.index()].tokens, row, lane) = quantized[pass].codes;
+        if (lane == 0) shared.scales[stage.index()].tokens[row] = quantized[pass].scale;
+      }
+      cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+      shared.full[stage.index()].arrive();
+    }
+  }
+}
+
+constexpr int kStagingThreads = 256;
+constexpr int kPassGroups = kStagingThreads / kGroupLanes;
+constexpr int kLoadsInFlight = 2;
+
+// Writes a call's tokens in FP8 as the dense kernel's stages hold them, so that TMA can load them.
+__global__ void __launch_bounds__(kStagingThreads)
+    staging_kernel(const __grid_constant__ TokenSource source, const __grid_constant__ HiddenRows staged,
+                   const int rows, const Divisor groups) {
+  ptx::let_next_kernel_start();  // it sets itself up meanwhile
+  ptx::wait_for_previous_kernel();
+  const uint32_t first = blockIdx.x * kLoadsInFlight * kPassGroups + threadIdx.x / kGroupLanes;
+  const int lane = threadIdx.x % kGroupLanes;
+  uint4 values[kLoadsInFlight] = {};
+#pragma unroll
+  for (int i = 0; i < kLoadsInFlight; ++i) {
+    const int row = (first + i * kPassGroups) / groups, group = (first + i * kPassGroups) % groups;
+    if (row < rows) load_lane(source, row, group, group * kGroup + lane * kLaneValues, values[i]);
+  }
+  QuantizedLane quantized[kLoadsInFlight];
+  quantize_loaded<kLoadsInFlight>(source, values, quantized);
+#pragma unroll
+  for (int i = 0; i < kLoadsInFlight; ++i) {
+    const int row = (first + i * kPassGroups) / groups, group = (first + i * kPassGroups) % groups;
+    if (row >= rows) continue;
+    codes_of_lane(staged.codes(group, row - row % kSwizzleRows), row % kSwizzleRows, lane) = quantized[i].codes;
+    if (lane == 0) *staged.scales(group, row) = quantized[i].scale;
+  }
+}
+
+void launch_staging(const DenseParams& params, Stream stream) {
+  const DenseShape& shape = params.shape;
+  const Grid grid{ceil_div(int64_t{shape.tokens} * shape.k_blocks, kLoadsInFlight * kPassGroups)};
+  launch<Overlap::kEarly>(staging_kernel, grid, kStagingThreads, 0, stream, params.tokens, params.staged, shape.tokens,
+                          Divisor(shape.k_blocks));
+}
 
 template <bool kFine, int kTokens>
 FP8MOE_DEVICE void compute(const DenseParams& params, const Work& work, int warpgroup, DenseShared<kTokens>& shared) {

@@ -1,7 +1,7 @@
 // What the W8A8 direct kernel takes, and its tiles, which are 64 weight rows.
 #pragma once
 
-#include "sm90/common/direct/arguments.h"
+#include "sm90/common/direct/schedule.h"
 #include "sm90/w8a8/arguments.h"
 
 namespace fp8moe::sm90::w8a8 {

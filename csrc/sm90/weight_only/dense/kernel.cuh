@@ -3,11 +3,10 @@
 
 #include "common/launch.cuh"
 #include "sm90/common/dense/join.cuh"
-#include "sm90/common/roles.cuh"
+#include "sm90/common/warp_roles.cuh"
 #include "sm90/weight_only/dense/arguments.h"
 #include "sm90/weight_only/mainloop.cuh"
-#include "sm90/weight_only/token_loader.cuh"
-#include "sm90/weight_only/weight_loader.cuh"
+#include "sm90/weight_only/producer.cuh"
 
 namespace fp8moe::sm90::weight_only {
 

@@ -1,14 +1,27 @@
-// How a layer kernel starts. Two warpgroups compute. In the third, two warps load tokens, one draws the work and loads
-// weights, and one publishes results.
+// How a layer kernel starts. Two warpgroups are the consumers. The third has the producers, two warps for tokens and
+// one that is the tile scheduler and loads weights, and the store warp.
 #pragma once
 
+#include "common/routing.cuh"
 #include "ptx/cluster.cuh"
+#include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/wgmma.cuh"
-#include "sm90/common/prefetch.cuh"
-#include "sm90/common/rings.cuh"
+#include "sm90/common/arguments.h"
+#include "sm90/common/pipeline.cuh"
 
 namespace fp8moe::sm90 {
+
+// Keeps DRAM busy while the plan is being made, which takes about as long as reading 16 MB. Each CTA brings its own
+// piece of some expert in use into L2. Which piece hardly matters: all will be read.
+FP8MOE_DEVICE void prefetch_weights(const Prefetch& prefetch) {
+  constexpr int kBytes = 128 << 10;
+  const int expert = some_expert_in_use(prefetch.routing, prefetch.counts, blockIdx.x);
+  if (expert < 0) return;
+  const int64_t start = blockIdx.x * prefetch.spacing;
+  ptx::prefetch_bulk(prefetch.weights + expert * prefetch.expert_bytes + start,
+                     min(prefetch.expert_bytes - start, int64_t{kBytes}));
+}
 
 constexpr int kMathRegisters = 224;
 constexpr int kProducerRegisters = 56;

@@ -1,10 +1,9 @@
 // The two warpgroups that compute.
 #pragma once
 
-#include "sm90/common/split.cuh"
+#include "sm90/common/split_k.cuh"
 #include "sm90/w8a8/epilogue.cuh"
-#include "sm90/w8a8/narrow_loop.cuh"
-#include "sm90/w8a8/wide_loop.cuh"
+#include "sm90/w8a8/mainloop.cuh"
 
 namespace fp8moe::sm90::w8a8 {
 

@@ -1,7 +1,7 @@
 // The FP8 layer kernel's shared memory.
 #pragma once
 
-#include "sm90/common/rings.cuh"
+#include "sm90/common/pipeline.cuh"
 #include "sm90/w8a8/arguments.h"
 
 namespace fp8moe::sm90::w8a8 {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ptx/grid.cuh"
-#include "sm90/common/rings.cuh"
+#include "sm90/common/pipeline.cuh"
 
 namespace fp8moe::sm90 {
 

@@ -1,7 +1,7 @@
 // The layer kernel's shared memory. A stage is a chunk of K, and the fewer tokens a tile has, the more stages fit.
 #pragma once
 
-#include "sm90/common/rings.cuh"
+#include "sm90/common/pipeline.cuh"
 #include "sm90/weight_only/arguments.h"
 
 namespace fp8moe::sm90::weight_only {
