@@ -36,7 +36,7 @@ struct NativeBackend {
 };
 
 extern const NativeBackend kSm80Backend;
-extern const NativeBackend kSm90Backend;
+extern const NativeBackend kSm90W8a8Backend;
 extern const NativeBackend kSm90WeightOnlyBackend;
 extern const NativeBackend kTritonBackend;
 

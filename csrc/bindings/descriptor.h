@@ -16,12 +16,12 @@ struct Descriptor {
   int experts;
   int output_width;
   int input_width;
-  int hidden_width;  // 0 for a plain weight
+  int intermediate_size;  // 0 for a plain weight
   Activation activation;
   bool batch_invariant;
   bool fine_scales;
   bool weight_only;
-  bool staged_hidden;
+  bool staged_intermediate;
   std::span<const int64_t> extra;  // the back end's own
   ForcedDense forced_dense;        // the last fields, if a flag says so
 
@@ -31,7 +31,7 @@ struct Descriptor {
   static Descriptor parse(const std::vector<int64_t>& fields) {
     require(fields.size() >= kExtra, "descriptor: expected at least ", int(kExtra), " integers, got ", fields.size());
     const auto is_size = [&](Field field) { return fields[field] >= 0 && fields[field] <= INT32_MAX; };
-    require(is_size(kExperts) && is_size(kOutputWidth) && is_size(kInputWidth) && is_size(kHiddenWidth) &&
+    require(is_size(kExperts) && is_size(kOutputWidth) && is_size(kInputWidth) && is_size(kIntermediateSize) &&
                 fields[kKind] >= 0 && fields[kKind] < kActivationKinds,
             "descriptor: expected one made by a pack op");
     const auto float_at = [&](Field field) { return std::bit_cast<float>(uint32_t(fields[field])); };
@@ -42,13 +42,13 @@ struct Descriptor {
             .experts = int(fields[kExperts]),
             .output_width = int(fields[kOutputWidth]),
             .input_width = int(fields[kInputWidth]),
-            .hidden_width = int(fields[kHiddenWidth]),
+            .intermediate_size = int(fields[kIntermediateSize]),
             .activation = {ActivationKind(fields[kKind]), float_at(kLimit), float_at(kAlpha), float_at(kBeta),
                            float_at(kGateSoftcap), float_at(kUpSoftcap)},
             .batch_invariant = has(kBatchInvariant),
             .fine_scales = has(kFineScales),
             .weight_only = has(kWeightOnly),
-            .staged_hidden = has(kStagedHidden),
+            .staged_intermediate = has(kStagedIntermediate),
             .extra = extra,
             .forced_dense = forced_dense};
   }
@@ -59,7 +59,7 @@ struct Descriptor {
     kExperts,
     kOutputWidth,
     kInputWidth,
-    kHiddenWidth,
+    kIntermediateSize,
     kKind,
     kFlags,
     kLimit,
@@ -74,7 +74,7 @@ struct Descriptor {
     kBatchInvariant = 1,
     kFineScales = 2,
     kWeightOnly = 8,
-    kStagedHidden = 16,
+    kStagedIntermediate = 16,
     kForcedDense = 32,
   };
 

@@ -86,7 +86,7 @@ struct LayerOps {
                           .plan = call.params.plan};
     call.params.gemms[0].gather = sort.token_of_row;
     call.params.gemms[0].input_weight = sort.weight_of_row;
-    call.run(sort, {.rows = {workspace.unsummed},
+    call.run(sort, {.rows = {workspace.expert_outputs},
                     .output = call.out.half_rows(),
                     .row_of_pair = sort.row_of_pair,
                     .weights = routing.weight_on_input ? Array{} : sort.weights,

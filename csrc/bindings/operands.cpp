@@ -10,20 +10,20 @@ CallShape call_shape(const Descriptor& layer, int64_t tokens, int64_t top_k) {
           "expected tokens times top-k below 2^31, got ", tokens, " times ", top_k);
   return {.experts = layer.experts,
           .input_width = layer.input_width,
-          .hidden_width = layer.hidden_width,
+          .intermediate_size = layer.intermediate_size,
           .output_width = layer.output_width,
           .tokens = tokens,
           .top_k = int(top_k),
-          .routes = layer.hidden_width > 0,
+          .routes = layer.intermediate_size > 0,
           .converts_input = true,
           .splits_k = !layer.batch_invariant,
-          .stages_hidden = layer.staged_hidden};
+          .stages_intermediate = layer.staged_intermediate};
 }
 
 Shape check_operands(const Operands& operands, int dimensions, bool is_layer, size_t matrix_tensors) {
   const auto& [x, x_scale, packed, layer, out, workspace] = operands;
   const int device = x.get_device_index();
-  require((layer.hidden_width > 0) == is_layer && packed.size() == (is_layer ? kGemms : 1) * matrix_tensors,
+  require((layer.intermediate_size > 0) == is_layer && packed.size() == (is_layer ? kGemms : 1) * matrix_tensors,
           "packed: expected the result of ", is_layer ? "pack_experts" : "pack_weight");
   require(x.dim() == dimensions, "x: expected ", dimensions, " dimensions, got shape ", shape_of(x));
   Shape rows = shape_of(x);

@@ -16,7 +16,7 @@ const NativeBackend* native_backend(const Descriptor& descriptor) {
   if (descriptor.backend == Backend::kSm80) return &kSm80Backend;
   if (descriptor.backend == Backend::kTriton) return &kTritonBackend;
 #ifdef FP8MOE_WITH_SM90
-  if (descriptor.backend == Backend::kSm90) return descriptor.weight_only ? &kSm90WeightOnlyBackend : &kSm90Backend;
+  if (descriptor.backend == Backend::kSm90) return descriptor.weight_only ? &kSm90WeightOnlyBackend : &kSm90W8a8Backend;
 #endif
   require(descriptor.backend != Backend::kSm90, "descriptor: it is for the sm90 back end, which this build lacks");
   return nullptr;

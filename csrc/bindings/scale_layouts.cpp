@@ -17,9 +17,10 @@ SwizzleParams swizzle_params(const Tensor& plain, const Tensor& swizzled, int64_
                        .matrices = count_of("matrices", plain.size(0)),
                        .rows = count_of("rows", plain.size(1)),
                        .columns = count_of("cols", plain.size(2))};
-  params.bands = count_of("padded rows", params.rows + spare_rows) / kTileRows;
-  params.swizzled = vectors_of<uint8_t>("swizzled", swizzled, device, {ScalarType::Byte},
-                                        {params.matrices, swizzled_bytes(params.bands * kTileRows, params.columns)});
+  params.row_blocks = count_of("padded rows", params.rows + spare_rows) / kTileRows;
+  params.swizzled =
+      vectors_of<uint8_t>("swizzled", swizzled, device, {ScalarType::Byte},
+                          {params.matrices, swizzled_bytes(params.row_blocks * kTileRows, params.columns)});
   return params;
 }
 

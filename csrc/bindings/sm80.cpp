@@ -22,19 +22,19 @@ struct Call : CallBase<Workspace> {
         tokens(operands, shape, workspace.input),
         gpu(describe_gpu(device)) {
     const Descriptor& layer = operands.descriptor;
-    const int first_gemm = layer.hidden_width > 0 ? 0 : 1;
+    const int first_gemm = layer.intermediate_size > 0 ? 0 : 1;
     require(int(layer.extra.size()) == 1 + (kGemms - first_gemm) * kMatrixFields && layer.extra[0] >= kSmallSharedBytes,
             "descriptor: expected one made by a pack op");
     gpu.shared_bytes = std::min<int64_t>(gpu.shared_bytes, layer.extra[0]);
 
     jobs.dequantize = tokens.dequantize;
-    const HalfRows results = shape.routes ? workspace.unsummed : out.half_rows();
+    const HalfRows results = shape.routes ? workspace.expert_outputs : out.half_rows();
     for (int gemm = first_gemm; gemm < kGemms; ++gemm) {
       const PackedMatrix matrix = packed_matrix(operands, gemm, layer.extra.subspan(1));
       params.schedule.gemms[gemm] = matrix.shape;
       params.gemms[gemm] = {.weights = matrix.weights,
-                            .input = gemm == first_gemm ? tokens.rows : workspace.hidden,
-                            .output = gemm == 0 ? workspace.hidden : results};
+                            .input = gemm == first_gemm ? tokens.rows : workspace.intermediate,
+                            .output = gemm == 0 ? workspace.intermediate : results};
     }
 
     const DecoderId first = params.gemms[first_gemm].weights.decoder;

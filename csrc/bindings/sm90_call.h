@@ -28,8 +28,8 @@ struct HopperCall : CallBase<Workspace> {
     require(forced.empty() || forced.size() == sm90::kForcedFields, "descriptor: it is not one of the sm90 back end");
     strategy = forced.empty() ? choose_strategy(problem) : force_strategy(problem, forced.first<sm90::kForcedFields>());
     params.activation = layer.activation;
-    params.hidden = workspace.hidden;
-    params.output = shape.routes ? workspace.unsummed : StripRows{this->out.half_rows()};
+    params.intermediate = workspace.intermediate;
+    params.output = shape.routes ? workspace.expert_outputs : StripRows{this->out.half_rows()};
     params.strips_done = strategy.leaving_ctas > 0 ? workspace.strips_done : nullptr;
     params.plan = workspace.plan;
     params.plan.tile_rows = strategy.tile_rows;
@@ -48,8 +48,8 @@ struct HopperCall : CallBase<Workspace> {
       params.prefetch = {weights, expert_bytes, expert_bytes / multiprocessors / kLineBytes * kLineBytes};
   }
 
-  // Each GEMM of the direct kernel applies the router's weights or not.
-  static sm90::direct::Pairs direct_pairs(int gemm, const SortParams& sort, const CombineParams& combine) {
+  // Each GEMM of the small-batch kernel applies the router's weights or not.
+  static sm90::small_batch::Pairs small_batch_pairs(int gemm, const SortParams& sort, const CombineParams& combine) {
     const Array on_input = sort.weight_of_row ? sort.weights : Array{};
     return {sort.routing, gemm == 0 ? on_input : combine.weights, combine.tokens, Divisor(combine.top_k)};
   }

@@ -1,9 +1,9 @@
-// The calls and packing of sm90's FP8 kernels.
+// The calls and packing of sm90's W8A8 kernels.
 #include <torch/csrc/stable/library.h>
 
 #include "bindings/sm90_call.h"
 #include "sm90/w8a8/dense/arguments.h"
-#include "sm90/w8a8/direct/arguments.h"
+#include "sm90/w8a8/small_batch/arguments.h"
 #include "sm90/w8a8/workspace.h"
 
 namespace fp8moe::bindings {
@@ -69,18 +69,18 @@ struct Call : HopperCall<Workspace, LayerParams> {
                                      gemm == 0 ? is_gated : params.output.is_tiled};
       first_tensor += kMatrixTensors;
     };
-    if (layer.hidden_width > 0) {
-      add_gemm(0, layer.hidden_width, layer.input_width, layer.activation.is_gated());
-      add_gemm(1, layer.output_width, layer.hidden_width, false);
+    if (layer.intermediate_size > 0) {
+      add_gemm(0, layer.intermediate_size, layer.input_width, layer.activation.is_gated());
+      add_gemm(1, layer.output_width, layer.intermediate_size, false);
     } else {
       add_gemm(1, layer.output_width, layer.input_width, false);
     }
-    const Weights& first = params.gemms[layer.hidden_width > 0 ? 0 : 1].weights;
+    const Weights& first = params.gemms[layer.intermediate_size > 0 ? 0 : 1].weights;
     prefetch_from(first.data, first.layout.expert_bytes());
   }
 
   void run(const SortParams& sort, const CombineParams& combine) {
-    strategy.is_direct ? run_direct(sort, combine) : run_planned(sort, quantize, combine);
+    strategy.is_small_batch ? run_small_batch(sort, combine) : run_planned(sort, quantize, combine);
   }
 
   void run(const CountParams& count) {
@@ -105,15 +105,15 @@ struct Call : HopperCall<Workspace, LayerParams> {
 
   TokenSource token_source() const { return {quantize.input, quantized ? quantized->rows : Fp8Rows{}}; }
 
-  void run_direct(const SortParams& sort, const CombineParams& combine) {
+  void run_small_batch(const SortParams& sort, const CombineParams& combine) {
     for (int gemm = 0; gemm < kGemms; ++gemm) {
-      const DirectParams own{direct_pairs(gemm, sort, combine),
-                             params.gemms[gemm].weights,
-                             gemm == 0 ? token_source() : TokenSource{workspace.pair_hidden},
-                             gemm == 0 ? workspace.pair_hidden : combine.output,
-                             params.activation,
-                             combine.output_scale};
-      launch_direct(gemm, own, multiprocessors, device, stream);
+      const SmallBatchParams own{small_batch_pairs(gemm, sort, combine),
+                                 params.gemms[gemm].weights,
+                                 gemm == 0 ? token_source() : TokenSource{workspace.pair_intermediate},
+                                 gemm == 0 ? workspace.pair_intermediate : combine.output,
+                                 params.activation,
+                                 combine.output_scale};
+      launch_small_batch(gemm, own, multiprocessors, device, stream);
     }
   }
 };
@@ -141,7 +141,7 @@ void pack(const Tensor& source, const Tensor& packed) {
 
 }  // namespace
 
-const NativeBackend kSm90Backend = LayerOps<Call>::kBackend;
+const NativeBackend kSm90W8a8Backend = LayerOps<Call>::kBackend;
 
 STABLE_TORCH_LIBRARY_IMPL(fp8moe, CUDA, library) { library.impl("_sm90_pack", TORCH_BOX(&pack)); }
 

@@ -2,7 +2,7 @@
 #include "bindings/dequant.h"
 #include "bindings/sm90_call.h"
 #include "sm90/weight_only/dense/arguments.h"
-#include "sm90/weight_only/direct/arguments.h"
+#include "sm90/weight_only/small_batch/arguments.h"
 #include "sm90/weight_only/workspace.h"
 
 namespace fp8moe::bindings {
@@ -12,7 +12,7 @@ using namespace fp8moe::sm90::weight_only;
 
 // Descriptor::extra is each matrix's fields, and then any strategy to force.
 std::span<const int64_t> matrix_fields(const Descriptor& layer) {
-  const size_t fields = (layer.hidden_width > 0 ? kGemms : 1) * kMatrixFields;
+  const size_t fields = (layer.intermediate_size > 0 ? kGemms : 1) * kMatrixFields;
   require(layer.extra.size() >= fields, "descriptor: expected one made by a pack op");
   return layer.extra.first(fields);
 }
@@ -34,7 +34,7 @@ struct Call : HopperCall<Workspace, LayerParams> {
                    family_for(needs, code_bits(fields[0]))),
         tokens(operands, shape, workspace.input) {
     params.input = tokens.rows;
-    const int first_gemm = shape.hidden_width > 0 ? 0 : 1;
+    const int first_gemm = shape.intermediate_size > 0 ? 0 : 1;
     for (int gemm = first_gemm; gemm < kGemms; ++gemm) {
       const auto [weights, size] = packed_matrix(operands, gemm, fields);
       params.gemms[gemm] = {.weights = weights, .order = {size.slabs, size.chunks, kPanelSlabs}};
@@ -46,16 +46,16 @@ struct Call : HopperCall<Workspace, LayerParams> {
   }
 
   void run(const SortParams& sort, const CombineParams& combine) {
-    if (!strategy.is_direct) return run_planned(sort, tokens.dequantize, combine);
+    if (!strategy.is_small_batch) return run_planned(sort, tokens.dequantize, combine);
     for (int gemm = 0; gemm < kGemms; ++gemm) {
-      const DirectParams own{.pairs = direct_pairs(gemm, sort, combine),
-                             .weights = params.gemms[gemm].weights,
-                             .order = params.gemms[gemm].order,
-                             .input = gemm == 0 ? tokens.rows : workspace.pair_hidden,
-                             .output = gemm == 0 ? workspace.pair_hidden : combine.output,
-                             .activation = params.activation,
-                             .output_scale = combine.output_scale};
-      launch_direct(gemm, own, multiprocessors, device, stream);
+      const SmallBatchParams own{.pairs = small_batch_pairs(gemm, sort, combine),
+                                 .weights = params.gemms[gemm].weights,
+                                 .order = params.gemms[gemm].order,
+                                 .input = gemm == 0 ? tokens.rows : workspace.pair_intermediate,
+                                 .output = gemm == 0 ? workspace.pair_intermediate : combine.output,
+                                 .activation = params.activation,
+                                 .output_scale = combine.output_scale};
+      launch_small_batch(gemm, own, multiprocessors, device, stream);
     }
   }
 

@@ -18,7 +18,7 @@ constexpr int kGroupsToSplit = 2;  // the least of K that is worth a program
 // These are the groups of python/fp8moe/kernels/arguments.py, field for field. Each field is one 64-bit word.
 struct KernelArguments {
   struct {
-    const Band* bands;
+    const RasterGroup* raster_groups;
     const int* tile_count;
     int* arrivals;
     float* partials;
@@ -94,7 +94,7 @@ QuantizeJobs within_counts(QuantizeJobs jobs, const CountParams& count) {
 }
 
 Mainloop mainloop_of(const Descriptor& layer, size_t matrix) {
-  const size_t matrices = layer.hidden_width > 0 ? kGemms : 1;
+  const size_t matrices = layer.intermediate_size > 0 ? kGemms : 1;
   require(layer.extra.size() > matrices && layer.extra[matrix] >= 0 && layer.extra[matrix] <= int(Mainloop::kNvfp4),
           "descriptor: expected one made by a pack op");
   return Mainloop(layer.extra[matrix]);
@@ -116,7 +116,7 @@ struct Call : CallBase<Workspace> {
   int matrices;
   VectorRows x;
   std::optional<QuantizedRows> quantized;
-  QuantizeJobs for_input{}, for_hidden{};
+  QuantizeJobs for_input{}, for_intermediate{};
   struct {
     Plan plan;
     Gemm gemms[kGemms];  // a plain weight's is the first
@@ -125,7 +125,7 @@ struct Call : CallBase<Workspace> {
   Call(const Operands& operands, const Batch& batch)
       : CallBase(operands, needs_of(operands, batch)),
         packed(operands.packed),
-        matrices(shape.hidden_width > 0 ? kGemms : 1),
+        matrices(shape.intermediate_size > 0 ? kGemms : 1),
         x(operands.x, operands.x_scale ? kGroup : kVectorBytes) {
     const Descriptor& layer = operands.descriptor;
     params.plan = workspace.plan;
@@ -139,24 +139,26 @@ struct Call : CallBase<Workspace> {
     if (matrices == 1) {
       add_gemm(operands, 0, layer.output_width, layer.input_width, false);
     } else {
-      add_gemm(operands, 0, layer.hidden_width, layer.input_width, layer.activation.is_gated());
-      add_gemm(operands, 1, layer.output_width, layer.hidden_width, false);
+      add_gemm(operands, 0, layer.intermediate_size, layer.input_width, layer.activation.is_gated());
+      add_gemm(operands, 1, layer.output_width, layer.intermediate_size, false);
       connect_gemms(layer.activation);
     }
     connect_input(operands.x_scale);
-    params.gemms[matrices - 1].arguments.results = results_in(shape.routes ? workspace.unsummed : out.half_rows());
+    params.gemms[matrices - 1].arguments.results =
+        results_in(shape.routes ? workspace.expert_outputs : out.half_rows());
   }
 
   void run(const SortParams& sort, const CombineParams& combine) {
     launch_plan(sort, for_input, stream);
-    for_hidden.blocks.bands = params.plan.bands, for_hidden.blocks.tile_count = params.plan.tile_count;
-    launch_gemms(for_hidden);
+    for_intermediate.blocks.raster_groups = params.plan.raster_groups,
+    for_intermediate.blocks.tile_count = params.plan.tile_count;
+    launch_gemms(for_intermediate);
     launch_combine<Overlap::kEarlyIfAble>(combine, stream);
   }
 
   void run(const CountParams& count) {
     launch_plan(count, within_counts(for_input, count), stream);
-    launch_gemms(within_counts(for_hidden, count));
+    launch_gemms(within_counts(for_intermediate, count));
   }
 
   void run_linear(const Operands& operands, CountParams whole) {
@@ -196,8 +198,9 @@ struct Call : CallBase<Workspace> {
                               is_gated,
                               tiles,
                               groups};
-    gemm.arguments.plan = {params.plan.bands, params.plan.tile_count, params.plan.counters + index * kMaxPrograms,
-                           workspace.partials, shape.splits_k ? groups / kGroupsToSplit : 1};
+    gemm.arguments.plan = {params.plan.raster_groups, params.plan.tile_count,
+                           params.plan.counters + index * kMaxPrograms, workspace.partials,
+                           shape.splits_k ? groups / kGroupsToSplit : 1};
   }
 
   void connect_input(const std::optional<Tensor>& x_scale) {
@@ -214,23 +217,24 @@ struct Call : CallBase<Workspace> {
 
   void connect_gemms(const Activation& activation) {
     auto& [first, second] = params.gemms;
-    const BlockScaledRows& hidden = workspace.hidden;
+    const BlockScaledRows& intermediate = workspace.intermediate;
     const auto bits = [](float value) { return std::bit_cast<int>(value); };
     first.arguments.activation = {int(activation.kind),  bits(activation.limit),        bits(activation.alpha),
                                   bits(activation.beta), bits(activation.gate_softcap), bits(activation.up_softcap)};
-    second.arguments.tokens = tokens_of(hidden, second.mainloop, false);
-    if (shape.stages_hidden) {
+    second.arguments.tokens = tokens_of(intermediate, second.mainloop, false);
+    if (shape.stages_intermediate) {
       first.arguments.results = results_in(workspace.staged);
-      for_hidden = quantize_jobs(second.mainloop, workspace.staged, hidden, shape.rows());
+      for_intermediate = quantize_jobs(second.mainloop, workspace.staged, intermediate, shape.rows());
     } else {
-      first.arguments.results = {hidden.codes, hidden.scales, hidden.width / kVectorBytes, hidden.width / kVectorBytes};
+      first.arguments.results = {intermediate.codes, intermediate.scales, intermediate.width / kVectorBytes,
+                                 intermediate.width / kVectorBytes};
     }
   }
 
   void launch_gemms(const QuantizeJobs& between) {
     launch_gemm(params.gemms[0]);
     if (matrices == 1) return;
-    if (shape.stages_hidden) launch_quantize(between, stream);
+    if (shape.stages_intermediate) launch_quantize(between, stream);
     launch_gemm(params.gemms[1]);
   }
 

@@ -90,8 +90,9 @@ struct Activation {
   constexpr bool is_gated() const { return int(kind) < kGatedKinds; }
 };
 
-// Consecutive token tiles of one expert. They run together, so that the expert's weights leave memory once.
-struct alignas(16) Band {
+// Consecutive token tiles of one expert. They run together, so that the expert's weights leave memory once and its
+// tokens stay in L2.
+struct alignas(16) RasterGroup {
   int expert;
   int first_row;
   int rows;
@@ -100,7 +101,7 @@ struct alignas(16) Band {
 
 // What the planning kernel leaves for the GEMMs.
 struct Plan {
-  Band* bands;  // for each token tile, the band that it belongs to
+  RasterGroup* raster_groups;  // for each token tile, the raster group that it belongs to
   int* tile_count;
   int* most_rows;  // of any expert; optional
   int* counters;   // zeroed by the planning kernel

@@ -1,7 +1,7 @@
 // The scratch that every back end's call has. Nothing in it is read before the same call has written it.
 #pragma once
 
-#include "common/bands.h"
+#include "common/raster_groups.h"
 
 namespace fp8moe {
 
@@ -10,17 +10,17 @@ constexpr int kWorkspaceAlignment = 256;
 struct CallShape {
   int experts;
   int input_width;
-  int hidden_width;  // 0 when there is one GEMM
+  int intermediate_size;  // 0 when there is one GEMM
   int output_width;
   int64_t tokens;
   int top_k;  // 1 when rows arrive grouped by expert
   bool routes;
   bool converts_input;  // to the type that the GEMM reads
   bool splits_k;
-  bool stages_hidden;  // in 16 bits, for another kernel to quantize
+  bool stages_intermediate;  // in 16 bits, for another kernel to quantize
 
   constexpr int64_t rows() const { return tokens * top_k; }
-  constexpr bool may_be_dense() const { return experts == 1 && hidden_width == 0; }
+  constexpr bool may_be_dense() const { return experts == 1 && intermediate_size == 0; }
 };
 
 class CommonWorkspace {
@@ -42,7 +42,7 @@ class CommonWorkspace {
     plan.counter_count = fixed_counters + tiles;
     plan.counters = take<int>(plan.counter_count);
     plan.tile_count = take<int>(1);
-    plan.bands = take<Band>(tiles);
+    plan.raster_groups = take<RasterGroup>(tiles);
     row_of_pair = take<int>(routed_rows);
     token_of_row = take<int>(routed_rows);
     weight_of_row = take<float>(routed_rows);
@@ -56,7 +56,8 @@ class CommonWorkspace {
     return reinterpret_cast<T*>(start);
   }
 
-  // Unsummed rows are bf16 whatever the tokens are: in fp16 one could overflow where the weighted sum does not.
+  // Expert outputs, the second GEMM's row for each (token, slot) pair, are bf16 whatever the tokens are: in fp16 one
+  // could overflow where the weighted sum does not.
   HalfRows take_bf16(int64_t rows, int width) { return {take<uint16_t>(rows * width), width, width, Scalar::kBf16}; }
 
  private:

@@ -1,7 +1,7 @@
 // One type for each way of scaling codes along K. Each says how a block stores its scales and what they decode to.
 //
 // Codes are multiplied by a 16-bit factor before the MMA, which is exact. Whatever is left of a weight's value, the
-// `gain` and the row's own scale, is applied to the fp32 sums.
+// `gain` and the row's own scale, is applied to the fp32 accumulators.
 #pragma once
 
 #include <algorithm>

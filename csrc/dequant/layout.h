@@ -1,9 +1,9 @@
-// The packed weights, in the order of mma.sync's fragments.
+// The packed weights of the weight-only kernels (W8A16, W4A16), in the order of mma.sync's fragments.
 //
-// A matrix is a sequence of slabs of 32 rows, and a slab a sequence of blocks, one for each chunk of 64 columns. A
-// block is its codes and then its scales. The codes are 16-byte vectors, one for each lane in turn. Lane 4g + t has a
-// word of each of the four rows of group g, and the word's pair i is columns 8i + 2t and 8i + 2t + 1 of those the
-// vector spans.
+// A slab is 32 rows of a matrix, and a chunk 64 columns. A matrix is a sequence of slabs, and a slab a sequence of
+// blocks, one for each chunk. A block is its codes and then its scales. The codes are 16-byte vectors, one for each
+// lane in turn. Lane 4g + t has a word of each of the four rows of group g, and the word's pair i is columns 8i + 2t
+// and 8i + 2t + 1 of those the vector spans.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,7 @@ constexpr int kStep = 16;  // columns of one MMA
 constexpr int kSteps = kChunk / kStep;
 constexpr int kWarpVectorBytes = 32 * kVectorBytes;
 
-// A thread's sums belong to one group, so its results are neighbours in the output.
+// A thread's accumulators belong to one group, so its results are neighbours in the output.
 struct PackedRow {
   int slab;
   int group;
@@ -34,8 +34,8 @@ FP8MOE_HOST_DEVICE constexpr PackedRow packed_row(int row, int gate_rows) {
   return {index / kSlabRows, index % kSlabRows / kGroupRows, index % kGroupRows};
 }
 
-// Slabs may be grouped into panels, which lie chunk by chunk so that one copy takes a chunk of each slab. The last
-// panel may be short.
+// For sm90, slabs are grouped into its panels, which lie chunk by chunk so that one copy takes a chunk of each slab.
+// The last panel may be short.
 struct BlockOrder {
   int slabs;
   int chunks;

@@ -8,8 +8,8 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 
-// Float scales arrive relative to their row's largest. Smaller ones than this could overflow the sums, whose unit they
-// become, and count as zero.
+// Float scales arrive relative to their row's largest. Smaller ones than this could overflow the accumulators, whose
+// unit they become, and count as zero.
 constexpr float kSmallestScale = 0x1p-80f;
 
 // One row of the checkpoint. It is read by the element, since it may have any strides.

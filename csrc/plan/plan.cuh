@@ -4,8 +4,8 @@
 
 #include <cub/block/block_scan.cuh>
 
-#include "common/bands.h"
 #include "common/launch.cuh"
+#include "common/raster_groups.h"
 #include "common/reduce.cuh"
 #include "common/routing.cuh"
 #include "ptx/grid.cuh"
@@ -47,7 +47,8 @@ FP8MOE_DEVICE void write_plan(const Plan& plan, const PerExpert& first_row, cons
   const int tiles = scan_experts(first_tile);
 #pragma unroll
   for (int i = 0; i < kThreadExperts; ++i) {
-    if (rows[i] > 0) write_bands({own_expert(i), first_row[i], rows[i], first_tile[i]}, plan.tile_rows, plan.bands);
+    if (rows[i] > 0)
+      write_raster_groups({own_expert(i), first_row[i], rows[i], first_tile[i]}, plan.tile_rows, plan.raster_groups);
   }
   if (threadIdx.x == 0) *plan.tile_count = tiles;
   for (int i = threadIdx.x; i < plan.counter_count; i += kPlanThreads) plan.counters[i] = 0;
@@ -199,7 +200,7 @@ struct WarpPlanner {
     if (pair == kMaxPairs - 1) *plan.tile_count = through >> 16;
     if (pair == 0 && plan.most_rows) *plan.most_rows = most_rows;
     write_pair(params, pair, expert >= 0 ? first_row + rank : -1);
-    if (own) write_bands({expert, first_row, rows, before >> 16}, plan.tile_rows, plan.bands);
+    if (own) write_raster_groups({expert, first_row, rows, before >> 16}, plan.tile_rows, plan.raster_groups);
   }
 };
 

@@ -19,13 +19,13 @@ FP8MOE_DEVICE void let_next_kernel_start() {
 }
 
 // Unlike atomicAdd, this is not aggregated over the warp, so nothing waits until the result is used.
-FP8MOE_DEVICE int take_ticket_if(bool condition, int* counter) {
-  int ticket = -1;
+FP8MOE_DEVICE int increment_relaxed_if(bool condition, int* counter) {
+  int work_index = -1;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff; }"
-               : "+r"(ticket)
+               : "+r"(work_index)
                : "l"(counter), "r"(uint32_t{condition})
                : "memory");
-  return ticket;
+  return work_index;
 }
 
 FP8MOE_DEVICE void increment_release(int* counter) {

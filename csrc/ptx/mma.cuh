@@ -7,13 +7,13 @@
 
 namespace fp8moe::ptx {
 
-// sums[16 x 8] += a[16 x 16] b[16 x 8]
+// accum[16 x 8] += a[16 x 16] b[16 x 8]
 template <Scalar kType>
-FP8MOE_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+FP8MOE_DEVICE void mma(float (&accum)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
 #define FP8MOE_MMA(type)                                                     \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (kType == Scalar::kBf16) {
     FP8MOE_MMA("bf16");

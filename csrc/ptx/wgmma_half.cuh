@@ -7,22 +7,22 @@ namespace fp8moe::ptx {
 
 constexpr int kMostHalfColumns = 160;
 
-#define FP8MOE_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define FP8MOE_SUMS_32 FP8MOE_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define FP8MOE_SUMS_48 FP8MOE_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define FP8MOE_SUMS_64 FP8MOE_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define FP8MOE_SUMS_80 FP8MOE_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define FP8MOE_SUMS_96 FP8MOE_SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define FP8MOE_SUMS_112 FP8MOE_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define FP8MOE_SUMS_128 FP8MOE_SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define FP8MOE_SUMS_144 FP8MOE_SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define FP8MOE_SUMS_160 FP8MOE_SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define FP8MOE_ACCUM_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FP8MOE_ACCUM_32 FP8MOE_ACCUM_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FP8MOE_ACCUM_48 FP8MOE_ACCUM_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FP8MOE_ACCUM_64 FP8MOE_ACCUM_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define FP8MOE_ACCUM_80 FP8MOE_ACCUM_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define FP8MOE_ACCUM_96 FP8MOE_ACCUM_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define FP8MOE_ACCUM_112 FP8MOE_ACCUM_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define FP8MOE_ACCUM_128 FP8MOE_ACCUM_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define FP8MOE_ACCUM_144 FP8MOE_ACCUM_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define FP8MOE_ACCUM_160 FP8MOE_ACCUM_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 
-// Every width lists as many sums as the largest, so that the other operands keep their numbers.
-#define FP8MOE_WGMMA(columns, type)                                                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" FP8MOE_SUMS_##columns \
-               "}, {%80, %81, %82, %83}, %84, 1, 1, 1, 0;"                                                      \
-               : FP8MOE_BLOCKS_10(0), FP8MOE_BLOCKS_10(10)                                                      \
+// Every width lists as many accumulators as the largest, so that the other operands keep their numbers.
+#define FP8MOE_WGMMA(columns, type)                                                                              \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" FP8MOE_ACCUM_##columns \
+               "}, {%80, %81, %82, %83}, %84, 1, 1, 1, 0;"                                                       \
+               : FP8MOE_BLOCKS_10(0), FP8MOE_BLOCKS_10(10)                                                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define FP8MOE_BLOCK(i) "+f"(d(i)[0]), "+f"(d(i)[1]), "+f"(d(i)[2]), "+f"(d(i)[3])
 #define FP8MOE_BLOCKS_5(i) \
@@ -32,12 +32,13 @@ constexpr int kMostHalfColumns = 160;
   if constexpr (kColumns == columns && kType == Scalar::kBf16) FP8MOE_WGMMA(columns, "bf16"); \
   if constexpr (kColumns == columns && kType == Scalar::kFp16) FP8MOE_WGMMA(columns, "f16")
 
-// d[64, kColumns] += a[64, 16] b[kColumns, 16]^T. `sums(i)` points to a thread's four sums of the i-th 8 columns.
-template <Scalar kType, int kColumns, class Sums>
-FP8MOE_DEVICE void wgmma_half(Sums sums, const uint32_t (&a)[4], uint64_t b) {
+// d[64, kColumns] += a[64, 16] b[kColumns, 16]^T. `accum(i)` points to a thread's four accumulators of the i-th 8
+// columns.
+template <Scalar kType, int kColumns, class Accumulators>
+FP8MOE_DEVICE void wgmma_half(Accumulators accum, const uint32_t (&a)[4], uint64_t b) {
   static_assert(kColumns % 16 == 0 && kColumns >= 32 && kColumns <= kMostHalfColumns);
   float unused[4] = {};
-  const auto d = [&](int i) { return 8 * i < kColumns ? sums(i) : unused; };
+  const auto d = [&](int i) { return 8 * i < kColumns ? accum(i) : unused; };
   FP8MOE_WIDTH(32);
   FP8MOE_WIDTH(48);
   FP8MOE_WIDTH(64);

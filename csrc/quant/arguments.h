@@ -88,7 +88,7 @@ struct SwizzleParams {
   uint32_t matrices;
   uint32_t rows;
   uint32_t columns;
-  uint32_t bands;  // of 128 swizzled rows in a matrix
+  uint32_t row_blocks;  // of 128 swizzled rows in a matrix
 };
 
 // One matrix whose rows are sorted by expert. Both outputs have an entry for each expert and one for the end.

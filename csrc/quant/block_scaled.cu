@@ -27,7 +27,7 @@ __global__ __launch_bounds__(RowWalk::kMaxThreads, Reader::kResidentThreads / Ro
     Reader::read(params.source, patch_of(--pass), pieces);
     largest = max(largest, patch_maximum(pieces));
   } while (pass > 0);
-  largest = walk.teams_are_warps() ? __reduce_max_sync(~0u, largest) : block_maximum(largest);
+  largest = walk.thread_groups_are_warps() ? __reduce_max_sync(~0u, largest) : block_maximum(largest);
   const Scale<float> scale = FloatScaling{params.rounding}(largest);
 
   const Patch head = patch_of(0);

@@ -1,4 +1,4 @@
-// Dynamic e4m3 quantization of 1x128 groups. Tokens and the experts' hidden values both go through here.
+// Dynamic e4m3 quantization of 1x128 groups. Tokens and the experts' intermediate values both go through here.
 #pragma once
 
 #include <cuda_fp8.h>

@@ -24,8 +24,8 @@ FP8MOE_DEVICE void write_scale(const QuantizeParams& params, uint32_t matrix, Pl
   const bool is_padding = place.row >= extent.rows || group >= groups;
   auto* const scales = static_cast<typename Scaling::Stored*>(params.scales);
   if constexpr (std::is_same_v<Walk, SwizzleWalk>) {
-    const uint32_t tiles = ceil_div(groups, kTileColumns), bands = ceil_div(extent.rows, kTileRows);
-    const int64_t offset = int64_t{matrix} * bands * tiles * kTileBytes + swizzled_offset(place.row, group, tiles);
+    const uint32_t tiles = ceil_div(groups, kTileColumns), row_blocks = ceil_div(extent.rows, kTileRows);
+    const int64_t offset = int64_t{matrix} * row_blocks * tiles * kTileBytes + swizzled_offset(place.row, group, tiles);
     if (group / kTileColumns < tiles) scales[offset] = is_padding ? 0 : scale;
   } else if (!is_padding) {
     scales[(int64_t{matrix} * extent.rows + place.row) * groups + group] = scale;

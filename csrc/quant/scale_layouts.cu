@@ -20,7 +20,7 @@ struct LineWalk {
 
   explicit LineWalk(const SwizzleParams& params)
       : tiles(ceil_div(params.columns, kTileColumns)),
-        blocks(params.matrices, ceil_div(checked_count(int64_t{params.bands} * tiles.value() * kTileLines,
+        blocks(params.matrices, ceil_div(checked_count(int64_t{params.row_blocks} * tiles.value() * kTileLines,
                                                        "runs of 16 scales in a matrix"),
                                          kThreads)) {}
 
@@ -31,7 +31,7 @@ struct LineWalk {
   }
 
   FP8MOE_DEVICE uint4* swizzled(const SwizzleParams& params, const Line& line) const {
-    const int64_t matrix_start = int64_t{line.matrix} * params.bands * tiles.value() * kTileBytes;
+    const int64_t matrix_start = int64_t{line.matrix} * params.row_blocks * tiles.value() * kTileBytes;
     return reinterpret_cast<uint4*>(params.swizzled + matrix_start +
                                     swizzled_offset(line.row, line.column, tiles.value()));
   }
@@ -66,7 +66,7 @@ FP8MOE_DEVICE uint32_t locate(const ExpertRows& experts, LineWalk::Line& line) {
 
 __global__ __launch_bounds__(kThreads, 4) void swizzle_kernel(SwizzleParams params, ExpertRows experts, LineWalk walk) {
   LineWalk::Line line = walk.own_line();
-  if (line.row / kTileRows >= params.bands) return;
+  if (line.row / kTileRows >= params.row_blocks) return;
   uint4* const target = walk.swizzled(params, line);
   const uint32_t end_row = experts.swizzled_starts ? locate(experts, line) : params.rows;
   uint32_t words[kLineRows] = {};
@@ -155,7 +155,7 @@ void launch_unswizzle(const SwizzleParams& params, Stream stream) {
 
 void launch_swizzle_experts(const SwizzleParams& params, const ExpertRows& experts, Stream stream) {
   launch<Overlap::kNone>(expert_starts_kernel, {1}, 32, 0, stream, experts, params.rows);
-  if (params.bands > 0 && params.columns > 0) launch_lines(params, experts, stream);
+  if (params.row_blocks > 0 && params.columns > 0) launch_lines(params, experts, stream);
 }
 
 void launch_transpose_scales(const TransposeParams& params, Stream stream) {

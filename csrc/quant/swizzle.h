@@ -13,7 +13,7 @@ constexpr int kTileLines = 32;
 constexpr int kLineRows = kTileRows / kTileLines;
 constexpr int kTileBytes = kTileRows * kTileColumns;
 
-// `tiles` lie across the matrix, and make one band.
+// `tiles` lie across the matrix, and make one row block.
 FP8MOE_HOST_DEVICE int64_t swizzled_offset(uint32_t row, uint32_t column, uint32_t tiles) {
   const uint32_t in_line = row % kTileRows / kTileLines * kTileColumns + column % kTileColumns;
   const uint32_t in_tile = row % kTileLines * (kTileBytes / kTileLines) + in_line;

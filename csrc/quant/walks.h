@@ -91,7 +91,7 @@ inline QuantizeParams with_rows_joined(QuantizeParams params, int scale_width) {
 }
 
 constexpr int kStripPieces = kGroup / kPieceValues;
-constexpr int kBandWarps = kTileLines / 2;
+constexpr int kRowBlockWarps = kTileLines / 2;
 
 // A warp takes a strip of 128 columns from the eight rows whose swizzled scales share a sector.
 FP8MOE_HOST_DEVICE Patch sector_patch(uint32_t matrix, uint32_t sector, uint32_t strip, uint32_t lane) {
@@ -100,24 +100,25 @@ FP8MOE_HOST_DEVICE Patch sector_patch(uint32_t matrix, uint32_t sector, uint32_t
   return {matrix, first, {kTileLines, 0}};
 }
 
-// Covers whole bands of 128 rows and whole strips of 128 columns.
+// Covers whole blocks of 128 rows and whole strips of 128 columns.
 template <int kBlockThreads>
-struct BandWalk {
+struct RowBlockWalk {
   static constexpr int kThreads = kBlockThreads;
 
   Divisor strips;
   Blocks blocks;
 
-  explicit BandWalk(const Extent& extent)
+  explicit RowBlockWalk(const Extent& extent)
       : strips(ceil_div(extent.pieces, kStripPieces)),
-        blocks(extent.matrices, checked_count(int64_t{ceil_div(extent.rows, kTileRows)} * kBandWarps * strips.value(),
-                                              "warps in a matrix") /
-                                    (kThreads / 32)) {}
+        blocks(extent.matrices,
+               checked_count(int64_t{ceil_div(extent.rows, kTileRows)} * kRowBlockWarps * strips.value(),
+                             "warps in a matrix") /
+                   (kThreads / 32)) {}
 };
 
 // A CTA's warps lie side by side, so that it reads long runs of each row.
-struct SwizzleWalk : BandWalk<256> {
-  using BandWalk::BandWalk;
+struct SwizzleWalk : RowBlockWalk<256> {
+  using RowBlockWalk::RowBlockWalk;
 
   FP8MOE_HOST_DEVICE Patch patch(uint32_t block, uint32_t thread) const {
     const uint32_t warp = blocks.in_matrix(block) * (kThreads / 32) + thread / 32;
@@ -126,38 +127,38 @@ struct SwizzleWalk : BandWalk<256> {
 };
 
 // A CTA takes one 128x128 block, in the order of their scales.
-struct SquareWalk : BandWalk<32 * kBandWarps> {
-  using BandWalk::BandWalk;
+struct SquareWalk : RowBlockWalk<32 * kRowBlockWarps> {
+  using RowBlockWalk::RowBlockWalk;
 
   FP8MOE_HOST_DEVICE Patch patch(uint32_t block, uint32_t thread) const {
     const uint32_t square = blocks.in_matrix(block);
-    const uint32_t sector = square / strips * kBandWarps + thread / 32;
+    const uint32_t sector = square / strips * kRowBlockWarps + thread / 32;
     return sector_patch(blocks.matrix(block), sector, square % strips, thread % 32);
   }
 };
 
-// A team of threads takes a row: a warp if that is enough, and else a CTA. A longer row takes several passes.
+// A thread group takes a row: a warp if that is enough, and else a CTA. A longer row takes several passes.
 struct RowWalk {
   static constexpr int kMaxThreads = 512;
-  static constexpr int kShortRows = 8;  // of a CTA whose teams are warps
+  static constexpr int kShortRows = 8;  // of a CTA whose thread groups are warps
 
   uint32_t passes;
-  uint32_t team;
+  uint32_t thread_group;  // its threads
   Blocks blocks;
 
   explicit RowWalk(const Extent& extent)
       : passes(ceil_div(extent.pieces, kMaxThreads * kPatchPieces)),
-        team(round_up(ceil_div(extent.pieces, passes * kPatchPieces), 32)),
-        blocks(extent.matrices, teams_are_warps() ? ceil_div(extent.rows, kShortRows) : extent.rows) {}
+        thread_group(round_up(ceil_div(extent.pieces, passes * kPatchPieces), 32)),
+        blocks(extent.matrices, thread_groups_are_warps() ? ceil_div(extent.rows, kShortRows) : extent.rows) {}
 
-  FP8MOE_HOST_DEVICE bool teams_are_warps() const { return team == 32; }
-  int threads() const { return teams_are_warps() ? 32 * kShortRows : team; }
+  FP8MOE_HOST_DEVICE bool thread_groups_are_warps() const { return thread_group == 32; }
+  int threads() const { return thread_groups_are_warps() ? 32 * kShortRows : thread_group; }
 
   FP8MOE_HOST_DEVICE Patch patch(uint32_t block, uint32_t thread, uint32_t pass) const {
     const uint32_t index = blocks.in_matrix(block);
-    const Place first = teams_are_warps() ? Place{index * kShortRows + thread / 32, thread % 32}
-                                          : Place{index, pass * team * kPatchPieces + thread};
-    return {blocks.matrix(block), first, {0, team}};
+    const Place first = thread_groups_are_warps() ? Place{index * kShortRows + thread / 32, thread % 32}
+                                                  : Place{index, pass * thread_group * kPatchPieces + thread};
+    return {blocks.matrix(block), first, {0, thread_group}};
   }
 };
 

@@ -23,7 +23,7 @@ FP8MOE_DEVICE Scorer scorer_of_row(const RouteParams& params, const float (&logi
 
 // Without a bias the logits themselves are ranked, since their scores may saturate or underflow, and tie.
 template <class Tile, class Scorer>
-FP8MOE_DEVICE void store_keys(const RouteParams& params, const float (&logits)[Tile::kValues], const Loader<Tile>& bias,
+FP8MOE_DEVICE void store_keys(const RouteParams& params, const float (&logits)[Tile::kValues], const Reader<Tile>& bias,
                               Scorer score, typename Tile::Shared& shared) {
   float ranked[Tile::kValues];
   if (params.bias.data) {
@@ -63,11 +63,11 @@ FP8MOE_DEVICE void write_results(const RouteParams& params, Scorer score, const 
 // The tile's spare places load as NaN. They are masked experts with the highest ids, and so lose to every real one.
 template <class Tile, class Scorer>
 __global__ void __launch_bounds__(Tile::kThreads, 16 / Tile::kWarps)
-    route_kernel(const __grid_constant__ RouteParams params, const Teams teams) {
+    route_kernel(const __grid_constant__ RouteParams params, const ThreadGroups thread_groups) {
   __shared__ typename Tile::Shared shared;
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  Loader<Tile> row, bias;
+  Reader<Tile> row, bias;
   row.load(params.logits, blockIdx.x * params.token_stride, params.experts);
   if (params.bias.data) bias.load(params.bias, 0, params.experts);
 
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 16 / Tile::kWarps)
   const Scorer score = scorer_of_row<Tile, Scorer>(params, logits, shared);
   store_keys(params, logits, bias, score, shared);
   if (params.groups.kept < params.groups.count) {
-    keep_best_groups<Tile>(shared, params.groups, teams,
+    keep_best_groups<Tile>(shared, params.groups, thread_groups,
                            [&](Key key) { return params.bias.data ? value_of(key) : score(value_of(key)); });
   }
   choose_top_k<Tile>(shared, params.top_k);
@@ -103,10 +103,10 @@ void launch_smallest_tile(const RouteParams& params, int device, Stream stream) 
   }
   constexpr int kWarps = ceil_div(kExperts, 32 * kMostValues);
   using Chosen = Tile<kExperts / (32 * kWarps), kWarps>;
-  const auto start =
-      starts_early(device) ? launch<Overlap::kEarly, RouteParams, Teams> : launch<Overlap::kNone, RouteParams, Teams>;
+  const auto start = starts_early(device) ? launch<Overlap::kEarly, RouteParams, ThreadGroups>
+                                          : launch<Overlap::kNone, RouteParams, ThreadGroups>;
   start(route_kernel<Chosen, Scorer>, {params.tokens}, Chosen::kThreads, 0, stream, params,
-        Teams(params.groups, Chosen::kThreads));
+        ThreadGroups(params.groups, Chosen::kThreads));
 }
 
 }  // namespace

@@ -90,7 +90,7 @@ FP8MOE_DEVICE T across_warps(T value, T (&of_warp)[kWarps], Combine combine) {
 // Reads a thread's logits or biases. Loading and decoding are apart, so that every load is in flight before any wait.
 // Value i of a thread is that of expert threadIdx.x + i * kThreads.
 template <class Tile>
-class Loader {
+class Reader {
  public:
   FP8MOE_DEVICE void load(const ExpertValues& source, int64_t row_start, int experts) {
     type_ = source.type;

@@ -7,13 +7,13 @@
 
 namespace fp8moe::route {
 
-// A team of 2^bits lanes takes a group, and each lane `share` consecutive experts of it.
-struct Teams {
+// A thread group of 2^bits lanes takes a group of experts, and each lane `share` consecutive ones of them.
+struct ThreadGroups {
   int bits = 0;
   int share;
 
-  // The largest teams with which the CTA takes every group at once.
-  Teams(const Groups& groups, int threads) {
+  // The largest thread groups with which the CTA takes every group of experts at once.
+  ThreadGroups(const Groups& groups, int threads) {
     while (bits < 5 && groups.count << (bits + 1) <= threads) ++bits;
     share = ceil_div(groups.size, 1 << bits);
   }
@@ -39,9 +39,9 @@ struct TopTwo {
     }
   }
 
-  FP8MOE_DEVICE void merge_over_team(int team) {
+  FP8MOE_DEVICE void merge_over_lanes(int lanes) {
 #pragma unroll 1
-    for (int distance = 1; distance < team; distance *= 2) {
+    for (int distance = 1; distance < lanes; distance *= 2) {
       const Key other_best = __shfl_xor_sync(~0u, best, distance);
       second = max(second, __shfl_xor_sync(~0u, second, distance));
       add(other_best);
@@ -68,22 +68,24 @@ FP8MOE_DEVICE void exclude_run(Key* run, int count) {
 }
 
 template <class Tile, class ScoreOfKey>
-FP8MOE_DEVICE void keep_best_groups(typename Tile::Shared& shared, const Groups& groups, const Teams& teams,
-                                    ScoreOfKey score_of) {
-  const int team = 1 << teams.bits, team_count = Tile::kThreads >> teams.bits, own_team = threadIdx.x >> teams.bits;
-  const int run_start = (threadIdx.x & (team - 1)) * teams.share, run_count = min(teams.share, groups.size - run_start);
+FP8MOE_DEVICE void keep_best_groups(typename Tile::Shared& shared, const Groups& groups,
+                                    const ThreadGroups& thread_groups, ScoreOfKey score_of) {
+  const int lanes = 1 << thread_groups.bits, thread_group_count = Tile::kThreads >> thread_groups.bits,
+            own_thread_group = threadIdx.x >> thread_groups.bits;
+  const int run_start = (threadIdx.x & (lanes - 1)) * thread_groups.share,
+            run_count = min(thread_groups.share, groups.size - run_start);
 #pragma unroll 1
-  for (int first = 0; first < groups.count; first += team_count) {
-    const int group = first + own_team;
+  for (int first = 0; first < groups.count; first += thread_group_count) {
+    const int group = first + own_thread_group;
     TopTwo top;
     top.add_run(shared.keys + (group * groups.size + run_start), group < groups.count ? run_count : 0);
-    top.merge_over_team(team);
+    top.merge_over_lanes(lanes);
     const Key key = groups.score == GroupScore::kMax ? top.best : top.sum(score_of);
     if (group < groups.count && run_start == 0) shared.group_keys[group] = key;
   }
   __syncthreads();
 #pragma unroll 1
-  for (int group = own_team; group < groups.count; group += team_count) {
+  for (int group = own_thread_group; group < groups.count; group += thread_group_count) {
     const bool is_kept = rank_of(shared.group_keys, groups.count, group) < groups.kept;
     exclude_run(shared.keys + (group * groups.size + run_start), is_kept ? 0 : run_count);
   }

@@ -1,4 +1,4 @@
-// Arguments and launchers of the weight-only kernels.
+// Arguments and launchers of sm80's weight-only kernels (W8A16, W4A16).
 #pragma once
 
 #include "common/params.h"
@@ -15,7 +15,7 @@ struct Gemm {
 };
 
 // Indices into Plan::counters.
-constexpr int kTicketCounters = 0;  // by the first GEMM of the launch
+constexpr int kWorkCounters = 0;    // by the first GEMM of the launch
 constexpr int kReadyCounters = 32;  // one for each token tile
 
 // The first GEMM activates into the second one's input. Either may run alone.

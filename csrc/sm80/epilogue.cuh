@@ -1,8 +1,8 @@
-// From a warp's sums to memory: scales, bias, the activation, and stores straight from registers.
+// From a warp's accumulators to memory: scales, bias, the activation, and stores straight from registers.
 #pragma once
 
 #include "common/activation.cuh"
-#include "dequant/sums.cuh"
+#include "dequant/accumulators.cuh"
 #include "ptx/copy.cuh"
 #include "sm80/arguments.h"
 
@@ -11,7 +11,7 @@ namespace fp8moe::sm80 {
 template <class Decoder, class Tile>
 class Epilogue {
  public:
-  FP8MOE_DEVICE void before_sums(const LayerParams& params, const Work& work, const WarpShare<Tile>& share) {
+  FP8MOE_DEVICE void before_mainloop(const LayerParams& params, const Work& work, const WarpShare<Tile>& share) {
     for_each_slab(params, work, share, [&](int slab, const RowScales* scales, const float4* biases) {
       if constexpr (kHoldsScales) {
         scales_[slab] = __ldg(scales);
@@ -23,7 +23,7 @@ class Epilogue {
   }
 
   FP8MOE_DEVICE void store(const LayerParams& params, const Work& work, const WarpShare<Tile>& share,
-                           Sums<Tile>& sums) {
+                           Accumulators<Tile>& accum) {
     float4 biases[kSlabs];
     for_each_slab(params, work, share, [&](int slab, const RowScales* scales, const float4* bias) {
       if constexpr (!kHoldsScales) scales_[slab] = __ldg(scales);
@@ -34,8 +34,8 @@ class Epilogue {
     const int tokens = share.tokens - first_token, rounds = work.rounds;
 
     float scales[kSlabs][kGroupRows];
-    decode_scales<Decoder, Tile>(scales_, gemm.input.type, scales, sums);
-    if (gemm.input_weight) weigh_tokens(gemm.input_weight + first_row, tokens, sums);
+    decode_scales<Decoder, Tile>(scales_, gemm.input.type, scales, accum);
+    if (gemm.input_weight) weigh_tokens(gemm.input_weight + first_row, tokens, accum);
     const bool is_gated = work.gemm == 0 && params.activation.is_gated();
     const int column = (share.slab * kSlabRows + threadIdx.x % 32 / 4 * kGroupRows) >> is_gated;
     const HalfRows output = gemm.output;
@@ -50,7 +50,7 @@ class Epilogue {
 #pragma unroll
         for (int i = 0; i < kValues; ++i) {
           const int token = i / (kSlabs * kFragments), slab = i / kFragments % kSlabs, fragment = i % kFragments;
-          const float (&own)[4] = sums[block][slab][fragment];
+          const float (&own)[4] = accum[block][slab][fragment];
           const float4& bias = biases[slab];
           even[i] = fmaf(own[token], scales[slab][2 * fragment], fragment ? bias.z : bias.x);
           odd[i] = fmaf(own[2 + token], scales[slab][2 * fragment + 1], fragment ? bias.w : bias.y);
@@ -109,13 +109,14 @@ class Epilogue {
     }
   }
 
-  static FP8MOE_DEVICE void weigh_tokens(const float* weights, int tokens, Sums<Tile>& sums) {
+  static FP8MOE_DEVICE void weigh_tokens(const float* weights, int tokens, Accumulators<Tile>& accum) {
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kWarpBlocks; ++i) {
       const int token = i / 2 * kTokenBlock + i % 2;
       const float weight = token < tokens ? weights[token] : 0.0f;
 #pragma unroll
-      for (int j = 0; j < kSlabs * kGroupRows; ++j) sums[i / 2][j / kGroupRows][j / 2 % 2][j % 2 * 2 + i % 2] *= weight;
+      for (int j = 0; j < kSlabs * kGroupRows; ++j)
+        accum[i / 2][j / kGroupRows][j / 2 % 2][j % 2 * 2 + i % 2] *= weight;
     }
   }
 

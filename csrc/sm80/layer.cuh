@@ -11,7 +11,7 @@ namespace fp8moe::sm80 {
 template <class Tile>
 struct alignas(kHeaderBytes) Header {
   Work work[2];
-  Schedule<Tile> schedule;
+  TileScheduler<Tile> scheduler;
 };
 
 template <class Decoder, class Tile>
@@ -23,27 +23,27 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
   Header<Tile>* const header = reinterpret_cast<Header<Tile>*>(memory);
   const Plan& plan = params.plan;
   const bool is_leader = threadIdx.x == 0;
-  int* const tickets = plan.counters + kTicketCounters + (params.schedule.gemms[0].slabs == 0);
+  int* const work_counter = plan.counters + kWorkCounters + (params.schedule.gemms[0].slabs == 0);
 
-  int ticket = ptx::take_ticket_if(is_leader, tickets);
-  if (threadIdx.x < plan.counter_count - kReadyCounters) ptx::prefetch_to_l1(plan.bands + threadIdx.x);
-  if (is_leader) header->schedule = Schedule<Tile>(params.schedule, *plan.tile_count, *plan.most_rows);
+  int work_index = ptx::increment_relaxed_if(is_leader, work_counter);
+  if (threadIdx.x < plan.counter_count - kReadyCounters) ptx::prefetch_to_l1(plan.raster_groups + threadIdx.x);
+  if (is_leader) header->scheduler = TileScheduler<Tile>(params.schedule, *plan.tile_count, *plan.most_rows);
   // Its barrier also frees the stages.
   const auto fetch = [&](Work& work) {
-    if (is_leader) work = header->schedule.work(params.schedule, ticket, plan.bands);
+    if (is_leader) work = header->scheduler.work(params.schedule, work_index, plan.raster_groups);
     __syncthreads();
   };
 
-  Loader<Decoder, Tile> loader(ptx::shared_address(header + 1));
+  Producer<Decoder, Tile> producer(ptx::shared_address(header + 1));
   bool is_fetched = false, is_started = false;
   for (int turn = 0;; turn ^= kOverlapsItems) {
     Work &work = header->work[turn], &next = header->work[turn ^ 1];
     if (!is_fetched) fetch(work);
     if (work.gemm == kGemms) return;
-    if (!is_started) loader.start(params, work);
+    if (!is_started) producer.start(params, work);
     const auto looks_ahead = [&] { return kOverlapsItems && work.looks_ahead; };
-    if (looks_ahead()) ticket = ptx::take_ticket_if(is_leader, tickets);
-    loader.wait_for_first_chunk();
+    if (looks_ahead()) work_index = ptx::increment_relaxed_if(is_leader, work_counter);
+    producer.wait_for_first_chunk();
 
     for (int round = 0;; ++round) {
       const auto own_share = [&] {
@@ -53,23 +53,23 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) layer_kernel(const
         return share;
       };
       Epilogue<Decoder, Tile> epilogue;
-      epilogue.before_sums(params, work, own_share());
-      Sums<Tile> sums = {};
-      multiply_round(params, work, own_share(), loader, sums, typename Tile::BlockCounts{});
+      epilogue.before_mainloop(params, work, own_share());
+      Accumulators<Tile> accum = {};
+      multiply_round(params, work, own_share(), producer, accum, typename Tile::BlockCounts{});
       const bool is_last = round == work.rounds - 1;
-      if (!looks_ahead()) ticket = ptx::take_ticket_if(is_leader && is_last, tickets);
+      if (!looks_ahead()) work_index = ptx::increment_relaxed_if(is_leader && is_last, work_counter);
 
       const WarpShare<Tile> share = own_share();
       if constexpr (Tile::kSplitsK) {
-        if (work.log2_parts > 0) join_parts(work, share, reinterpret_cast<float4*>(header + 1), sums);
+        if (work.log2_parts > 0) join_parts(work, share, reinterpret_cast<float4*>(header + 1), accum);
       }
       if constexpr (kOverlapsItems) {
         is_fetched = is_last && looks_ahead();
         if (is_fetched) fetch(next);
         is_started = is_fetched && next.gemm == work.gemm;  // or the loads might wait for this very item
-        if (is_started) loader.start(params, next);
+        if (is_started) producer.start(params, next);
       }
-      if (share.part == 0) epilogue.store(params, work, share, sums);
+      if (share.part == 0) epilogue.store(params, work, share, accum);
       if (is_last) break;
     }
     // After this barrier the results are all written, and `work` may be replaced.
@@ -86,7 +86,7 @@ void launch_layer_kernel(LayerParams params, TileId tile, const Gpu& gpu, Stream
   with_tile(tile, [&]<class Tile>(Tile) {
     if constexpr (kHasWideTile<Decoder> || !std::is_same_v<Tile, Wide>) {
       const auto kernel = layer_kernel<Decoder, Tile>;
-      constexpr int kSharedBytes = Ring<Decoder, Tile>::kSharedBytes;
+      constexpr int kSharedBytes = Pipeline<Decoder, Tile>::kSharedBytes;
       params.schedule.ctas = resident_ctas<Decoder, Tile>(gpu);
       allow_shared_bytes<layer_kernel<Decoder, Tile>>(kSharedBytes, gpu.device);
       launch<Overlap::kNone>(kernel, {params.schedule.ctas}, kThreads, kSharedBytes, stream, params);

@@ -2,7 +2,7 @@
 // accumulators. Weights are the MMA's 16-row side, and tokens its 8-row side (swap-AB).
 #pragma once
 
-#include "dequant/sums.cuh"
+#include "dequant/accumulators.cuh"
 #include "sm80/producer.cuh"
 
 namespace fp8moe::sm80 {
@@ -44,15 +44,15 @@ struct Operands {
     }
   }
 
-  template <Scalar kType, class Sums>
-  FP8MOE_DEVICE void multiply(int step, Sums& sums) const {
+  template <Scalar kType, class Accumulators>
+  FP8MOE_DEVICE void multiply(int step, Accumulators& accum) const {
 #pragma unroll
     for (int i = 0; i < kSlabs * kFragments; ++i) {
       uint32_t weights[4];
       slabs[i / kFragments].template decode<kType>(step, i % kFragments, weights);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        ptx::mma<kType>(sums[block][i / kFragments][i % kFragments], weights, tokens[block]);
+        ptx::mma<kType>(accum[block][i / kFragments][i % kFragments], weights, tokens[block]);
       }
     }
   }
@@ -63,14 +63,14 @@ struct Operands {
 //
 // With kFineScales, float scales change in the middle of a chunk too.
 template <class Decoder, class Tile, Scalar kType, int kBlocks, bool kFineScales>
-FP8MOE_DEVICE void sum_over_k(Loader<Decoder, Tile>& loader, const StageOffsets& offsets, int scale_period,
-                              Sums<Tile>& sums) {
+FP8MOE_DEVICE void mainloop(Producer<Decoder, Tile>& producer, const StageOffsets& offsets, int scale_period,
+                            Accumulators<Tile>& accum) {
   constexpr bool kHasUnits = Decoder::kScaling == Scaling::kFloat && kBlocks > 0;
-  SumUnits<Decoder, Tile, kBlocks> units;
+  AccumulatorUnits<Decoder, Tile, kBlocks> units;
   Operands<Decoder, Tile::kWarpSlabs, std::max(kBlocks, 1)> next;
   const auto has_scales = [](int step) { return step == 0 || (kFineScales && step == kSteps / 2); };
   const auto read_ahead = [&](int step) {
-    if (kBlocks > 0) next.load(loader.stage(), offsets, step, has_scales(step));
+    if (kBlocks > 0) next.load(producer.stage(), offsets, step, has_scales(step));
   };
   read_ahead(0);
 
@@ -81,21 +81,21 @@ FP8MOE_DEVICE void sum_over_k(Loader<Decoder, Tile>& loader, const StageOffsets&
     for (int step = 0; step < kSteps; ++step) {
       const auto operands = next;
       if constexpr (kHasUnits) {
-        if (has_scales(step) && ((2 * chunk + step / 2) & (scale_period - 1)) == 0) units.change(operands.slabs, sums);
+        if (has_scales(step) && ((2 * chunk + step / 2) & (scale_period - 1)) == 0) units.change(operands.slabs, accum);
       }
-      if (step == kSteps - 1) loader.advance();
+      if (step == kSteps - 1) producer.advance();
       read_ahead((step + 1) % kSteps);
-      if (step == 0) loader.refill();
-      if constexpr (kBlocks > 0) operands.template multiply<kType>(step, sums);
+      if (step == 0) producer.refill();
+      if constexpr (kBlocks > 0) operands.template multiply<kType>(step, accum);
     }
-  } while (++chunk < loader.round_chunks());
-  if constexpr (kHasUnits) units.remove(sums);
+  } while (++chunk < producer.round_chunks());
+  if constexpr (kHasUnits) units.remove(accum);
 }
 
 // Each warp takes the smallest tile that holds its tokens. One with none only loads.
 template <class Decoder, class Tile, int... kBlocks>
 FP8MOE_DEVICE void multiply_round(const LayerParams& params, const Work& work, const WarpShare<Tile>& share,
-                                  Loader<Decoder, Tile>& loader, Sums<Tile>& sums,
+                                  Producer<Decoder, Tile>& producer, Accumulators<Tile>& accum,
                                   std::integer_sequence<int, kBlocks...>) {
   const Gemm& gemm = params.gemms[work.gemm];
   const StageOffsets offsets = StageOffsets::of<Decoder>(work, share);
@@ -103,9 +103,9 @@ FP8MOE_DEVICE void multiply_round(const LayerParams& params, const Work& work, c
   const auto run = [&]<int kCount, bool kFineScales>() {
     if (share.tokens > kCount * kTokenBlock && kCount < Tile::kWarpBlocks) return false;
     if (gemm.input.type == Scalar::kBf16 || kCount == 0) {
-      sum_over_k<Decoder, Tile, Scalar::kBf16, kCount, kFineScales>(loader, offsets, period, sums);
+      mainloop<Decoder, Tile, Scalar::kBf16, kCount, kFineScales>(producer, offsets, period, accum);
     } else {
-      sum_over_k<Decoder, Tile, Scalar::kFp16, kCount, kFineScales>(loader, offsets, period, sums);
+      mainloop<Decoder, Tile, Scalar::kFp16, kCount, kFineScales>(producer, offsets, period, accum);
     }
     return true;
   };
@@ -120,8 +120,10 @@ FP8MOE_DEVICE void multiply_round(const LayerParams& params, const Work& work, c
   (run.template operator()<kBlocks, std::is_same_v<Decoder, Fp8RowBlocks>>() || ...);
 }
 
-// Adds the other parts of K to the first one's sums, in order. The stages are idle, and serve as the go-between.
-FP8MOE_DEVICE void join_parts(const Work& work, const WarpShare<Narrow>& share, float4* stages, Sums<Narrow>& sums) {
+// Adds the other parts of K to the first one's accumulators, in order. The stages are idle, and serve as the
+// go-between.
+FP8MOE_DEVICE void join_parts(const Work& work, const WarpShare<Narrow>& share, float4* stages,
+                              Accumulators<Narrow>& accum) {
   constexpr int kBlocks = Narrow::kWarpBlocks / 2;  // two parts have at most half the rows each
   const auto slot = [&](int part, int block, int fragment) {
     return stages + (block * kFragments + fragment) * kThreads + threadIdx.x + (part * kThreads >> work.log2_parts);
@@ -131,7 +133,7 @@ FP8MOE_DEVICE void join_parts(const Work& work, const WarpShare<Narrow>& share, 
     for (int block = 0; block < kBlocks; ++block) {
       if (block * kTokenBlock >= share.tokens) break;
 #pragma unroll
-      for (int fragment = 0; fragment < kFragments; ++fragment) apply(block, fragment, sums[block][0][fragment]);
+      for (int fragment = 0; fragment < kFragments; ++fragment) apply(block, fragment, accum[block][0][fragment]);
     }
   };
   __syncthreads();

@@ -1,4 +1,5 @@
-// Fills the pipeline with cp.async. Every thread copies its share between its MMAs.
+// Fills the pipeline with cp.async. Every warp is both producer and consumer: a thread copies its share between its
+// MMAs.
 #pragma once
 
 #include "ptx/copy.cuh"
@@ -16,11 +17,11 @@ FP8MOE_DEVICE uint32_t token_offset(uint32_t row, uint32_t vector) {
 }
 
 // Whatever lies outside the matrices arrives as zeros. Rows past the tile's last keep stale bytes, which reach only
-// sums that are never stored.
+// accumulators that are never stored.
 template <class Decoder, class Tile>
-class Loader {
+class Producer {
  public:
-  FP8MOE_DEVICE explicit Loader(uint32_t first_stage) : first_stage_(first_stage) {}
+  FP8MOE_DEVICE explicit Producer(uint32_t first_stage) : first_stage_(first_stage) {}
 
   // Asks for a chunk in every stage but one. Weights wait for no other CTA, so some go first. With more, the first
   // tokens would queue behind them. An item of one round may leave the first chunks of K to other CTAs.
@@ -74,9 +75,9 @@ class Loader {
   FP8MOE_DEVICE int round_chunks() const { return round_chunks_; }
 
  private:
-  static constexpr int kStages = Ring<Decoder, Tile>::kStages;
+  static constexpr int kStages = Pipeline<Decoder, Tile>::kStages;
   static constexpr int kLeadStages = 2;
-  static constexpr int kStageBytes = Ring<Decoder, Tile>::kStageBytes;
+  static constexpr int kStageBytes = Pipeline<Decoder, Tile>::kStageBytes;
   static constexpr int kLastOffset = (kStages - 1) * kStageBytes;
   static constexpr int kPassRows = kThreads / kRowVectors;
   static constexpr int kPasses = Tile::kRows / kPassRows;

@@ -1,8 +1,9 @@
-// Turns tickets into work. CTAs draw tickets from one counter, and all of the first GEMM's come before the second's.
-// So whatever a CTA waits for is held by a CTA that is running, however few of them are resident.
+// The tile scheduler, which turns a work index into an item of work. Persistent CTAs fetch indices from one counter,
+// and all of the first GEMM's come before the second's. So whatever a CTA waits for is held by a CTA that is running,
+// however few of them are resident.
 #pragma once
 
-#include "common/bands.h"
+#include "common/raster_groups.h"
 #include "sm80/tiles.h"
 
 namespace fp8moe::sm80 {
@@ -38,34 +39,35 @@ struct TilePair {
   bool shares_weights;  // with other token tiles
 };
 
-// The index-th pair of a token tile and a weight tile. Within a band the token tile changes faster.
+// The index-th pair of a token tile and a weight tile. Within a raster group the token tile changes faster.
 //
-// A band's last two tiles share their rows evenly, in multiples of `granule`, unless the last is over half full. They
-// then keep pace, and the second finds the weights in L2. A granule of a whole tile turns this off.
-FP8MOE_HOST_DEVICE TilePair locate(const Band* bands, uint32_t index, int column_tiles, int tile_rows, int granule) {
-  const Band band = bands[index / column_tiles];
-  const uint32_t band_tiles = ceil_div(band.rows, tile_rows);
-  const uint32_t in_band = index - band.first_tile * column_tiles;
-  const int token_tile = in_band % band_tiles;
-  const int last_two = band.rows - (int(band_tiles) - 2) * tile_rows;
-  const bool is_evened = granule < tile_rows && band_tiles > 1 && 2 * last_two <= 3 * tile_rows;
+// A raster group's last two tiles share their rows evenly, in multiples of `granule`, unless the last is over half
+// full. They then keep pace, and the second finds the weights in L2. A granule of a whole tile turns this off.
+FP8MOE_HOST_DEVICE TilePair locate(const RasterGroup* raster_groups, uint32_t index, int column_tiles, int tile_rows,
+                                   int granule) {
+  const RasterGroup group = raster_groups[index / column_tiles];
+  const uint32_t group_tiles = ceil_div(group.rows, tile_rows);
+  const uint32_t in_group = index - group.first_tile * column_tiles;
+  const int token_tile = in_group % group_tiles;
+  const int last_two = group.rows - (int(group_tiles) - 2) * tile_rows;
+  const bool is_evened = granule < tile_rows && group_tiles > 1 && 2 * last_two <= 3 * tile_rows;
   const int moved = is_evened ? tile_rows - round_up(last_two, 2 * granule) / 2 : 0;
-  const auto start = [&](int tile) { return tile * tile_rows - (tile == int(band_tiles) - 1 ? moved : 0); };
-  return {.expert = band.expert,
-          .first_row = band.first_row + start(token_tile),
-          .rows = std::min(start(token_tile + 1), band.rows) - start(token_tile),
-          .token_tile = band.first_tile + token_tile,
-          .column_tile = int(in_band / band_tiles),
-          .shares_weights = band_tiles > 1};
+  const auto start = [&](int tile) { return tile * tile_rows - (tile == int(group_tiles) - 1 ? moved : 0); };
+  return {.expert = group.expert,
+          .first_row = group.first_row + start(token_tile),
+          .rows = std::min(start(token_tile + 1), group.rows) - start(token_tile),
+          .token_tile = group.first_tile + token_tile,
+          .column_tile = int(in_group / group_tiles),
+          .shares_weights = group_tiles > 1};
 }
 
 // An item's `size` is the log2 of its slabs.
 template <class Tile>
-class Schedule {
+class TileScheduler {
  public:
-  Schedule() = default;
+  TileScheduler() = default;
 
-  FP8MOE_HOST_DEVICE Schedule(const ScheduleShape& shape, int token_tiles, int most_rows) {
+  FP8MOE_HOST_DEVICE TileScheduler(const ScheduleShape& shape, int token_tiles, int most_rows) {
     for (int gemm = 0; gemm < kGemms; ++gemm) {
       const auto [slabs, chunks] = shape.gemms[gemm];
       const auto column_tiles = [&](int size) { return (slabs + (1 << size) - 1) >> size; };
@@ -87,18 +89,18 @@ class Schedule {
     }
   }
 
-  FP8MOE_HOST_DEVICE Work work(const ScheduleShape& shape, int ticket, const Band* bands) const {
-    const bool is_second = ticket >= phases_[0].items;
+  FP8MOE_HOST_DEVICE Work work(const ScheduleShape& shape, int work_index, const RasterGroup* raster_groups) const {
+    const bool is_second = work_index >= phases_[0].items;
     const Phase& phase = phases_[is_second];
     const auto [slabs, chunks] = shape.gemms[is_second];
-    const int item = is_second ? ticket - phases_[0].items : ticket;
+    const int item = is_second ? work_index - phases_[0].items : work_index;
     if (item >= phase.items) return {.gemm = kGemms};
 
     // The last items are cut in pieces, so that the CTAs finish together.
     const int in_tail = std::max(item - phase.whole_items, 0), log2_pieces = phase.size - phase.tail_size;
     const int size = item < phase.whole_items ? phase.size : phase.tail_size;
-    const TilePair tiles = locate(bands, item - in_tail + (in_tail >> log2_pieces), phase.column_tiles, Tile::kRows,
-                                  Tile::kWarpSlabs * kTokenBlock);
+    const TilePair tiles = locate(raster_groups, item - in_tail + (in_tail >> log2_pieces), phase.column_tiles,
+                                  Tile::kRows, Tile::kWarpSlabs * kTokenBlock);
     const int first_slab = (tiles.column_tile << phase.size) + ((in_tail & ((1 << log2_pieces) - 1)) << size);
     const int log2_parts = std::max(kLog2Warps - size, 0);
     return {.gemm = is_second,

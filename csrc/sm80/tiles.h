@@ -47,7 +47,7 @@ inline int tile_rows(TileId id) {
 
 // The pipeline. A stage is one block for each warp, and a chunk of each token row.
 template <class Decoder, class Tile>
-struct Ring {
+struct Pipeline {
   static constexpr int kBudget =
       Tile::kCtasPerSm == 1 ? kSmallSharedBytes : (kA100SharedBytes - kReservedSharedBytes) / Tile::kCtasPerSm;
   static constexpr int kStageBytes = kWarps * Decoder::kBlockBytes + Tile::kRows * kTokenRowBytes;
@@ -74,7 +74,7 @@ struct Gpu {
 template <class Decoder, class Tile>
 constexpr int resident_ctas(const Gpu& gpu) {
   const int fitting =
-      (gpu.shared_bytes + kReservedSharedBytes) / (Ring<Decoder, Tile>::kSharedBytes + kReservedSharedBytes);
+      (gpu.shared_bytes + kReservedSharedBytes) / (Pipeline<Decoder, Tile>::kSharedBytes + kReservedSharedBytes);
   return gpu.multiprocessors * std::min(fitting, Tile::kCtasPerSm);
 }
 

@@ -1,4 +1,4 @@
-// Where a weight-only call keeps its scratch.
+// Where an sm80 call keeps its scratch.
 #pragma once
 
 #include "common/workspace.h"
@@ -13,15 +13,15 @@ class Workspace : public CommonWorkspace {
     input = take_bf16(shape.converts_input ? shape.tokens : 0, round_up(shape.input_width, kLaneValues));
     // bf16 whatever the tokens are, since a product of gate and up can leave fp16's range. A gated slab fills 16
     // columns.
-    hidden = take_bf16(shape.rows(), round_up(shape.hidden_width, kSlabRows / 2));
-    unsummed = take_bf16(shape.routes ? shape.rows() : 0, round_up(shape.output_width, kLaneValues));
+    intermediate = take_bf16(shape.rows(), round_up(shape.intermediate_size, kSlabRows / 2));
+    expert_outputs = take_bf16(shape.routes ? shape.rows() : 0, round_up(shape.output_width, kLaneValues));
     const bool has_partials = shape.may_be_dense() && shape.splits_k;
-    partials = take<float>(has_partials ? partial_floats(shape.tokens, unsummed.width) : 0);
+    partials = take<float>(has_partials ? partial_floats(shape.tokens, expert_outputs.width) : 0);
   }
 
   HalfRows input;
-  HalfRows hidden;
-  HalfRows unsummed;
+  HalfRows intermediate;
+  HalfRows expert_outputs;
   float* partials;
 };
 

@@ -31,7 +31,7 @@ struct BlockScaleParams {
   int rows;
   const int* counts;  // if set, only the first counts[e] of each `capacity` rows are read
   int capacity;
-  const Band* bands;  // if set, rows after the last band are not read
+  const RasterGroup* raster_groups;  // if set, rows after the last group are not read
   const int* tile_count;
 };
 

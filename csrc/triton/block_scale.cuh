@@ -1,4 +1,4 @@
-// Quantizes rows to MXFP8 or NVFP4. A team of warps takes one row.
+// Quantizes rows to MXFP8 or NVFP4. A thread group, of one or more warps, takes one row.
 #pragma once
 
 #include "quant/rows.cuh"
@@ -12,17 +12,18 @@ template <int kWarps>
 class BlockScaleRows {
  public:
   explicit BlockScaleRows(const BlockScaleParams& params)
-      : params_(params), team_warps_(std::clamp(ceil_div(params.output.width, kSpanValues), 1, kWarps)) {}
+      : params_(params), thread_group_warps_(std::clamp(ceil_div(params.output.width, kSpanValues), 1, kWarps)) {}
 
-  int64_t blocks() const { return ceil_div(params_.rows, kWarps / team_warps_); }
+  int64_t blocks() const { return ceil_div(params_.rows, kWarps / thread_group_warps_); }
 
   FP8MOE_DEVICE void run(uint32_t block) const {
-    const uint32_t warp = threadIdx.x / 32, team = warp / team_warps_, teams = kWarps / team_warps_;
-    const uint32_t row = block * teams + team;
-    const int end = team < teams && is_used(row) ? params_.output.width : 0;
-    const int first = warp % team_warps_ * kSpanValues;
+    const uint32_t warp = threadIdx.x / 32, thread_group = warp / thread_group_warps_,
+                   thread_groups = kWarps / thread_group_warps_;
+    const uint32_t row = block * thread_groups + thread_group;
+    const int end = thread_group < thread_groups && is_used(row) ? params_.output.width : 0;
+    const int first = warp % thread_group_warps_ * kSpanValues;
     if (params_.is_nvfp4) {
-      const float factor = quant::Nvfp4Scaling::global_scale(largest_of_row(row, first, end, team));
+      const float factor = quant::Nvfp4Scaling::global_scale(largest_of_row(row, first, end, thread_group));
       if (end > 0) write_row(row, first, factor, 1.0f, quant::Nvfp4Scaling(factor));
     } else if (end > 0) {
       const float factor = params_.quantized.data ? mantissa_of(input_scale(row, 0)) : 1.0f;
@@ -36,9 +37,9 @@ class BlockScaleRows {
   FP8MOE_DEVICE bool is_used(uint32_t row) const {
     if (row >= params_.rows) return false;
     if (params_.counts) return int(row % params_.capacity) < params_.counts[row / params_.capacity];
-    if (!params_.bands) return true;
+    if (!params_.raster_groups) return true;
     const int tiles = *params_.tile_count;
-    return tiles > 0 && row < params_.bands[tiles - 1].first_row + params_.bands[tiles - 1].rows;
+    return tiles > 0 && row < params_.raster_groups[tiles - 1].first_row + params_.raster_groups[tiles - 1].rows;
   }
 
   // With this taken out of a row, the groups whose scales share it become MXFP8 with no value changed.
@@ -84,7 +85,7 @@ class BlockScaleRows {
 
   // Calls `visit(column, values, their largest magnitude)` in all lanes together, also past the row's end.
   FP8MOE_DEVICE void for_each_piece(uint32_t row, int first, int end, float divisor, auto visit) const {
-    for (int span = first; span < end; span += team_warps_ * kSpanValues) {
+    for (int span = first; span < end; span += thread_group_warps_ * kSpanValues) {
       const int column = span + threadIdx.x % 32 * kLaneValues;
       uint4 pieces[kSpanVectors];
 #pragma unroll
@@ -100,10 +101,10 @@ class BlockScaleRows {
     }
   }
 
-  FP8MOE_DEVICE uint32_t largest_of_row(uint32_t row, int first, int end, uint32_t team) const {
+  FP8MOE_DEVICE uint32_t largest_of_row(uint32_t row, int first, int end, uint32_t thread_group) const {
     uint32_t largest = 0;
     for_each_piece(row, first, end, 1.0f, [&](int, const auto&, uint32_t own) { largest = max(largest, own); });
-    return team_maximum<kWarps>(largest, team * team_warps_, team_warps_);
+    return thread_group_maximum<kWarps>(largest, thread_group * thread_group_warps_, thread_group_warps_);
   }
 
   template <class Scaling>
@@ -127,7 +128,7 @@ class BlockScaleRows {
   }
 
   BlockScaleParams params_;
-  int team_warps_;
+  int thread_group_warps_;
 };
 
 }  // namespace fp8moe::triton

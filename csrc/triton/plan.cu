@@ -1,4 +1,5 @@
-// The planning kernel, which here quantizes the tokens meanwhile. With no planner, it quantizes the hidden values.
+// The planning kernel, which here quantizes the tokens meanwhile. With no planner, it quantizes the intermediate
+// values.
 #include "plan/plan.cuh"
 #include "triton/block_scale.cuh"
 

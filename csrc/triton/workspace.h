@@ -11,20 +11,20 @@ class Workspace : public CommonWorkspace {
   Workspace(const CallShape& shape, void* base) : CommonWorkspace(shape, base, kMinTileRows, kGemms * kMaxPrograms) {
     partials = take<float>(shape.splits_k ? kMaxPrograms * kMinTileRows * kTileColumns : 0);
     input = take_quantized(shape.converts_input ? shape.tokens : 0, shape.input_width);
-    hidden = take_quantized(shape.hidden_width > 0 ? shape.rows() : 0, shape.hidden_width);
+    intermediate = take_quantized(shape.intermediate_size > 0 ? shape.rows() : 0, shape.intermediate_size);
     // The staged values are quantized before the second GEMM starts, so its results can take their place.
-    const int staged_width = shape.stages_hidden ? round_up(shape.hidden_width, kLaneValues) : 0;
-    const int unsummed_width = shape.routes ? round_up(shape.output_width, kLaneValues) : 0;
-    void* const halves = take<uint16_t>(shape.rows() * std::max(staged_width, unsummed_width));
+    const int staged_width = shape.stages_intermediate ? round_up(shape.intermediate_size, kLaneValues) : 0;
+    const int expert_output_width = shape.routes ? round_up(shape.output_width, kLaneValues) : 0;
+    void* const halves = take<uint16_t>(shape.rows() * std::max(staged_width, expert_output_width));
     staged = {halves, staged_width, staged_width, Scalar::kBf16};
-    unsummed = {halves, unsummed_width, unsummed_width, Scalar::kBf16};
+    expert_outputs = {halves, expert_output_width, expert_output_width, Scalar::kBf16};
   }
 
   float* partials;
   BlockScaledRows input;
-  BlockScaledRows hidden;
+  BlockScaledRows intermediate;
   HalfRows staged;
-  HalfRows unsummed;
+  HalfRows expert_outputs;
 
  private:
   // With room for any format: none has more than a byte a value, or more than 8 bytes of scales a group.

@@ -16,7 +16,7 @@ inline ForcedDense forced_dense(const std::array<int, 4>& fields) {
   return {fields[0], fields[1], fields[2], fields[3]};
 }
 
-// With the tile's rows. `family` is "fp8", "fine" or "weight_only".
+// With the tile's rows. `family` is "w8a8", "fine" or "weight_only".
 inline std::optional<std::pair<int, DenseItems>> sm90_dense_items(const std::string& family, int tokens, int rows,
                                                                   int depth, const sm90::ClusterRoom& room,
                                                                   const std::array<int, 4>& forced) {

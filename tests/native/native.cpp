@@ -10,12 +10,12 @@
 #include <vector>
 
 #include "dense.h"
+#include "dequant.h"
 #include "plan.h"
 #include "sm80_launch.h"
-#include "sm80_weights.h"
-#include "sm90/w8a8/direct/arguments.h"
+#include "sm90/w8a8/small_batch/arguments.h"
 #include "sm90/w8a8/workspace.h"
-#include "sm90/weight_only/direct/arguments.h"
+#include "sm90/weight_only/small_batch/arguments.h"
 #include "sm90/weight_only/workspace.h"
 #include "triton_launch.h"
 
@@ -34,83 +34,88 @@ py::array_t<int64_t> offsets(const MatrixLayout& layout) {
   return result;
 }
 
-// What each CTA of a cluster makes of every ticket, until the schedule says that none is left.
+// What each CTA of a cluster makes of every work index, until the schedule says that none is left.
 template <class Tiling>
 std::vector<Work> schedule(const std::vector<int>& counts, std::pair<int, int> first, std::pair<int, int> second,
                            int tile_rows, int ctas, bool splits_k, int cluster, int leaving_ctas) {
-  const std::vector<Band> bands = plan_bands(counts, tile_rows);
+  const std::vector<RasterGroup> raster_groups = plan_raster_groups(counts, tile_rows);
   const ScheduleShape shape{{{first.first, first.second, true}, {second.first, second.second, true}},
                             tile_rows,
                             cluster,
                             ctas,
                             splits_k,
                             leaving_ctas};
-  const Schedule<Tiling> tickets(shape, bands.size());
+  const TileScheduler<Tiling> scheduler(shape, raster_groups.size());
   std::vector<Work> all;
-  for (Work work; (work = tickets.work(all.size() / cluster, all.size() % cluster, bands.data())).gemm != kGemms;)
+  for (Work work;
+       (work = scheduler.work(all.size() / cluster, all.size() % cluster, raster_groups.data())).gemm != kGemms;)
     all.push_back(work);
   return all;
 }
 
-// The CTAs of a cluster, and [CTA, tile, team, block] for each block that the direct kernel multiplies.
-std::pair<int, std::vector<std::array<int, 4>>> direct_blocks(int gemm, const WeightLayout& layout, int pairs,
-                                                              int teams, int multiprocessors) {
-  const direct::ScheduleShape shape = w8a8::choose_direct_schedule(gemm, layout, pairs, multiprocessors);
+// The CTAs of a cluster, and [CTA, tile, expert group, block] for each block that the small-batch kernel multiplies.
+std::pair<int, std::vector<std::array<int, 4>>> small_batch_blocks(int gemm, const WeightLayout& layout, int pairs,
+                                                                   int expert_groups, int multiprocessors) {
+  const small_batch::ScheduleShape shape = w8a8::choose_small_batch_schedule(gemm, layout, pairs, multiprocessors);
   std::vector<std::array<int, 4>> all;
   for (int cta = 0; cta < int(shape.clusters.value() << shape.log2_cluster); ++cta) {
-    const direct::Schedule own(shape, teams, cta);
-    for (int i = 0; i < own.tiles * own.steps * direct::kStepBlocks; ++i) {
-      const int step = i / direct::kStepBlocks;
-      const direct::Tile tile = own.tile(step / own.steps);
-      const direct::Block block = own.block(tile, step % own.steps, i % direct::kStepBlocks);
-      if (!block.is_padding) all.push_back({cta, tile.index, block.team, block.index});
+    const small_batch::Schedule own(shape, expert_groups, cta);
+    for (int i = 0; i < own.tiles * own.steps * small_batch::kStepBlocks; ++i) {
+      const int step = i / small_batch::kStepBlocks;
+      const small_batch::Tile tile = own.tile(step / own.steps);
+      const small_batch::Block block = own.block(tile, step % own.steps, i % small_batch::kStepBlocks);
+      if (!block.is_padding) all.push_back({cta, tile.index, block.expert_group, block.index});
     }
   }
   return {1 << shape.log2_cluster, all};
 }
 
 // The same for the weight-only one, whose tiles are slabs and whose blocks are chunks.
-std::pair<int, std::vector<std::array<int, 4>>> weight_only_direct_blocks(int gemm, int slabs, int chunks, int pairs,
-                                                                          int teams, int multiprocessors) {
-  const direct::ScheduleShape shape = weight_only::choose_direct_schedule(gemm, slabs, chunks, pairs, multiprocessors);
+std::pair<int, std::vector<std::array<int, 4>>> weight_only_small_batch_blocks(int gemm, int slabs, int chunks,
+                                                                               int pairs, int expert_groups,
+                                                                               int multiprocessors) {
+  const small_batch::ScheduleShape shape =
+      weight_only::choose_small_batch_schedule(gemm, slabs, chunks, pairs, multiprocessors);
   std::vector<std::array<int, 4>> all;
-  for (int i = 0; i < shape.ctas() * weight_only::kDirectWarps; ++i) {
-    const int cta = i / weight_only::kDirectWarps;
-    const direct::Schedule own(shape, teams, cta);
-    const weight_only::Stretch stretch(shape, teams, cta, i % weight_only::kDirectWarps);
+  for (int i = 0; i < shape.ctas() * weight_only::kSmallBatchWarps; ++i) {
+    const int cta = i / weight_only::kSmallBatchWarps;
+    const small_batch::Schedule own(shape, expert_groups, cta);
+    const weight_only::Stretch stretch(shape, expert_groups, cta, i % weight_only::kSmallBatchWarps);
     for (int turn = 0; turn < own.tiles; ++turn) {
       weight_only::Run run = stretch.first_run(own.tile(turn));
-      for (int left = stretch.blocks; left > 0; run = stretch.run_after(run.team, left)) {
+      for (int left = stretch.blocks; left > 0; run = stretch.run_after(run.expert_group, left)) {
         for (int chunk = run.first_chunk; chunk < run.end_chunk; ++chunk, --left)
-          all.push_back({cta, own.tile(turn).index, run.team, chunk});
+          all.push_back({cta, own.tile(turn).index, run.expert_group, chunk});
       }
     }
   }
   return {1 << shape.log2_cluster, all};
 }
 
-Strategy weight_only_strategy(int experts, int top_k, int width, int hidden_width, int64_t tokens, bool batch_invariant,
-                              bool is_quantized, int code_bits) {
-  const CallShape call{experts, width,        hidden_width,
+Strategy weight_only_strategy(int experts, int top_k, int width, int intermediate_size, int64_t tokens,
+                              bool batch_invariant, bool is_quantized, int code_bits) {
+  const CallShape call{experts, width,        intermediate_size,
                        width,   tokens,       top_k,
                        true,    is_quantized, !batch_invariant && tokens <= kSplitTileRows};
   return choose_strategy({call, tokens, experts, batch_invariant, 132, weight_only::family_for(call, code_bits)});
 }
 
-Strategy strategy(int experts, int top_k, int width, int hidden_width, int64_t tokens, bool batch_invariant,
+Strategy strategy(int experts, int top_k, int width, int intermediate_size, int64_t tokens, bool batch_invariant,
                   bool fine_scales) {
-  const CallShape call{
-      experts, width, hidden_width, width, tokens, top_k, true, true, !batch_invariant && tokens <= kSplitTileRows};
+  const CallShape call{experts, width,  intermediate_size,
+                       width,   tokens, top_k,
+                       true,    true,   !batch_invariant && tokens <= kSplitTileRows};
   return choose_strategy({call, tokens, experts, batch_invariant, 132, w8a8::family_for(call, fine_scales)});
 }
 
 // In 16-bit values from the start of the workspace's region, for the first of each vector.
-py::array_t<int64_t> unsummed_offsets(int rows, int width, int hidden_width) {
-  const w8a8::Workspace space({1, width, hidden_width, width, rows, 1, true, true, false}, nullptr);
+py::array_t<int64_t> expert_output_offsets(int rows, int width, int intermediate_size) {
+  const w8a8::Workspace space({1, width, intermediate_size, width, rows, 1, true, true, false}, nullptr);
   py::array_t<int64_t> result({rows, ceil_div(width, kLaneValues)});
   for (int row = 0; row < rows; ++row) {
     for (int column = 0; column < width; column += kLaneValues) {
-      result.mutable_at(row, column / kLaneValues) = space.unsummed.at(row, column) - space.unsummed.at(0, 0);
+      result.mutable_at(row, column / kLaneValues) =
+          space.expert_outputs.at(row, column) - space.expert_outputs.at(0, 0);
     }
   }
   return result;
@@ -121,30 +126,30 @@ int64_t at(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 std::map<std::string, int64_t> regions(const auto& space) {
   return {{"counters", at(space.plan.counters)},
           {"tile_count", at(space.plan.tile_count)},
-          {"bands", at(space.plan.bands)},
+          {"raster_groups", at(space.plan.raster_groups)},
           {"row_of_pair", at(space.row_of_pair)},
           {"token_of_row", at(space.token_of_row)},
           {"weight_of_row", at(space.weight_of_row)},
           {"partials", at(space.partials)},
           {"input", at(space.input.data)},
-          {"hidden", at(space.hidden.data)},
-          {"pair_hidden", at(space.pair_hidden.data)},
-          {"unsummed", at(space.unsummed.rows.data)},
+          {"intermediate", at(space.intermediate.data)},
+          {"pair_intermediate", at(space.pair_intermediate.data)},
+          {"expert_outputs", at(space.expert_outputs.rows.data)},
           {"end", space.bytes()}};
 }
 
-std::map<std::string, int64_t> workspace(int experts, int width, int hidden_width, int64_t tokens, int top_k,
+std::map<std::string, int64_t> workspace(int experts, int width, int intermediate_size, int64_t tokens, int top_k,
                                          bool splits_k) {
-  const w8a8::Workspace space({experts, width, hidden_width, width, tokens, top_k, true, true, splits_k}, nullptr);
+  const w8a8::Workspace space({experts, width, intermediate_size, width, tokens, top_k, true, true, splits_k}, nullptr);
   auto all = regions(space);
-  all.insert({{"input_scale", at(space.input.scale)}, {"hidden_scale", at(space.hidden.scale)}});
+  all.insert({{"input_scale", at(space.input.scale)}, {"intermediate_scale", at(space.intermediate.scale)}});
   return all;
 }
 
-std::map<std::string, int64_t> weight_only_workspace(int experts, int width, int hidden_width, int64_t tokens,
+std::map<std::string, int64_t> weight_only_workspace(int experts, int width, int intermediate_size, int64_t tokens,
                                                      int top_k) {
   return regions(
-      weight_only::Workspace({experts, width, hidden_width, width, tokens, top_k, true, true, true}, nullptr));
+      weight_only::Workspace({experts, width, intermediate_size, width, tokens, top_k, true, true, true}, nullptr));
 }
 
 }  // namespace
@@ -184,18 +189,18 @@ PYBIND11_MODULE(native, module) {
       .def_readonly("is_spare", &Work::is_spare)
       .def("borrows_stage", &Work::borrows_stage);
   py::class_<Strategy>(module, "Strategy")
-      .def_readonly("is_direct", &Strategy::is_direct)
+      .def_readonly("is_small_batch", &Strategy::is_small_batch)
       .def_readonly("tile_rows", &Strategy::tile_rows)
       .def_readonly("cluster", &Strategy::cluster)
       .def_readonly("leaving_ctas", &Strategy::leaving_ctas);
   module.def("schedule", &schedule<w8a8::Tiling>);
   module.def("weight_only_schedule", &schedule<weight_only::Tiling>);
-  module.def("weight_only_direct_blocks", &weight_only_direct_blocks);
+  module.def("weight_only_small_batch_blocks", &weight_only_small_batch_blocks);
   module.def("weight_only_strategy", &weight_only_strategy);
   module.def("weight_only_workspace", &weight_only_workspace);
-  module.def("direct_blocks", &direct_blocks);
+  module.def("small_batch_blocks", &small_batch_blocks);
   module.def("strategy", &strategy);
-  module.def("unsummed_offsets", &unsummed_offsets);
+  module.def("expert_output_offsets", &expert_output_offsets);
   module.def("divide", [](uint32_t dividend, uint32_t divisor) {
     return std::pair{dividend / Divisor(divisor), dividend % Divisor(divisor)};
   });
@@ -204,11 +209,10 @@ PYBIND11_MODULE(native, module) {
   module.attr("SPLIT_ROWS") = kSplitRows;
   module.attr("MAX_SPLIT_ITEMS") = kMaxSplitItems;
   module.attr("READY_COUNTERS") = kReadyCounters;
-  module.attr("MAX_BAND_TILES") = kMaxBandTiles;
+  module.attr("MAX_RASTER_TILES") = kMaxRasterTiles;
 
-  const py::module_ portable = module.def_submodule("sm80");
-  dequant::bind_weights(portable);
-  sm80::bind_launch(portable);
+  dequant::bind_weights(module.def_submodule("dequant"));
+  sm80::bind_launch(module.def_submodule("sm80"));
   triton::bind_launch(module.def_submodule("triton"));
   bind_dense(module.def_submodule("dense"));
 }

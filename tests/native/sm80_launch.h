@@ -1,4 +1,4 @@
-// Exposes what sm80 works out for a call: its tiles, its tickets and its scratch.
+// Exposes what sm80 works out for a call: its tiles, its work indices and its scratch.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -36,12 +36,12 @@ inline pybind11::object describe_tile(int tile) {
   });
 }
 
-inline pybind11::object describe_ring(int tile, int decoder, int multiprocessors, int shared_bytes) {
+inline pybind11::object describe_pipeline(int tile, int decoder, int multiprocessors, int shared_bytes) {
   return with_tile(TileId(tile), [&]<class Tile>(Tile) {
     return with_decoder(DecoderId(decoder), [&]<class Decoder>(Decoder) {
-      return record({{"stages", Ring<Decoder, Tile>::kStages},
-                     {"stage_bytes", Ring<Decoder, Tile>::kStageBytes},
-                     {"shared_bytes", Ring<Decoder, Tile>::kSharedBytes},
+      return record({{"stages", Pipeline<Decoder, Tile>::kStages},
+                     {"stage_bytes", Pipeline<Decoder, Tile>::kStageBytes},
+                     {"shared_bytes", Pipeline<Decoder, Tile>::kSharedBytes},
                      {"ctas", resident_ctas<Decoder, Tile>({multiprocessors, shared_bytes})}});
     });
   });
@@ -64,16 +64,16 @@ pybind11::array_t<int> list_shares(const Work& work, ShareOf share_of) {
   return pybind11::array_t<int>({work.rounds, kWarps, 4}, fields.data());
 }
 
-// The work of every ticket, until the schedule says that none is left.
+// The work of every work index, until the schedule says that none is left.
 inline pybind11::list list_work(const std::vector<int>& counts, std::pair<int, int> first, std::pair<int, int> second,
                                 int tile, int ctas, bool splits_k) {
-  const std::vector<Band> bands = plan_bands(counts, tile_rows(TileId(tile)));
+  const std::vector<RasterGroup> raster_groups = plan_raster_groups(counts, tile_rows(TileId(tile)));
   const ScheduleShape shape{
       .gemms = {{first.first, first.second}, {second.first, second.second}}, .ctas = ctas, .splits_k = splits_k};
   return with_tile(TileId(tile), [&]<class Tile>(Tile) {
-    const Schedule<Tile> tickets(shape, bands.size(), std::ranges::max(counts));
+    const TileScheduler<Tile> scheduler(shape, raster_groups.size(), std::ranges::max(counts));
     pybind11::list all;
-    for (Work work; (work = tickets.work(shape, all.size(), bands.data())).gemm != kGemms;) {
+    for (Work work; (work = scheduler.work(shape, all.size(), raster_groups.data())).gemm != kGemms;) {
       const pybind11::object item = record({{"gemm", work.gemm},
                                             {"expert", work.expert},
                                             {"first_row", work.first_row},
@@ -93,26 +93,27 @@ inline pybind11::list list_work(const std::vector<int>& counts, std::pair<int, i
   });
 }
 
-inline pybind11::object region_starts(int experts, int width, int hidden_width, int64_t tokens, int top_k, bool routes,
-                                      bool converts_input) {
-  const Workspace space({experts, width, hidden_width, width, tokens, top_k, routes, converts_input, true}, nullptr);
+inline pybind11::object region_starts(int experts, int width, int intermediate_size, int64_t tokens, int top_k,
+                                      bool routes, bool converts_input) {
+  const Workspace space({experts, width, intermediate_size, width, tokens, top_k, routes, converts_input, true},
+                        nullptr);
   const auto at = [](const void* pointer) { return int64_t(reinterpret_cast<uintptr_t>(pointer)); };
   return record({{"counters", at(space.plan.counters)},
                  {"tile_count", at(space.plan.tile_count)},
                  {"most_rows", at(space.plan.most_rows)},
-                 {"bands", at(space.plan.bands)},
+                 {"raster_groups", at(space.plan.raster_groups)},
                  {"row_of_pair", at(space.row_of_pair)},
                  {"token_of_row", at(space.token_of_row)},
                  {"weight_of_row", at(space.weight_of_row)},
                  {"input", at(space.input.data)},
-                 {"hidden", at(space.hidden.data)},
-                 {"unsummed", at(space.unsummed.data)},
+                 {"intermediate", at(space.intermediate.data)},
+                 {"expert_outputs", at(space.expert_outputs.data)},
                  {"end", space.bytes()}});
 }
 
 inline void bind_launch(pybind11::module_ module) {
   module.def("tile", &describe_tile);
-  module.def("ring", &describe_ring);
+  module.def("pipeline", &describe_pipeline);
   module.def("has_wide_tile", +[](int decoder) { return has_wide_tile(DecoderId(decoder)); });
   module.def("choose_tile", &choose);
   module.def("schedule", &list_work);

@@ -12,7 +12,7 @@ GPC_SMS = (16, 16, 16, 16, 16, 16, 18, 18)
 SMS = sum(GPC_SMS)
 ROOM = [0, *(sum(sms // size for sms in GPC_SMS) for size in range(1, 17))]
 # The columns of a tile and the depth of a block.
-FAMILIES = {"fp8": (128, 128), "fine": (128, 128), "weight_only": (256, 64)}
+FAMILIES = {"w8a8": (128, 128), "fine": (128, 128), "weight_only": (256, 64)}
 A100_SMS, A10_SMS = 108, 72
 PROJECTIONS = [(2048, 2048), (2048, 10944), (4096, 14336), (5120, 2048), (7168, 7168), (24576, 1536)]
 

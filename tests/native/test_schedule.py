@@ -1,4 +1,4 @@
-"""The layer kernel's tickets."""
+"""The layer kernel's work indices."""
 
 import itertools
 import random
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from tickets import check_prerequisites
+from schedules import check_prerequisites
 
 
 class Case(NamedTuple):
@@ -15,7 +15,7 @@ class Case(NamedTuple):
     tile_rows: int
     splits_k: bool
     cluster: int
-    with_spares: list  # each ticket's work for every CTA of a cluster
+    with_spares: list  # each work index's item for every CTA of a cluster
 
     @property
     def works(self):
@@ -56,12 +56,12 @@ def test_each_product_is_computed_once_with_its_own_expert(case):
     assert all((counted == 1).all() for counted in times)
 
 
-def test_an_item_waits_for_exactly_the_earlier_tickets_that_write_its_rows(case):
+def test_an_item_waits_for_exactly_the_earlier_items_that_write_its_rows(case):
     """Of a split tile's items only one writes."""
     check_prerequisites([work for work in case.works if work.split == work.splits - 1])
 
 
-def test_a_pair_fills_its_rings_in_step_and_shares_only_the_same_weights(case):
+def test_a_pair_fills_its_pipelines_in_step_and_shares_only_the_same_weights(case):
     if case.cluster == 1:
         assert not any(work.multicasts or work.is_spare for work in case.with_spares)
         return
@@ -113,9 +113,9 @@ def test_one_token_spreads_over_the_gpu(native):
 
 
 @pytest.mark.parametrize("tiles", [1, 2, 24, 25, 49, 100])
-def test_an_experts_tiles_share_weights_in_even_bands(native, tiles):
+def test_an_experts_tiles_share_weights_in_even_raster_groups(native, tiles):
     works = native.schedule([128 * tiles], (0, 0), (2, 4), 128, 132, False, 1, 0)
-    bands = [len(list(run)) for _, run in itertools.groupby(works, lambda work: work.column_tile)][::2]
-    assert len(bands) == -(-tiles // native.MAX_BAND_TILES)
-    assert max(bands) - min(bands) < len(bands)
+    raster_groups = [len(list(run)) for _, run in itertools.groupby(works, lambda work: work.column_tile)][::2]
+    assert len(raster_groups) == -(-tiles // native.MAX_RASTER_TILES)
+    assert max(raster_groups) - min(raster_groups) < len(raster_groups)
     assert all(work.shares_weights == (tiles > 1) for work in works)

@@ -25,8 +25,8 @@ def paths_taken(sm80, tile, decoder, case, shared_kb):
     if tile_id == sm80.WIDE and not sm80.has_wide_tile(index):
         pytest.skip("this decoder has no wide tile")
     matrices = (2 * case.intermediate, case.hidden), (case.hidden, case.intermediate)
-    shapes = [(-(-rows // sm80.SLAB_ROWS), -(-columns // sm80.CHUNK)) for rows, columns in matrices]
-    ctas, paths = sm80.ring(tile_id, index, *gpu).ctas, set()
+    shapes = [(-(-rows // decoders.SLAB_ROWS), -(-columns // decoders.CHUNK_COLUMNS)) for rows, columns in matrices]
+    ctas, paths = sm80.pipeline(tile_id, index, *gpu).ctas, set()
     for counts in case.calls:
         tokens = sum(counts) + sm80_cases.dropped_ids(tile, counts)
         assert sm80.choose_tile(*gpu, RIDGE, index, tokens / len(counts), tokens, sm80.has_wide_tile(index)) == tile_id

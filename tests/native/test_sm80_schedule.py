@@ -1,4 +1,4 @@
-"""sm80's tickets, and each warp's share of one."""
+"""sm80's work indices, and each warp's share of one."""
 
 import itertools
 import random
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from schedules import check_prerequisites
 from sm80_paths import every_path, paths_of
-from tickets import check_prerequisites
 
 SEEDS = 150
 
@@ -24,7 +24,7 @@ class Case(NamedTuple):
 def random_case(sm80, tile_id, seed):
     rng, tile = random.Random(seed), sm80.tile(tile_id)
     if seed % 30 == 0:
-        counts = [0, rng.randint(25 * tile.rows, 30 * tile.rows)]  # several bands
+        counts = [0, rng.randint(25 * tile.rows, 30 * tile.rows)]  # several raster groups
     else:
         # K is split only where no expert has more than a few rows.
         largest = rng.choice([1, 4, 5, 8, 9, 16, 17, tile.rows, tile.rows + 1, rng.randint(1, 3 * tile.rows)])
@@ -85,21 +85,21 @@ def test_a_warp_multiplies_the_blocks_that_were_loaded_for_it(native, cases):
 
 
 def test_a_warp_loads_one_run_of_blocks(cases):
-    """The loader finds the first round's address, and counts on from there."""
+    """The producer finds the first round's address, and counts on from there."""
     for case, work in every_work(cases):
         assert (np.diff(work.loaded[..., 0], axis=0) == 1).all()
         assert work.rounds == 1 or (work.parts, work.part_chunks) == (1, case.shapes[work.gemm][1])
 
 
 def test_parts_belong_to_consecutive_warps(cases):
-    """Token rows are loaded, and sums joined, by thread index."""
+    """Token rows are loaded, and accumulators joined, by thread index."""
     for _, work in every_work(cases):
         slabs, parts = work.loaded[0, :, :2].T.reshape(2, work.parts, -1)
         assert (slabs == slabs[0]).all()
         assert (np.arange(work.parts) == parts.T).all()
 
 
-def test_an_item_waits_for_exactly_the_earlier_tickets_that_write_its_rows(cases):
+def test_an_item_waits_for_exactly_the_earlier_items_that_write_its_rows(cases):
     for case in cases:
         check_prerequisites(case.works)
 
@@ -118,7 +118,7 @@ def test_shares_fit_the_stage_and_a_warps_registers(native, cases):
 def test_k_is_split_only_by_a_tile_that_can_and_never_inside_a_scale_period(native, cases):
     for case, work in every_work(cases):
         assert work.part_chunks > 0 and work.rounds > 0
-        assert work.parts == 1 or (case.tile.splits_k and work.part_chunks * native.sm80.CHUNK % 128 == 0)
+        assert work.parts == 1 or (case.tile.splits_k and work.part_chunks * native.dequant.CHUNK % 128 == 0)
 
 
 def test_k_stays_whole_for_batch_invariance(native, tile_id, cases):

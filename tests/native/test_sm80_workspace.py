@@ -25,13 +25,13 @@ def test_regions_are_aligned_and_hold_what_kernels_write(
             "counters": 4 * (native.sm80.READY_COUNTERS + tiles),
             "tile_count": 4,
             "most_rows": 4,
-            "bands": 16 * tiles,
+            "raster_groups": 16 * tiles,
             "row_of_pair": routes * 4 * rows,
             "token_of_row": routes * 4 * rows,
             "weight_of_row": routes * 4 * rows,
             "input": converts_input * tokens * row_bytes,
-            "hidden": rows * -(-intermediate // 16) * 32,
-            "unsummed": routes * rows * row_bytes,
+            "intermediate": rows * -(-intermediate // 16) * 32,
+            "expert_outputs": routes * rows * row_bytes,
             "end": 0,
         }
         assert all(0 <= start <= starts["end"] and start % 256 == 0 for start in starts.values())

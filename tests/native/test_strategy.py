@@ -13,16 +13,16 @@ TOKENS = [1, 2, 4, 5, 16, 17, 64, 65, 300, 1000, 3000, 8192, 2**24]
 def test_only_what_the_kernels_can_do(native, layer):
     for tokens, invariant, fine in itertools.product(TOKENS, (False, True), (False, True)):
         chosen = native.strategy(*layer, tokens, invariant, fine)
-        assert not chosen.is_direct or (tokens <= 4 and tokens * layer[1] <= 32 and not fine)
+        assert not chosen.is_small_batch or (tokens <= 4 and tokens * layer[1] <= 32 and not fine)
         assert not fine or chosen.tile_rows <= 64
         assert chosen.cluster == 1 or (chosen.tile_rows == 128 and chosen.leaving_ctas == 0)
         assert 0 <= chosen.leaving_ctas <= 132 // 3
-        assert not invariant or not chosen.is_direct
+        assert not invariant or not chosen.is_small_batch
 
 
 def test_each_regime_gets_its_own_strategy(native):
     decode, middle, prefill = (native.strategy(256, 8, 7168, 256, tokens, False, False) for tokens in (1, 1024, 8192))
-    assert decode.is_direct
+    assert decode.is_small_batch
     assert middle.leaving_ctas > 0
     assert prefill.cluster == 2
 
@@ -31,7 +31,7 @@ def test_each_regime_gets_its_own_strategy(native):
 def test_only_what_the_weight_only_kernels_can_do(native, layer):
     for tokens, invariant, quantized, bits in itertools.product(TOKENS, (False, True), (False, True), (4, 8)):
         chosen = native.weight_only_strategy(*layer, tokens, invariant, quantized, bits)
-        assert chosen.is_direct == (tokens <= 4 and tokens * layer[1] <= 32 and not invariant and not quantized)
+        assert chosen.is_small_batch == (tokens <= 4 and tokens * layer[1] <= 32 and not invariant and not quantized)
         assert chosen.tile_rows in ((160,) if invariant or tokens > 64 else (16, 64))
         assert chosen.cluster == 1
         assert not chosen.leaving_ctas or layer[2] % 256 == 0

@@ -36,9 +36,9 @@ def test_regions_hold_what_kernels_write_within_the_documented_bound(
         "input": tokens * h,
         "input_scales": tokens * h // 16,
         "input_factors": tokens * 4,
-        "hidden": rows * i,
-        "hidden_scales": rows * i // 16,
-        "hidden_factors": rows * 4,
+        "intermediate": rows * i,
+        "intermediate_scales": rows * i // 16,
+        "intermediate_factors": rows * 4,
         "halves": rows * -(-max(hidden, is_staged * intermediate) // 8) * 16,
     }
     for name, following in itertools.pairwise(sorted(starts, key=starts.get)):

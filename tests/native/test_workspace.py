@@ -15,14 +15,14 @@ def check_regions(native, starts, experts, top_k, hidden, intermediate, tokens, 
     needs = {
         "counters": 4 * (native.READY_COUNTERS + tiles + -(-hidden // 256)),
         "tile_count": 4,
-        "bands": 16 * tiles,
+        "raster_groups": 16 * tiles,
         "row_of_pair": 4 * rows,
         "token_of_row": 4 * rows,
         "weight_of_row": 4 * rows,
         "partials": 2 * native.SPLIT_ROWS * 256 * 4,
         **own,
-        "pair_hidden": min(rows, 32) * -(-intermediate // 8) * 16,
-        "unsummed": rows * -(-hidden // 8) * 16,
+        "pair_intermediate": min(rows, 32) * -(-intermediate // 8) * 16,
+        "expert_outputs": rows * -(-hidden // 8) * 16,
     }
     for name, following in itertools.pairwise(sorted(starts, key=starts.get)):
         assert starts[name] % 256 == 0
@@ -33,20 +33,20 @@ def check_regions(native, starts, experts, top_k, hidden, intermediate, tokens, 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_regions_are_aligned_and_hold_what_kernels_write(native, layer, tokens):
     experts, top_k, hidden, intermediate = layer
-    groups, hidden_groups = tokens * -(-hidden // 128), tokens * top_k * -(-intermediate // 128)
+    groups, intermediate_groups = tokens * -(-hidden // 128), tokens * top_k * -(-intermediate // 128)
     starts = native.workspace(experts, hidden, intermediate, tokens, top_k, True)
-    own = {"input": 128 * groups, "input_scale": 4 * groups, "hidden": 128 * hidden_groups}
-    check_regions(native, starts, *layer, tokens, hidden_scale=4 * hidden_groups, **own)
+    own = {"input": 128 * groups, "input_scale": 4 * groups, "intermediate": 128 * intermediate_groups}
+    check_regions(native, starts, *layer, tokens, intermediate_scale=4 * intermediate_groups, **own)
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("layer", [*LAYERS, (32, 4, 2880, 2880)])
 def test_weight_only_regions_and_their_documented_bound(native, layer, tokens):
     experts, top_k, hidden, intermediate = layer
-    rows, row_bytes, hidden_row_bytes = tokens * top_k, -(-hidden // 8) * 16, -(-intermediate // 64) * 128
+    rows, row_bytes, intermediate_row_bytes = tokens * top_k, -(-hidden // 8) * 16, -(-intermediate // 64) * 128
     starts = native.weight_only_workspace(experts, hidden, intermediate, tokens, top_k)
-    check_regions(native, starts, *layer, tokens, input=tokens * row_bytes, hidden=rows * hidden_row_bytes)
-    bound = rows * (row_bytes + hidden_row_bytes) + tokens * row_bytes + 32 * 2**20
+    check_regions(native, starts, *layer, tokens, input=tokens * row_bytes, intermediate=rows * intermediate_row_bytes)
+    bound = rows * (row_bytes + intermediate_row_bytes) + tokens * row_bytes + 32 * 2**20
     assert starts["end"] <= bound + 16 * max(rows - 10**6, 0)
 
 
@@ -64,9 +64,9 @@ def test_the_documented_bound(native, experts, top_k, hidden, intermediate, toke
 
 
 @pytest.mark.parametrize(("hidden", "intermediate"), [(256, 128), (2880, 2880), (1000, 200), (320, 72), (77, 88)])
-def test_unsummed_vectors_have_places_of_their_own(native, hidden, intermediate):
-    offsets = native.unsummed_offsets(37, hidden, intermediate).flatten()
+def test_expert_output_vectors_have_places_of_their_own(native, hidden, intermediate):
+    offsets = native.expert_output_offsets(37, hidden, intermediate).flatten()
     starts = native.workspace(1, hidden, intermediate, 37, 1, False)
     assert len(set(offsets)) == len(offsets)
     assert not (offsets % 8).any()
-    assert 0 <= offsets.min() <= 2 * (offsets.max() + 8) <= starts["end"] - starts["unsummed"]
+    assert 0 <= offsets.min() <= 2 * (offsets.max() + 8) <= starts["end"] - starts["expert_outputs"]

@@ -12,18 +12,19 @@
 
 namespace fp8moe::triton {
 
-inline std::map<std::string, uintptr_t> region_starts(int experts, int width, int hidden_width, int64_t tokens,
-                                                      int top_k, bool stages_hidden) {
-  const Workspace space({experts, width, hidden_width, width, tokens, top_k, true, true, true, stages_hidden}, nullptr);
+inline std::map<std::string, uintptr_t> region_starts(int experts, int width, int intermediate_size, int64_t tokens,
+                                                      int top_k, bool stages_intermediate) {
+  const Workspace space(
+      {experts, width, intermediate_size, width, tokens, top_k, true, true, true, stages_intermediate}, nullptr);
   const auto at = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
   return {{"partials", at(space.partials)},
           {"input", at(space.input.codes)},
           {"input_scales", at(space.input.scales)},
           {"input_factors", at(space.input.factors)},
-          {"hidden", at(space.hidden.codes)},
-          {"hidden_scales", at(space.hidden.scales)},
-          {"hidden_factors", at(space.hidden.factors)},
-          {"halves", at(space.unsummed.data)},
+          {"intermediate", at(space.intermediate.codes)},
+          {"intermediate_scales", at(space.intermediate.scales)},
+          {"intermediate_factors", at(space.intermediate.factors)},
+          {"halves", at(space.expert_outputs.data)},
           {"end", space.bytes()}};
 }
 

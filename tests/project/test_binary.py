@@ -17,10 +17,10 @@ CUDA_BIN = Path(os.environ.get("CUDA_HOME", "/"), "bin")
 HOPPER = "sm_90a"
 # Patterns for mangled names.
 SM80, SM80_LAYER, SM90_LAYER = "_ZN6fp8moe4sm80", "_ZN6fp8moe4sm80.*layer_kernel", "_ZN6fp8moe4sm90.*layer_kernel"
-FP8_LAYER, A16_LAYER = "_ZN6fp8moe4sm904w8a8.*layer_kernel", "_ZN6fp8moe4sm9011weight_only.*layer_kernel"
-A16_DIRECT = "_ZN6fp8moe4sm9011weight_only.*direct_kernel"
+W8A8_LAYER, A16_LAYER = "_ZN6fp8moe4sm904w8a8.*layer_kernel", "_ZN6fp8moe4sm9011weight_only.*layer_kernel"
+A16_SMALL_BATCH = "_ZN6fp8moe4sm9011weight_only.*small_batch_kernel"
 SM80_DENSE = f"{SM80}.*dense_kernel"
-FP8_DENSE, A16_DENSE = "_ZN6fp8moe4sm904w8a8.*dense_kernel", "_ZN6fp8moe4sm9011weight_only.*dense_kernel"
+W8A8_DENSE, A16_DENSE = "_ZN6fp8moe4sm904w8a8.*dense_kernel", "_ZN6fp8moe4sm9011weight_only.*dense_kernel"
 PACKER = "_ZN6fp8moe7dequant.*pack_kernel"
 QUANTIZER = "_ZN6fp8moe5quant.*(group|square|row|matrix)_kernel"
 MAY_SPILL = f"{SM80}.*(Medium|Fp8Blocks.*Wide)"  # these need every register that they can have
@@ -144,8 +144,8 @@ def test_every_sm90_layer_kernel_uses(opcode, hopper_kernels):
     assert using(opcode, layers) == set(layers)
 
 
-@pytest.mark.parametrize("pattern", [pytest.param(FP8_LAYER, id="layer"), pytest.param(FP8_DENSE, id="dense")])
-def test_fp8_kernels_use_only_fp8_wgmma(pattern, hopper_kernels):
+@pytest.mark.parametrize("pattern", [pytest.param(W8A8_LAYER, id="layer"), pytest.param(W8A8_DENSE, id="dense")])
+def test_w8a8_kernels_use_only_fp8_wgmma(pattern, hopper_kernels):
     layers = only(pattern, hopper_kernels)
     assert using(r"QGMMA\..*E4M3", layers) == set(layers)
     assert not using("HMMA|HGMMA", layers)
@@ -184,7 +184,7 @@ def test_stack_frames_are_absent_or_tiny(stacks):
 def test_copies_with_a_cache_hint_are_legal(stacks):
     """ptxas can give them an odd register for their 64-bit descriptor, which faults only when it runs."""
     for arch, files in stacks.items():
-        names = ",".join(named(f"{SM80}.*Narrow|{A16_DIRECT}|{A16_DENSE}", files))
+        names = ",".join(named(f"{SM80}.*Narrow|{A16_SMALL_BATCH}|{A16_DENSE}", files))
         listing = "".join(text for _, text in dump("--dump-sass", "--gpu-architecture", arch, "--function", names))
         copies = re.findall(r"LDGSTS.*", listing)
         assert copies and not [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)], arch

@@ -84,14 +84,15 @@ inline float estimate(const DenseShape& shape, const GemmShape& gemm, int block_
   constexpr float kChunkTime = 0.35f, kChunkPerBlock = 0.125f;  // a lone CTA's, and the more for each block of tokens
   constexpr float kFurtherCta = 0.85f;                          // on an SM, relative to the first
   constexpr float kByte = 1 / 23e3f, kRereadShare = 0.4f;       // of an SM's weights from DRAM, and again from L2
-  constexpr float kSecondLaunch = 1.6f, kPartialSlab = 0.016f, kFurtherWave = 2.3f, kUnhiddenShare = 1.0f / 16;
+  constexpr float kSecondLaunch = 1.6f, kPartialSlab = 0.016f, kFurtherWave = 2.3f, kExposedShare = 1.0f / 16;
   const float sm_slabs = float(gemm.slabs) / multiprocessors;
   const int64_t sm_ctas = ceil_div(shape.ctas(), multiprocessors);
-  const float math = (1 + kFurtherCta * (sm_ctas - 1)) * shape.part_chunks *
-                     (kChunkTime + kChunkPerBlock * ceil_div(shape.tile_rows, kTokenBlock));
+  const float compute = (1 + kFurtherCta * (sm_ctas - 1)) * shape.part_chunks *
+                        (kChunkTime + kChunkPerBlock * ceil_div(shape.tile_rows, kTokenBlock));
   const float memory = sm_slabs * gemm.chunks * block_bytes * kByte * (1 + kRereadShare * (shape.token_tiles - 1));
   const float join = shape.splits > 1 ? kSecondLaunch + kPartialSlab * sm_slabs * shape.splits * shape.tokens : 0;
-  return std::max(math, memory) + kUnhiddenShare * std::min(math, memory) + join + kFurtherWave * ((sm_ctas - 1) / 2);
+  return std::max(compute, memory) + kExposedShare * std::min(compute, memory) + join +
+         kFurtherWave * ((sm_ctas - 1) / 2);
 }
 
 // Nothing for calls so large that the layer kernel is as fast. Its order of work keeps their tokens in L2.

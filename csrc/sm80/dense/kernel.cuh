@@ -1,4 +1,4 @@
-// A dense layer: the layer kernel's loader and loops, on one item.
+// A dense layer: the layer kernel's producer and loops, on one item.
 #pragma once
 
 #include "common/dense/results.cuh"
@@ -35,12 +35,12 @@ struct DenseEpilogue {
   }
 
   template <class Tile>
-  FP8MOE_DEVICE void store(const DenseParams& params, const DenseShare<Tile>& share, Sums<Tile>& sums) const {
+  FP8MOE_DEVICE void store(const DenseParams& params, const DenseShare<Tile>& share, Accumulators<Tile>& accum) const {
     const HalfRows& output = params.output.rows;
     if (share.part > 0 || share.column >= output.width) return;
     const int first_row = share.work.first_row;
     const auto for_own_tokens = [&](auto write) {
-      for_each_token<Decoder, Tile>(scales, params.layer.gemms[1].input.type, sums, [&](int token, float4 scaled) {
+      for_each_token<Decoder, Tile>(scales, params.layer.gemms[1].input.type, accum, [&](int token, float4 scaled) {
         if (token < share.tokens) write(first_row + token, scaled);
       });
     };
@@ -57,29 +57,29 @@ __global__ void __launch_bounds__(kThreads, Tile::kCtasPerSm) dense_kernel(const
   extern __shared__ __align__(kHeaderBytes) float4 memory[];
   float4* const stages = memory + kHeaderBytes / sizeof(float4);  // ptx::opaque needs addresses above 0
   const DenseShare<Tile> share(params);
-  Loader<Decoder, Tile> loader(ptx::shared_address(stages));
-  loader.start(params.layer, share.work, share.work.first_chunk);
+  Producer<Decoder, Tile> producer(ptx::shared_address(stages));
+  producer.start(params.layer, share.work, share.work.first_chunk);
   DenseEpilogue<Decoder> epilogue;
   if constexpr (kHasSpareRegisters) epilogue.load(params, share);
 
-  Sums<Tile> sums = {};
-  loader.wait_for_first_chunk();
-  multiply_round(params.layer, share.work, share, loader, sums, typename Tile::BlockCounts{});
+  Accumulators<Tile> accum = {};
+  producer.wait_for_first_chunk();
+  multiply_round(params.layer, share.work, share, producer, accum, typename Tile::BlockCounts{});
   if constexpr (kHasSpareRegisters) {
-    if (share.work.log2_parts > 0) join_parts(share.work, share, stages, sums);
-    epilogue.store(params, share, sums);
+    if (share.work.log2_parts > 0) join_parts(share.work, share, stages, accum);
+    epilogue.store(params, share, accum);
   } else {
     __syncthreads();  // lets ptxas prove that the warps are converged
     const DenseShare<Tile> again(params);
     epilogue.load(params, again);
-    epilogue.store(params, again, sums);
+    epilogue.store(params, again, accum);
   }
 }
 
 template <class Decoder>
 void launch_dense_kernel(const DenseParams& params, int device, Stream stream) {
   const auto launch_as = [&]<class Tile>(Tile) {
-    constexpr int kSharedBytes = Ring<Decoder, Tile>::kSharedBytes;
+    constexpr int kSharedBytes = Pipeline<Decoder, Tile>::kSharedBytes;
     allow_shared_bytes<dense_kernel<Decoder, Tile>>(kSharedBytes, device);
     launch<Overlap::kNone>(dense_kernel<Decoder, Tile>, {params.shape.ctas()}, kThreads, kSharedBytes, stream, params);
   };

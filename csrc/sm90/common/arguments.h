@@ -19,7 +19,7 @@ struct Prefetch {
 };
 
 // Indices into Plan::counters.
-constexpr int kTicketCounter = 0;     // and the next, for a launch that has only the second GEMM
+constexpr int kWorkCounter = 0;       // and the next, for a launch that has only the second GEMM
 constexpr int kFinishedCounter = 32;  // of the first GEMM's tiles
 constexpr int kSplitCounters = 64;    // one for each split tile of each GEMM
 constexpr int kReadyCounters = kSplitCounters + kGemms * kMaxSplitItems;  // one for each token tile

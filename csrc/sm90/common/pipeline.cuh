@@ -1,4 +1,5 @@
-// A layer kernel's warps, and the two rings through which they pass data: slots for items, and stages for blocks of K.
+// A layer kernel's warps, and the two pipelines through which they pass data: slots for items, and stages for blocks of
+// K.
 #pragma once
 
 #include "ptx/barrier.cuh"
@@ -7,14 +8,14 @@
 namespace fp8moe::sm90 {
 
 constexpr int kWarpgroupThreads = 128;
-constexpr int kMathThreads = 2 * kWarpgroupThreads;
-constexpr int kMathWarps = kMathThreads / 32;
+constexpr int kConsumerThreads = 2 * kWarpgroupThreads;
+constexpr int kConsumerWarps = kConsumerThreads / 32;
 constexpr int kTokenThreads = 64;
-constexpr int kThreads = kMathThreads + kWarpgroupThreads;
+constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
 
 constexpr int kSlots = 4;
 
-using MathBarrier = ptx::NamedBarrier<1, kMathThreads>;
+using ConsumerBarrier = ptx::NamedBarrier<1, kConsumerThreads>;
 
 // One item of work, with what its epilogue needs. The tables arrive with the item's first stage.
 struct Slot {
@@ -27,24 +28,24 @@ struct Slot {
 };
 
 template <int kStages>
-struct Rings {
+struct Pipelines {
   Slot slots[kSlots];
   ptx::Mbarrier stage_full[kStages], stage_empty[kStages];
   ptx::Mbarrier slot_full[kSlots], slot_done[kSlots], slot_empty[kSlots];
   ptx::Mbarrier mail_landed[2];  // from the pair's other CTA
   int mail[2];
 
-  // Every math thread arrives, not one for each warp: it costs next to nothing, and racecheck can follow it.
+  // Every consumer thread arrives, not one for each warp: it costs next to nothing, and racecheck can follow it.
   FP8MOE_DEVICE void init_stage(int stage) {
     stage_full[stage].init(1 + kTokenThreads);
-    stage_empty[stage].init(kMathThreads);
+    stage_empty[stage].init(kConsumerThreads);
   }
 
   FP8MOE_DEVICE void init_barriers() {
     for (int i = 0; i < kStages; ++i) init_stage(i);
     for (int i = 0; i < kSlots; ++i) {
       slot_full[i].init(1);
-      slot_done[i].init(kMathThreads);
+      slot_done[i].init(kConsumerThreads);
       slot_empty[i].init(1);
     }
     for (ptx::Mbarrier& landed : mail_landed) landed.init(1);
@@ -52,7 +53,7 @@ struct Rings {
   }
 };
 
-// A warp's place in a ring.
+// A warp's place in a pipeline, like CUTLASS's PipelineState. A lap is one phase of the barriers.
 template <int kLength>
 struct Cursor {
   static_assert((kLength & (kLength - 1)) == 0, "the count must wrap cleanly");
@@ -62,11 +63,15 @@ struct Cursor {
   FP8MOE_DEVICE uint32_t index() const { return count % kLength; }
   FP8MOE_DEVICE uint32_t length() const { return kLength; }
   FP8MOE_DEVICE void advance() { ++count; }
-  FP8MOE_DEVICE void wait_this_lap(ptx::Mbarrier (&ring)[kLength]) const { ring[index()].wait(count / kLength & 1); }
-  FP8MOE_DEVICE void wait_last_lap(ptx::Mbarrier (&ring)[kLength]) const { ring[index()].wait(~(count / kLength) & 1); }
+  FP8MOE_DEVICE void wait_this_lap(ptx::Mbarrier (&barriers)[kLength]) const {
+    barriers[index()].wait(count / kLength & 1);
+  }
+  FP8MOE_DEVICE void wait_last_lap(ptx::Mbarrier (&barriers)[kLength]) const {
+    barriers[index()].wait(~(count / kLength) & 1);
+  }
 };
 
-// A Cursor for a ring whose length the host chooses.
+// A Cursor for a pipeline whose length the host chooses.
 struct StageCursor {
   uint32_t stages;
   uint32_t at = 0;
@@ -86,15 +91,15 @@ struct StageCursor {
     if ((at += count) >= stages) at -= stages, parity ^= 1;
   }
 
-  FP8MOE_DEVICE void wait_this_lap(ptx::Mbarrier* ring) const { ring[at].wait(parity); }
-  FP8MOE_DEVICE void wait_last_lap(ptx::Mbarrier* ring) const { ring[at].wait(parity ^ 1); }
+  FP8MOE_DEVICE void wait_this_lap(ptx::Mbarrier* barriers) const { barriers[at].wait(parity); }
+  FP8MOE_DEVICE void wait_last_lap(ptx::Mbarrier* barriers) const { barriers[at].wait(parity ^ 1); }
 };
 
-// A warp initializes barriers one at a time, even in different lanes, so here the math warps share the stages.
+// A warp initializes barriers one at a time, even in different lanes, so here the consumer warps share out the stages.
 FP8MOE_DEVICE void init_stages(int stages, int warp, auto init_stage) {
-  if (warp >= kMathWarps || !ptx::elect_one()) return;
+  if (warp >= kConsumerWarps || !ptx::elect_one()) return;
 #pragma unroll 1
-  for (int stage = warp; stage < stages; stage += kMathWarps) init_stage(stage);
+  for (int stage = warp; stage < stages; stage += kConsumerWarps) init_stage(stage);
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 

@@ -1,16 +1,17 @@
-// Turns tickets into work. CTAs draw tickets from one counter, and all of the first GEMM's come before the second's.
-// So whatever a CTA waits for is held by a CTA that is running, however few of them are resident.
+// The tile scheduler, which turns a work index into an item of work. Persistent CTAs fetch indices from one counter,
+// and all of the first GEMM's come before the second's. So whatever a CTA waits for is held by a CTA that is running,
+// however few of them are resident.
 #pragma once
 
 #include <algorithm>
 #include <utility>
 
-#include "common/bands.h"
+#include "common/raster_groups.h"
 
 namespace fp8moe::sm90 {
 
-constexpr int kWideRows = 128;   // tokens of the largest tile
-constexpr int kNarrowRows = 64;  // up to here, tokens are the N side of the MMA
+constexpr int kWideRows = 128;   // of a wide tile, whose tokens are the MMA's M side
+constexpr int kSwapAbRows = 64;  // beside wide tiles, those up to here are swap-AB: tokens are the N side
 constexpr int kMinTileRows = 16;
 constexpr int kStagedRows = 32;  // of the second GEMM's results, that the staging area holds
 
@@ -21,20 +22,20 @@ constexpr int kMaxSplitItems = kSplitRows / kMinTileRows;
 struct GemmShape {
   int column_tiles;  // 0 for a GEMM that the call lacks
   int k_blocks;
-  bool hands_over;  // results can go through the publisher: a wide tile's in the first GEMM, and any in the second
+  bool stages_epilogue;  // for the store warp: a wide tile's results in the first GEMM, and any in the second
 };
 
 struct ScheduleShape {
   GemmShape gemms[kGemms];
   int tile_rows;
-  int cluster;  // 2 where CTAs work in pairs, and draw one ticket for both
+  int cluster;  // 2 where CTAs work in pairs, and fetch one work index for both
   int ctas;
   bool splits_k;
   int leaving_ctas;  // give their SMs to the combine when the second GEMM begins
 };
 
-// When the CTA that has an item draws its next ticket.
-enum class Draw : int {
+// When the CTA that has an item fetches its next work index.
+enum class Fetch : int {
   kEarly,          // before the last loads, which hides the atomic
   kWhenStageFree,  // near the end: only when it could start loading, so that work goes to CTAs with room
   kWhenStarted,    // there are no more items than CTAs, so one that waits for its tokens must not hoard a second
@@ -53,17 +54,17 @@ struct alignas(16) Work {
   int k_end;
   int splits;
   int split;
-  int item;            // its rank among this GEMM's tickets
+  int item;            // its rank among this GEMM's work indices
   int prerequisites;   // items of the first GEMM that write this token tile's input
   int shares_weights;  // with other token tiles
   int multicasts;      // the pair's other CTA takes the same weights, so each loads a panel for both
-  int hands_over;
+  int stages_epilogue;
   int is_spare;  // only keeps the pair in step, and writes nothing
 
-  // The second GEMM's results need one more stage of the ring to lie in. Both CTAs of a multicast take one, so that
-  // their rings stay in step.
+  // The second GEMM's results need one more stage of the pipeline to lie in. Both CTAs of a multicast take one, so that
+  // their pipelines stay in step.
   FP8MOE_HOST_DEVICE bool borrows_stage() const {
-    return hands_over && gemm == 1 && (rows > kStagedRows || multicasts);
+    return stages_epilogue && gemm == 1 && (rows > kStagedRows || multicasts);
   }
 };
 
@@ -75,26 +76,27 @@ FP8MOE_HOST_DEVICE int choose_splits(const ScheduleShape& shape, int gemm, int t
     const int min_blocks = min_depth / Tiling::kBlockDepth;
     return std::min(std::min(items, kSplitRows / shape.tile_rows) / tiles, shape.gemms[gemm].k_blocks / min_blocks);
   };
-  // Nothing hides the last GEMM's join, and the 30% to 60% of the SMs that this uses can draw the full bandwidth.
+  // Nothing hides the last GEMM's join, and the 30% to 60% of the SMs that this uses can use the full bandwidth.
   if (gemm == kGemms - 1) return std::max(most(shape.ctas * 3 / 5, 512), 1);
   // With two waves the first experts finish early, and their second GEMM overlaps the others' first.
   return std::max(std::max(most(shape.ctas, 512), most(2 * shape.ctas, 1536)), 1);
 }
 
-// A family's Tiling gives kBlockDepth, a stage's share of K; kRowGranule, the multiple in which a band's tiles share
-// its rows evenly, or 0 if they do not; and kHandsOver, whether results can go through the publisher.
+// A family's Tiling gives kBlockDepth, a stage's share of K; kRowGranule, the multiple in which a raster group's tiles
+// share its rows evenly, or 0 if they do not; and kStagesEpilogue, whether the consumers can leave results in shared
+// memory for the store warp.
 template <class Tiling>
-class Schedule {
+class TileScheduler {
  public:
-  FP8MOE_HOST_DEVICE Schedule(const ScheduleShape& shape, int token_tiles)
+  FP8MOE_HOST_DEVICE TileScheduler(const ScheduleShape& shape, int token_tiles)
       : shape_(shape), first_(shape, 0, token_tiles), second_(shape, 1, token_tiles), token_tiles_(token_tiles) {}
 
-  // A negative ticket ends the CTA's work.
-  FP8MOE_HOST_DEVICE Work work(uint32_t ticket, int rank, const Band* bands) const {
-    const bool is_second = ticket >= first_.items;
+  // A negative work index ends the CTA's work.
+  FP8MOE_HOST_DEVICE Work work(uint32_t work_index, int rank, const RasterGroup* raster_groups) const {
+    const bool is_second = work_index >= first_.items;
     const Phase phase = is_second ? second_ : first_;
     const GemmShape& gemm = shape_.gemms[is_second];
-    const uint32_t item = is_second ? ticket - first_.items : ticket;
+    const uint32_t item = is_second ? work_index - first_.items : work_index;
     if (item >= phase.items) return {.gemm = kGemms};
 
     uint32_t index = item, split = 0, k_begin = 0, k_end = gemm.k_blocks;
@@ -102,38 +104,39 @@ class Schedule {
       index = item / phase.splits, split = item % phase.splits;
       k_begin = gemm.k_blocks * split / phase.splits, k_end = gemm.k_blocks * (split + 1) / phase.splits;
     }
-    // Beside the combine, each strip of the output is finished before the next. Otherwise each band is.
+    // Beside the combine, each strip of the output is finished before the next. Otherwise each raster group is.
     const bool by_strip = is_second && shape_.leaving_ctas > 0;
     const uint32_t divisor = by_strip ? token_tiles_ : phase.columns, quotient = index / divisor;
     const uint32_t in_list = by_strip ? index - quotient * divisor : quotient;
-    const Band band = bands[in_list];
-    const uint32_t in_band = index - band.first_tile * phase.columns;
-    int tile = by_strip ? in_list - band.first_tile : 0, column = by_strip ? quotient : in_band;
-    if (!by_strip && band.rows > shape_.tile_rows) {
-      const uint32_t band_tiles = ceil_div(uint32_t(band.rows), shape_.tile_rows);
-      tile = in_band % band_tiles, column = in_band / band_tiles;
+    const RasterGroup group = raster_groups[in_list];
+    const uint32_t in_group = index - group.first_tile * phase.columns;
+    int tile = by_strip ? in_list - group.first_tile : 0, column = by_strip ? quotient : in_group;
+    if (!by_strip && group.rows > shape_.tile_rows) {
+      const uint32_t group_tiles = ceil_div(uint32_t(group.rows), shape_.tile_rows);
+      tile = in_group % group_tiles, column = in_group / group_tiles;
     }
     bool multicasts = false, is_spare = false, is_void = false;
     if (shape_.cluster == 2) {
-      // Of two token tiles times two weight tiles, a ticket takes one weight tile or one token tile. A narrow tile
-      // beside a wide one leaves its SM partly idle, which is free only in a band so short that DRAM sets the pace.
-      const bool shares_column = band.rows > (tile | 1) * kWideRows + (band.rows <= 2 * kWideRows ? 0 : kNarrowRows);
+      // Of two token tiles times two weight tiles, a work index takes one weight tile or one token tile. A swap-AB tile
+      // beside a wide one leaves its SM partly idle, which is free only in a raster group so short that DRAM sets the
+      // pace.
+      const bool shares_column = group.rows > (tile | 1) * kWideRows + (group.rows <= 2 * kWideRows ? 0 : kSwapAbRows);
       column = 2 * column + (shares_column ? tile % 2 : rank);
       if (shares_column) tile = tile / 2 * 2 + rank;
-      // Past an odd last weight tile, a CTA repeats its partner's work, to keep their rings in step. Two with nothing
-      // to do take as little as can be.
+      // Past an odd last weight tile, a CTA repeats its partner's work, to keep their pipelines in step. Two with
+      // nothing to do take as little as can be.
       is_spare = column == gemm.column_tiles;
       column -= is_spare;
       is_void = shares_column && is_spare;
       multicasts = shares_column && !is_spare;
     }
-    const auto [skipped, most_rows] = span_of(band, tile);
-    const int rows = is_void ? 1 : std::min(band.rows - skipped, most_rows);
+    const auto [skipped, most_rows] = span_of(group, tile);
+    const int rows = is_void ? 1 : std::min(group.rows - skipped, most_rows);
     return {.gemm = is_second,
-            .expert = band.expert,
-            .first_row = band.first_row + skipped,
+            .expert = group.expert,
+            .first_row = group.first_row + skipped,
             .rows = rows,
-            .token_tile = band.first_tile + tile,
+            .token_tile = group.first_tile + tile,
             .column_tile = column,
             .k_begin = int(k_begin),
             .k_end = is_void ? 1 : int(k_end),
@@ -141,27 +144,27 @@ class Schedule {
             .split = int(split),
             .item = int(item),
             .prerequisites = is_second ? shape_.gemms[0].column_tiles : 0,
-            .shares_weights = band.rows > shape_.tile_rows * (multicasts ? 2 : 1),
+            .shares_weights = group.rows > shape_.tile_rows * (multicasts ? 2 : 1),
             .multicasts = multicasts,
-            .hands_over = gemm.hands_over && (is_second || rows > kNarrowRows),
+            .stages_epilogue = gemm.stages_epilogue && (is_second || rows > kSwapAbRows),
             .is_spare = is_spare};
   }
 
-  FP8MOE_HOST_DEVICE bool is_last_of(int cta, uint32_t ticket) const {
-    return cta < shape_.leaving_ctas && ticket >= first_.items;
+  FP8MOE_HOST_DEVICE bool is_last_of(int cta, uint32_t work_index) const {
+    return cta < shape_.leaving_ctas && work_index >= first_.items;
   }
 
-  FP8MOE_HOST_DEVICE Draw draw(uint32_t ticket) const {
-    const bool is_second = ticket >= first_.items;
-    const uint32_t drawers = shape_.cluster == 2 ? shape_.ctas / 2 : shape_.ctas;
-    if (is_second && second_.items <= drawers) return Draw::kWhenStarted;
-    if (!is_second && first_.items <= drawers) return Draw::kWhenFinished;
-    return int64_t{ticket} + 3 * drawers >= first_.items + second_.items ? Draw::kWhenStageFree : Draw::kEarly;
+  FP8MOE_HOST_DEVICE Fetch next_fetch(uint32_t work_index) const {
+    const bool is_second = work_index >= first_.items;
+    const uint32_t fetchers = shape_.cluster == 2 ? shape_.ctas / 2 : shape_.ctas;
+    if (is_second && second_.items <= fetchers) return Fetch::kWhenStarted;
+    if (!is_second && first_.items <= fetchers) return Fetch::kWhenFinished;
+    return int64_t{work_index} + 3 * fetchers >= first_.items + second_.items ? Fetch::kWhenStageFree : Fetch::kEarly;
   }
 
  private:
   struct Phase {
-    uint32_t columns;  // tickets for each token tile, before K is split
+    uint32_t columns;  // work indices for each token tile, before K is split
     uint32_t splits;
     uint32_t items;
 
@@ -171,12 +174,12 @@ class Schedule {
           items(token_tiles * columns * splits) {}
   };
 
-  // The rows of its band before a tile, and the most that it has.
-  FP8MOE_HOST_DEVICE std::pair<int, int> span_of(const Band& band, uint32_t tile) const {
+  // The rows of its raster group before a tile, and the most that it has.
+  FP8MOE_HOST_DEVICE std::pair<int, int> span_of(const RasterGroup& group, uint32_t tile) const {
     if constexpr (constexpr int kGranule = Tiling::kRowGranule) {
-      if (band.rows > shape_.tile_rows) {
-        const uint32_t tiles = ceil_div(uint32_t(band.rows), shape_.tile_rows);
-        const uint32_t granules = ceil_div(uint32_t(band.rows), kGranule), first = granules * tile / tiles;
+      if (group.rows > shape_.tile_rows) {
+        const uint32_t tiles = ceil_div(uint32_t(group.rows), shape_.tile_rows);
+        const uint32_t granules = ceil_div(uint32_t(group.rows), kGranule), first = granules * tile / tiles;
         return {first * kGranule, (granules * (tile + 1) / tiles - first) * kGranule};
       }
     }

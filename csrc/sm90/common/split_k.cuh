@@ -7,8 +7,8 @@
 namespace fp8moe::sm90 {
 
 // Leaves this item's share of a split tile in the workspace. The last CTA to do so gets true and the whole sum, added
-// in the order of K, so the bits do not depend on which CTA that is.
-// `own(i)` points to the i-th four of this thread's sums.
+// in the order of K, so the bits do not depend on which CTA that is. `own(i)` points to the i-th four of this thread's
+// accumulators.
 template <int kVectors, class Params, class Own>
 FP8MOE_DEVICE bool join_splits(uint32_t thread, const Params& params, const Work& work, Own own) {
   constexpr int kBatch = 16 / kVectors;  // splits whose loads are in flight together
@@ -16,7 +16,7 @@ FP8MOE_DEVICE bool join_splits(uint32_t thread, const Params& params, const Work
   float* partials = params.partials + work.gemm * kPartialFloats;
   const auto partial = [&](int split, int vector) {
     return reinterpret_cast<float4*>(partials + (first_item + split) * params.plan.tile_rows * kTileColumns) +
-           vector * kMathThreads + thread;
+           vector * kConsumerThreads + thread;
   };
 #pragma unroll
   for (int vector = 0; vector < kVectors; ++vector) {
@@ -24,10 +24,10 @@ FP8MOE_DEVICE bool join_splits(uint32_t thread, const Params& params, const Work
     __stcg(partial(work.split, vector), make_float4(values[0], values[1], values[2], values[3]));
     values[0] = values[1] = values[2] = values[3] = 0.0f;
   }
-  MathBarrier::sync();
+  ConsumerBarrier::sync();
   int* arrivals = params.plan.counters + kSplitCounters + work.gemm * kMaxSplitItems + first_item;
   const bool is_last = ptx::increment_acquire_release_if(thread == 0, arrivals) == splits - 1;
-  if (!warp_uniform(MathBarrier::sync_any(is_last))) return false;
+  if (!warp_uniform(ConsumerBarrier::sync_any(is_last))) return false;
 
 #pragma unroll 1
   for (int first = 0; first < splits; first += kBatch) {

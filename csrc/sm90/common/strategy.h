@@ -5,8 +5,8 @@
 #include <span>
 
 #include "common/workspace.h"
-#include "sm90/common/direct/schedule.h"
 #include "sm90/common/schedule.h"
+#include "sm90/common/small_batch/schedule.h"
 
 namespace fp8moe::sm90 {
 
@@ -14,12 +14,12 @@ constexpr int64_t kMb = 1 << 20;
 constexpr int64_t kFewRows = 96;  // for an expert: its weights then take longer to load than to multiply
 
 struct Strategy {
-  bool is_direct;      // two launches of the direct kernel, in place of plan, layer and combine
-  int tile_rows;       // of the largest token tile
-  int cluster;         // 2 where CTAs work in pairs
-  int leaving_ctas;    // give their SMs to the combine when the second GEMM begins; none in pairs
-  bool discards_rows;  // the combine drops what it has read from L2
-  bool prefetches;     // weights, while the plan is being made
+  bool is_small_batch;  // two launches of the small-batch kernel, in place of plan, layer and combine
+  int tile_rows;        // of the largest token tile
+  int cluster;          // 2 where CTAs work in pairs
+  int leaving_ctas;     // give their SMs to the combine when the second GEMM begins; none in pairs
+  bool discards_rows;   // the combine drops what it has read from L2
+  bool prefetches;      // weights, while the plan is being made
 };
 
 // What one family's kernels can do for a call, and where each choice pays for them.
@@ -27,9 +27,9 @@ struct Family {
   int most_tile_rows;
   bool tiles_are_powers_of_two;  // or else any multiple of kMinTileRows
   bool has_cta_pairs;
-  bool tiles_unsummed_rows;
-  bool has_direct_kernel;
-  bool direct_pays;
+  bool tiles_expert_outputs;
+  bool has_small_batch_kernel;
+  bool small_batch_pays;
   // The combine pays beside the layer up to this mean of an expert's rows, and from this many bytes to combine.
   int64_t beside_rows;
   int64_t beside_bytes;
@@ -53,9 +53,9 @@ constexpr Strategy what_is_possible(const Problem& problem) {
   // for.
   const int tile_rows =
       call.splits_k ? (problem.expert_rows <= kMinTileRows ? kMinTileRows : kSplitTileRows) : family.most_tile_rows;
-  const bool is_wide = tile_rows >= kWideRows, is_tiled = family.tiles_unsummed_rows;
-  return {.is_direct = family.has_direct_kernel && call.routes && !problem.batch_invariant &&
-                       call.tokens <= direct::kMaxTokens && call.rows() <= direct::kMaxPairs,
+  const bool is_wide = tile_rows >= kWideRows, is_tiled = family.tiles_expert_outputs;
+  return {.is_small_batch = family.has_small_batch_kernel && call.routes && !problem.batch_invariant &&
+                            call.tokens <= small_batch::kMaxTokens && call.rows() <= small_batch::kMaxPairs,
           .tile_rows = tile_rows,
           .cluster = is_wide && family.has_cta_pairs && problem.multiprocessors > 1 ? 2 : 1,
           .leaving_ctas = is_tiled ? problem.multiprocessors / 3 : 0,
@@ -67,20 +67,20 @@ constexpr Strategy choose_strategy(const Problem& problem) {
   const CallShape& call = problem.call;
   const Family& family = problem.family;
   const int64_t mean_rows = call.rows() / std::max<int64_t>(problem.id_limit, 1);
-  const int64_t unsummed_bytes =
+  const int64_t expert_output_bytes =
       2 * call.output_width * (call.rows() * call.experts / std::max<int64_t>(problem.id_limit, 1));
   Strategy strategy = what_is_possible(problem);
 
-  strategy.is_direct &= family.direct_pays;
+  strategy.is_small_batch &= family.small_batch_pays;
   // While the weights' bandwidth is the limit, SMs can be spared. They are needed once the rows outgrow L2.
-  const bool pays_beside = mean_rows <= family.beside_rows && unsummed_bytes >= family.beside_bytes;
+  const bool pays_beside = mean_rows <= family.beside_rows && expert_output_bytes >= family.beside_bytes;
   const bool combines_beside = strategy.leaving_ctas > 0 && pays_beside;
   // Pairs pay for experts with more than one tile, which uneven routing gives well below that mean.
   if (combines_beside || mean_rows < kMinTileRows || problem.expert_rows <= kWideRows) strategy.cluster = 1;
   // An eighth of them, and more with more rows to combine for each weight loaded.
   const int64_t spared = problem.multiprocessors * (32 + (family.spares_more_for_more_rows ? mean_rows : 0)) / 256;
   strategy.leaving_ctas = combines_beside ? std::min<int64_t>(strategy.leaving_ctas, spared) : 0;
-  strategy.discards_rows &= combines_beside || (unsummed_bytes >= 6 * kMb && unsummed_bytes < 64 * kMb);
+  strategy.discards_rows &= combines_beside || (expert_output_bytes >= 6 * kMb && expert_output_bytes < 64 * kMb);
   // With more rows than this, quantizing them keeps DRAM busy.
   strategy.prefetches = call.rows() <= call.experts * kFewRows;
   return strategy;
@@ -95,7 +95,7 @@ constexpr Strategy force_strategy(const Problem& problem, std::span<const int64_
   const auto force = [&]<class T>(int index, T Strategy::* field, int64_t least) {
     if (forced[index] >= 0) strategy.*field = T(std::clamp<int64_t>(forced[index], least, most.*field));
   };
-  force(0, &Strategy::is_direct, 0);
+  force(0, &Strategy::is_small_batch, 0);
   force(1, &Strategy::tile_rows, kMinTileRows);
   force(2, &Strategy::cluster, 1);
   force(3, &Strategy::leaving_ctas, 0);

@@ -13,7 +13,7 @@ namespace fp8moe::sm90 {
 // The other CTA of a pair.
 class Partner {
  public:
-  // Returns when the other's weight loader has come as far, with the value that it passed.
+  // Returns when the other's tile scheduler has come as far, with the value that it passed.
   template <class Shared>
   FP8MOE_DEVICE int meet(int value, Shared& shared) {
     const int box = meetings_.index();
@@ -33,7 +33,7 @@ class Partner {
 // The fields that steer the loads, known to be the same in all lanes.
 FP8MOE_DEVICE Work warp_uniform(Work work) {
   for (int* field : {&work.gemm, &work.expert, &work.column_tile, &work.k_begin, &work.k_end, &work.shares_weights,
-                     &work.rows, &work.multicasts, &work.hands_over}) {
+                     &work.rows, &work.multicasts, &work.stages_epilogue}) {
     *field = warp_uniform(*field);
   }
   return work;
@@ -42,29 +42,32 @@ FP8MOE_DEVICE Work warp_uniform(Work work) {
 // This warp runs ahead of the tokens, so the second GEMM's weights are loading while the first finishes. All lanes
 // take part, which lets the addresses live in uniform registers. `stream_of` gives what loads an item's weights.
 template <class Tiling, bool kHasPairs, class Params, class StageCursor, class Shared, class StreamOf>
-FP8MOE_DEVICE void draw_and_load(const Params& params, int* tickets, StageCursor stage, Shared& shared,
-                                 StreamOf stream_of) {
-  constexpr int kEarlyDrawBlocks = 256 / Tiling::kBlockDepth;
+FP8MOE_DEVICE void run_tile_scheduler(const Params& params, int* work_counter, StageCursor stage, Shared& shared,
+                                      StreamOf stream_of) {
+  constexpr int kEarlyFetchBlocks = 256 / Tiling::kBlockDepth;
   const int rank = warp_uniform(ptx::cluster_rank());
   bool leaves = false;
-  // A CTA that does not draw gets -1.
-  const auto draw = [&] { return ptx::take_ticket_if(threadIdx.x % 32 == 0 && rank == 0 && !leaves, tickets); };
-  int ticket = draw();
-  const Schedule<Tiling> schedule(params.schedule, warp_uniform(*params.plan.tile_count));
+  // A CTA that does not fetch gets -1.
+  const auto fetch = [&] {
+    return ptx::increment_relaxed_if(threadIdx.x % 32 == 0 && rank == 0 && !leaves, work_counter);
+  };
+  int work_index = fetch();
+  const TileScheduler<Tiling> scheduler(params.schedule, warp_uniform(*params.plan.tile_count));
   Partner partner;
   for (Cursor<kSlots> slot;; slot.advance()) {
-    ticket = warp_uniform(ticket);
-    if (kHasPairs && params.schedule.cluster == 2) ticket = warp_uniform(max(ticket, partner.meet(ticket, shared)));
-    leaves = schedule.is_last_of(blockIdx.x, ticket);
-    const Draw when = Draw(warp_uniform(int(schedule.draw(ticket))));
-    const Work work = warp_uniform(schedule.work(ticket, rank, params.plan.bands));
+    work_index = warp_uniform(work_index);
+    if (kHasPairs && params.schedule.cluster == 2)
+      work_index = warp_uniform(max(work_index, partner.meet(work_index, shared)));
+    leaves = scheduler.is_last_of(blockIdx.x, work_index);
+    const Fetch when = Fetch(warp_uniform(int(scheduler.next_fetch(work_index))));
+    const Work work = warp_uniform(scheduler.work(work_index, rank, params.plan.raster_groups));
     const uint32_t blocks = work.k_end - work.k_begin;
     slot.wait_last_lap(shared.slot_empty);
     if (ptx::elect_one()) {
       Slot& own = shared.slots[slot.index()];
       own.work = work;
       own.has_results = !work.is_spare;
-      if constexpr (Tiling::kHandsOver) {
+      if constexpr (Tiling::kStagesEpilogue) {
         own.first_scale = work.prerequisites ? work.first_row % kVectorFloats : 0;
         own.borrowed_stage = (stage.index() + blocks) % stage.length();
       }
@@ -73,12 +76,13 @@ FP8MOE_DEVICE void draw_and_load(const Params& params, int* tickets, StageCursor
     if (work.gemm == kGemms) return;
 
     auto stream = stream_of(work);
-    const bool multicasts = kHasPairs && work.multicasts, borrows_stage = Tiling::kHandsOver && work.borrows_stage();
+    const bool multicasts = kHasPairs && work.multicasts,
+               borrows_stage = Tiling::kStagesEpilogue && work.borrows_stage();
     const StageCursor first_stage = stage;
-    const int draw_at = when == Draw::kEarly ? max(work.k_end - kEarlyDrawBlocks, work.k_begin) : -1;
+    const int fetch_at = when == Fetch::kEarly ? max(work.k_end - kEarlyFetchBlocks, work.k_begin) : -1;
 #pragma unroll 1
     for (int block = work.k_begin; block < work.k_end; ++block, stage.advance()) {
-      if (block == draw_at) ticket = draw();
+      if (block == fetch_at) work_index = fetch();
       stage.wait_last_lap(shared.stage_empty);
       if (multicasts) partner.meet(0, shared);  // its stage is free too
       if (block == work.k_begin) stream.load_tables(shared.slots[slot.index()], shared.stage_full[stage.index()]);
@@ -89,14 +93,14 @@ FP8MOE_DEVICE void draw_and_load(const Params& params, int* tickets, StageCursor
       if (ptx::elect_one()) shared.stage_full[stage.index()].arrive();
       stage.advance();
     }
-    if (when == Draw::kEarly) continue;
+    if (when == Fetch::kEarly) continue;
 
     stage.wait_last_lap(shared.stage_empty);
-    if (when == Draw::kWhenFinished) slot.wait_this_lap(shared.slot_done);
+    if (when == Fetch::kWhenFinished) slot.wait_this_lap(shared.slot_done);
     // A longer item has started already, or no stage would be free.
-    if (when == Draw::kWhenStarted && blocks + borrows_stage < stage.length())
+    if (when == Fetch::kWhenStarted && blocks + borrows_stage < stage.length())
       first_stage.wait_this_lap(shared.stage_empty);
-    ticket = draw();
+    work_index = fetch();
   }
 }
 
@@ -113,9 +117,9 @@ FP8MOE_DEVICE void announce(const Params& params, const Work& work, bool by_tma)
   ptx::increment_release(params.plan.counters + kFinishedCounter);
 }
 
-// A warp waits until TMA can load an item's hidden rows. Returns whether all of the first GEMM is over, since then no
-// later item has to ask.
-FP8MOE_DEVICE bool wait_for_hidden(const Plan& plan, const Work& work, uint32_t lane) {
+// A warp waits until TMA can load an item's intermediate rows. Returns whether all of the first GEMM is over, since
+// then no later item has to ask.
+FP8MOE_DEVICE bool wait_for_intermediate(const Plan& plan, const Work& work, uint32_t lane) {
   const bool asks_all = lane == 0;
   const int* counter = plan.counters + (asks_all ? kFinishedCounter : kReadyCounters + work.token_tile);
   const int wanted = work.prerequisites * (asks_all ? *plan.tile_count : 1);

@@ -23,10 +23,10 @@ FP8MOE_DEVICE void prefetch_weights(const Prefetch& prefetch) {
                      min(prefetch.expert_bytes - start, int64_t{kBytes}));
 }
 
-constexpr int kMathRegisters = 224;
+constexpr int kConsumerRegisters = 224;
 constexpr int kProducerRegisters = 56;
 
-template <auto kCompute, auto kLoadTokens, auto kLoadWeights, auto kPublish, class Params, class Shared>
+template <auto kConsume, auto kProduceTokens, auto kProduceWeights, auto kRunStoreWarp, class Params, class Shared>
 FP8MOE_DEVICE void take_roles(const Params& params, Shared& shared) {
   if (threadIdx.x == 32 && params.prefetch.weights) prefetch_weights(params.prefetch);
   if (threadIdx.x == 0) {
@@ -42,19 +42,19 @@ FP8MOE_DEVICE void take_roles(const Params& params, Shared& shared) {
   ptx::let_next_kernel_start();  // only now, because the combine reads the plan before its own wait
 
   const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupThreads);
-  if (warpgroup < kMathThreads / kWarpgroupThreads) {
-    ptx::grow_registers<kMathRegisters>();
-    kCompute(params, warpgroup, shared);
+  if (warpgroup < kConsumerThreads / kWarpgroupThreads) {
+    ptx::grow_registers<kConsumerRegisters>();
+    kConsume(params, warpgroup, shared);
   } else {
     ptx::shrink_registers<kProducerRegisters>();
-    const int thread = threadIdx.x - kMathThreads;
+    const int thread = threadIdx.x - kConsumerThreads;
     const int warp = warp_uniform(thread / 32);
     if (warp < kTokenThreads / 32) {
-      kLoadTokens(params, thread, shared);
+      kProduceTokens(params, thread, shared);
     } else if (warp == kTokenThreads / 32) {
-      kLoadWeights(params, shared);
+      kProduceWeights(params, shared);
     } else {
-      kPublish(params, shared);
+      kRunStoreWarp(params, shared);
     }
   }
 }

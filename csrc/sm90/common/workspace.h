@@ -3,7 +3,7 @@
 
 #include "common/workspace.h"
 #include "sm90/common/arguments.h"
-#include "sm90/common/direct/schedule.h"
+#include "sm90/common/small_batch/schedule.h"
 
 namespace fp8moe::sm90 {
 
@@ -14,8 +14,8 @@ class LayerWorkspace : public CommonWorkspace {
  public:
   int* strips_done;
   float* partials;
-  HalfRows pair_hidden;  // the direct kernel's
-  StripRows unsummed;
+  HalfRows pair_intermediate;  // the small-batch kernel's
+  StripRows expert_outputs;
 
  protected:
   LayerWorkspace(const CallShape& shape, void* base)
@@ -25,15 +25,15 @@ class LayerWorkspace : public CommonWorkspace {
   }
 
   void take_results(const CallShape& shape, bool is_tiled) {
-    pair_hidden =
-        take_bf16(std::min<int64_t>(shape.rows(), direct::kMaxPairs), round_up(shape.hidden_width, kLaneValues));
-    unsummed = take_unsummed(shape, is_tiled);
+    pair_intermediate = take_bf16(std::min<int64_t>(shape.rows(), small_batch::kMaxPairs),
+                                  round_up(shape.intermediate_size, kLaneValues));
+    expert_outputs = take_expert_outputs(shape, is_tiled);
   }
 
  private:
   static int strips_of(const CallShape& shape) { return ceil_div(shape.output_width, kTileColumns); }
 
-  StripRows take_unsummed(const CallShape& shape, bool is_tiled) {
+  StripRows take_expert_outputs(const CallShape& shape, bool is_tiled) {
     const int64_t rows = shape.routes ? shape.rows() : 0;
     const int width = round_up(shape.output_width, kLaneValues);
     if (!is_tiled) return {take_bf16(rows, width)};

@@ -9,7 +9,7 @@ namespace fp8moe::sm90::w8a8 {
 struct Tiling {
   static constexpr int kBlockDepth = kBlockK;
   static constexpr int kRowGranule = 0;
-  static constexpr bool kHandsOver = true;
+  static constexpr bool kStagesEpilogue = true;
 };
 
 constexpr int kBlockScales = 4;  // floats that a block of K has in either kind of scale table
@@ -34,7 +34,7 @@ struct TokenSource {
 
 // What the first GEMM leaves for the second, and the staging kernel for the dense one: for each group of columns, every
 // token tile as wgmma reads it.
-struct HiddenRows {
+struct IntermediateRows {
   uint8_t* data;  // [groups, rows, 128]
   float* scale;   // [groups, rows]
   int64_t rows;   // whole vectors of scales
@@ -54,7 +54,7 @@ struct LayerParams {
   Gemm gemms[kGemms];
   Activation activation;
   Fp8Rows input;
-  HiddenRows hidden;
+  IntermediateRows intermediate;
   StripRows output;
   int* strips_done;  // optional: the finished token tiles of each of the output's strips
   Plan plan;

@@ -1,4 +1,4 @@
-// The two warpgroups that compute.
+// The two consumer warpgroups, which take each item through the mainloop and the epilogue.
 #pragma once
 
 #include "sm90/common/split_k.cuh"
@@ -7,13 +7,13 @@
 
 namespace fp8moe::sm90::w8a8 {
 
-// `sum_over_k` fills the sums. Each call has its own code, and so its own choice of registers.
-template <class Tile, class SumOverK>
-FP8MOE_DEVICE void compute_item(const Tile& tile, const LayerParams& params, int gemm, Cursor<kSlots> cursor,
-                                Cursor<kStages>& stage, Shared& shared, SumOverK sum_over_k) {
+// `mainloop` fills the accumulators. Each call has its own code, and so its own choice of registers.
+template <class Tile, class Mainloop>
+FP8MOE_DEVICE void consume_item(const Tile& tile, const LayerParams& params, int gemm, Cursor<kSlots> cursor,
+                                Cursor<kStages>& stage, Shared& shared, Mainloop mainloop) {
   Slot& slot = shared.slots[cursor.index()];
-  Sums<Tile> sums = {};
-  sum_over_k(tile, params.gemms[gemm].weights, slot, shared, stage, sums);
+  Accumulators<Tile> accum = {};
+  mainloop(tile, params.gemms[gemm].weights, slot, shared, stage, accum);
 
   const bool borrows_stage = gemm == 1 && warp_uniform(slot.work.borrows_stage());
   const auto wait_for_staging = [&] {
@@ -24,13 +24,13 @@ FP8MOE_DEVICE void compute_item(const Tile& tile, const LayerParams& params, int
   if constexpr (Tile::kCanSplit) {
     if (warp_uniform(slot.work.splits) > 1) [[unlikely]] {
       has_results = join_splits<kPanels * Tile::kValues / 4>(tile.thread, params, slot.work, [&](int vector) {
-        return &sums[4 * vector / Tile::kValues][4 * vector % Tile::kValues];
+        return &accum[4 * vector / Tile::kValues][4 * vector % Tile::kValues];
       });
       if (tile.thread == 0) slot.has_results = has_results;
     }
   }
   if (has_results) [[likely]] {
-    finish_tile(tile, params, gemm, slot, sums, shared, wait_for_staging);
+    finish_tile(tile, params, gemm, slot, accum, shared, wait_for_staging);
   } else {
     wait_for_staging();
   }
@@ -39,7 +39,7 @@ FP8MOE_DEVICE void compute_item(const Tile& tile, const LayerParams& params, int
 
 // Each item gets the smallest tile that holds its rows.
 template <bool kFine>
-FP8MOE_DEVICE void compute(const LayerParams& params, int warpgroup, Shared& shared) {
+FP8MOE_DEVICE void consume(const LayerParams& params, int warpgroup, Shared& shared) {
   if (warpgroup == 1) WideTile{warpgroup}.end_turn();  // gives the other one the first turn
   Cursor<kStages> stage;
   for (Cursor<kSlots> cursor;; cursor.advance()) {
@@ -49,21 +49,22 @@ FP8MOE_DEVICE void compute(const LayerParams& params, int warpgroup, Shared& sha
     if (gemm == kGemms) break;
 
     const Fragment place{warpgroup, ptx::thread_index()};
-    const auto narrow = [&]<class Tile>(const Tile& tile) {
+    const auto swap_ab = [&]<class Tile>(const Tile& tile) {
       using Scales = std::conditional_t<kFine, FineScales<Tile>, CoarseScales<Tile>>;
-      compute_item(tile, params, gemm, cursor, stage, shared, [](auto&... all) { sum_narrow<Scales>(all...); });
+      consume_item(tile, params, gemm, cursor, stage, shared, [](auto&... all) { swap_ab_mainloop<Scales>(all...); });
     };
     const auto wide = [&](int known_gemm) {
-      compute_item(WideTile{place}, params, known_gemm, cursor, stage, shared, [](auto&... all) { sum_wide(all...); });
+      consume_item(WideTile{place}, params, known_gemm, cursor, stage, shared,
+                   [](auto&... all) { wide_mainloop(all...); });
     };
     if (!kFine && rows <= 8) {
-      narrow(NarrowTile<8>{place});
+      swap_ab(SwapAbTile<8>{place});
     } else if (rows <= 16) {
-      narrow(NarrowTile<16>{place});
+      swap_ab(SwapAbTile<16>{place});
     } else if (rows <= kStagedRows) {
-      narrow(NarrowTile<kStagedRows>{place});
-    } else if (kFine || rows <= kNarrowRows) {
-      narrow(NarrowTile<kNarrowRows>{place});
+      swap_ab(SwapAbTile<kStagedRows>{place});
+    } else if (kFine || rows <= kSwapAbRows) {
+      swap_ab(SwapAbTile<kSwapAbRows>{place});
     } else if (gemm == 1) {
       wide(1);
     } else {

@@ -1,4 +1,4 @@
-// From a tile's sums to rows in memory.
+// From a tile's accumulators to rows in memory.
 #pragma once
 
 #include "common/activation.cuh"
@@ -9,12 +9,13 @@ namespace fp8moe::sm90::w8a8 {
 
 // The intrinsics rule out fused multiply-adds, which could round differently from one tile to another.
 template <class Tile>
-FP8MOE_DEVICE void scale_and_bias(const Tile& tile, const Gemm& gemm, const Slot& slot, Sums<Tile>& sums) {
+FP8MOE_DEVICE void scale_and_bias(const Tile& tile, const Gemm& gemm, const Slot& slot, Accumulators<Tile>& accum) {
   const auto for_each = [&](auto apply) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
 #pragma unroll
-      for (int v = 0; v < Tile::kValues; ++v) apply(sums[panel][v], tile.token(v), panel * kPanelRows + tile.column(v));
+      for (int v = 0; v < Tile::kValues; ++v)
+        apply(accum[panel][v], tile.token(v), panel * kPanelRows + tile.column(v));
     }
   };
   if (gemm.weights.row_scale)
@@ -63,7 +64,7 @@ struct LaneRows {
   }
 
   // Columns from `columns` on were computed from stale shared memory, and count as zero.
-  FP8MOE_DEVICE void quantize(const HiddenRows& output, const Work& work, int columns) const {
+  FP8MOE_DEVICE void quantize(const IntermediateRows& output, const Work& work, int columns) const {
     const int group = uint32_t(column) / kGroup, in_group = uint32_t(column) % kGroup;
     QuantizedLane lanes[kCount];
 #pragma unroll
@@ -93,50 +94,50 @@ FP8MOE_DEVICE void write_panel(const Tile& tile, const float (&values)[Tile::kVa
 
 // The first GEMM's end. A panel is exactly one scale group of the second GEMM's input.
 template <class Tile>
-FP8MOE_DEVICE void write_hidden(const Tile& tile, const LayerParams& params, const Work& work, Sums<Tile>& sums,
-                                Shared& shared) {
+FP8MOE_DEVICE void write_intermediate(const Tile& tile, const LayerParams& params, const Work& work,
+                                      Accumulators<Tile>& accum, Shared& shared) {
   const WeightLayout& layout = params.gemms[0].weights.layout;
-  const auto quantize = [&](const LaneRows& rows) { rows.quantize(params.hidden, work, layout.matrix.rows); };
+  const auto quantize = [&](const LaneRows& rows) { rows.quantize(params.intermediate, work, layout.matrix.rows); };
 #pragma unroll
   for (int half = 0; half < kPanels; ++half) {
     if (half == 1 && (layout.gated || layout.matrix.panel_rows(layout.panel(work.column_tile, half)) == 0)) break;
-    write_panel<Scalar::kBf16>(tile, sums[half], work, layout.panel(work.column_tile, half), shared, quantize);
+    write_panel<Scalar::kBf16>(tile, accum[half], work, layout.panel(work.column_tile, half), shared, quantize);
   }
 }
 
 template <Scalar kType, class Tile>
-FP8MOE_DEVICE void write_output(const Tile& tile, const HalfRows& output, const Work& work, const Sums<Tile>& sums,
-                                Shared& shared) {
+FP8MOE_DEVICE void write_output(const Tile& tile, const HalfRows& output, const Work& work,
+                                const Accumulators<Tile>& accum, Shared& shared) {
   const auto store = [&](const LaneRows& rows) { rows.store<Tile::kStreamsOutput>(output, work); };
 #pragma unroll
   for (int half = 0; half < kPanels; ++half) {
-    write_panel<kType>(tile, sums[half], work, kPanels * work.column_tile + half, shared, store);
+    write_panel<kType>(tile, accum[half], work, kPanels * work.column_tile + half, shared, store);
   }
 }
 
 // Calls `wait_for_staging` before it writes to shared memory.
 template <class Tile, class Wait>
 FP8MOE_DEVICE void finish_tile(const Tile& tile, const LayerParams& params, int gemm, const Slot& slot,
-                               Sums<Tile>& sums, Shared& shared, Wait wait_for_staging) {
+                               Accumulators<Tile>& accum, Shared& shared, Wait wait_for_staging) {
   const Work& work = slot.work;
-  const int hands_over = warp_uniform(work.hands_over);
-  scale_and_bias(tile, params.gemms[gemm], slot, sums);
+  const int stages_epilogue = warp_uniform(work.stages_epilogue);
+  scale_and_bias(tile, params.gemms[gemm], slot, accum);
   if (gemm == 0) {
-    activate(params.activation, sums[0], sums[1]);
+    activate(params.activation, accum[0], accum[1]);
     wait_for_staging();
     if constexpr (std::is_same_v<Tile, WideTile>) {
-      if (hands_over) [[likely]]
-        return hand_over_hidden(tile, params.gemms[0].weights.layout, work, sums[0], shared);
+      if (stages_epilogue) [[likely]]
+        return stage_intermediate(tile, params.gemms[0].weights.layout, work, accum[0], shared);
     }
-    return write_hidden(tile, params, work, sums, shared);
+    return write_intermediate(tile, params, work, accum, shared);
   }
   wait_for_staging();
-  if (hands_over) [[likely]] {
-    hand_over_output(tile, slot, sums, shared);
+  if (stages_epilogue) [[likely]] {
+    stage_output(tile, slot, accum, shared);
   } else if (params.output.rows.type == Scalar::kBf16) {
-    write_output<Scalar::kBf16>(tile, params.output.rows, work, sums, shared);
+    write_output<Scalar::kBf16>(tile, params.output.rows, work, accum, shared);
   } else {
-    write_output<Scalar::kFp16>(tile, params.output.rows, work, sums, shared);
+    write_output<Scalar::kFp16>(tile, params.output.rows, work, accum, shared);
   }
 }
 

@@ -1,4 +1,4 @@
-// Both GEMMs of a layer on FP8 weights and FP8 tokens, as one persistent kernel.
+// Both GEMMs of a layer on FP8 weights and FP8 tokens (W8A8), as one persistent kernel.
 #include "common/launch.cuh"
 #include "sm90/common/warp_roles.cuh"
 #include "sm90/w8a8/consumer.cuh"
@@ -11,7 +11,7 @@ namespace {
 template <bool kFine>
 __global__ void __launch_bounds__(kThreads, 1) layer_kernel(const __grid_constant__ LayerParams params) {
   extern __shared__ Shared dynamic_shared[];
-  take_roles<compute<kFine>, load_tokens, load_weights<kFine>, publish_results>(params, dynamic_shared[0]);
+  take_roles<consume<kFine>, produce_tokens, produce_weights<kFine>, run_store_warp>(params, dynamic_shared[0]);
 }
 
 template <bool kFine>

@@ -45,8 +45,8 @@ struct CoarseScales {
   FP8MOE_DEVICE CoarseScales(const Tile&, const Weights&, const Work&) {}
 
   FP8MOE_DEVICE void add_block(const Tile& tile, const Operands& operands, const BlockScales& scales, int /*block*/,
-                               ptx::Mbarrier& empty, Sums<Tile, kCount>& sums) const {
-    Sums<Tile, kCount> factors, products;  // few of the factors are distinct
+                               ptx::Mbarrier& empty, Accumulators<Tile, kCount>& accum) const {
+    Accumulators<Tile, kCount> factors, products;  // few of the factors are distinct
 #pragma unroll
     for (int panel = 0; panel < kCount; ++panel) {
 #pragma unroll
@@ -61,8 +61,8 @@ struct CoarseScales {
     for (int panel = 0; panel < kCount; ++panel) {
 #pragma unroll
       for (int v = 0; v < Tile::kValues; ++v)
-        sums[panel][v] = fmaf(products[panel][v], factors[panel][v], sums[panel][v]);
-      ptx::pin(sums[panel]);
+        accum[panel][v] = fmaf(products[panel][v], factors[panel][v], accum[panel][v]);
+      ptx::pin(accum[panel]);
     }
   }
 };
@@ -82,13 +82,13 @@ class FineScales {
   }
 
   FP8MOE_DEVICE void add_block(const Tile& tile, const Operands& operands, const BlockScales& scales, int block,
-                               ptx::Mbarrier& empty, Sums<Tile, kCount>& sums) const {
+                               ptx::Mbarrier& empty, Accumulators<Tile, kCount>& accum) const {
     float4 row_scales[kThreadRows];
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) row_scales[i] = __ldg(grid_ + starts_[i] + block);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      Sums<Tile, kCount> products;
+      Accumulators<Tile, kCount> products;
       start_products<1>(tile, operands, 0, step, products);
       finish_products(products);
 #pragma unroll
@@ -97,9 +97,9 @@ class FineScales {
         for (int v = 0; v < Tile::kValues; ++v) {
           const float4& row = row_scales[2 * panel + v / 2 % 2];
           const float by_step[] = {row.x, row.y, row.z, row.w};
-          sums[panel][v] = fmaf(products[panel][v], scales.tokens[tile.token(v)] * by_step[step], sums[panel][v]);
+          accum[panel][v] = fmaf(products[panel][v], scales.tokens[tile.token(v)] * by_step[step], accum[panel][v]);
         }
-        ptx::pin(sums[panel]);
+        ptx::pin(accum[panel]);
       }
     }
     empty.arrive();
@@ -113,8 +113,8 @@ class FineScales {
 };
 
 template <class Scales, class Tile>
-FP8MOE_DEVICE void sum_narrow(const Tile& tile, const Weights& weights, const Slot& slot, Shared& shared,
-                              Cursor<kStages>& stage, Sums<Tile>& sums) {
+FP8MOE_DEVICE void swap_ab_mainloop(const Tile& tile, const Weights& weights, const Slot& slot, Shared& shared,
+                                    Cursor<kStages>& stage, Accumulators<Tile>& accum) {
   const Work& work = slot.work;
   const int first_scale = slot.first_scale;
   const Scales scales(tile, weights, work);
@@ -126,7 +126,7 @@ FP8MOE_DEVICE void sum_narrow(const Tile& tile, const Weights& weights, const Sl
     const Operands operands(shared.stages, stage.index(), depth - block * kBlockK);
     const StageScales& own = shared.scales[stage.index()];
     scales.add_block(tile, operands, {own.panels, own.tokens + first_scale}, block, shared.stage_empty[stage.index()],
-                     sums);
+                     accum);
   }
 }
 
@@ -136,8 +136,8 @@ FP8MOE_DEVICE void sum_narrow(const Tile& tile, const Weights& weights, const Sl
 // It does so even where no weight scale changes along K. wgmma rounds towards zero, so where all terms have one sign
 // each further block left in the tensor cores takes about 0.2% off the sum. And tokens would need one scale for all
 // those blocks, which with a few outlier channels doubles the error.
-FP8MOE_DEVICE void sum_wide(const WideTile& tile, const Weights& weights, const Slot& slot, Shared& shared,
-                            Cursor<kStages>& stage, Sums<WideTile>& sums) {
+FP8MOE_DEVICE void wide_mainloop(const WideTile& tile, const Weights& weights, const Slot& slot, Shared& shared,
+                                 Cursor<kStages>& stage, Accumulators<WideTile>& accum) {
   const uint32_t own_scales =
       ptx::opaque(ptx::shared_address(shared.scales[0].tokens + slot.first_scale + tile.token(0)));
   int depth_left = warp_uniform(weights.layout.matrix.depth);
@@ -169,8 +169,8 @@ FP8MOE_DEVICE void sum_wide(const WideTile& tile, const Weights& weights, const 
       if (panel == kPanels - 1) shared.stage_empty[index].arrive();
 #pragma unroll
       for (int v = 0; v < WideTile::kValues; ++v)
-        sums[panel][v] = fmaf(product[0][v], factors[v / 2 % 2], sums[panel][v]);
-      ptx::pin(sums[panel]);
+        accum[panel][v] = fmaf(product[0][v], factors[v / 2 % 2], accum[panel][v]);
+      ptx::pin(accum[panel]);
     }
   } while (depth_left > 0);
 }

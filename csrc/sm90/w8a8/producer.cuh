@@ -9,7 +9,7 @@ namespace fp8moe::sm90::w8a8 {
 // A thread's share of one item's copies. Hopper's TMA cannot gather, so a call's input takes cp.async. A pass copies 8
 // rows, 4 in each warp. A warp's lanes each look up two of its rows, and copy those rows' scales.
 //
-// Instructions here take issue slots from the math warps, so no copy has a bounds check. Rows past the tile's last
+// Instructions here take issue slots from the consumers, so no copy has a bounds check. Rows past the tile's last
 // repeat it or keep stale bytes, and reach only results that are never stored.
 class TokenStream {
  public:
@@ -72,11 +72,11 @@ class TokenStream {
 };
 
 // The first GEMM has left its results as a stage holds them, so TMA can load them.
-FP8MOE_DEVICE void load_hidden(const LayerParams& params, const Slot& slot, uint32_t thread, bool& is_all_ready,
-                               Cursor<kStages>& stage, Shared& shared) {
+FP8MOE_DEVICE void load_intermediate(const LayerParams& params, const Slot& slot, uint32_t thread, bool& is_all_ready,
+                                     Cursor<kStages>& stage, Shared& shared) {
   const Work& work = slot.work;
   const bool copies = warp_uniform(thread / 32) == 0;
-  if (copies && !is_all_ready) is_all_ready = wait_for_hidden(params.plan, work, thread);
+  if (copies && !is_all_ready) is_all_ready = wait_for_intermediate(params.plan, work, thread);
   const int first_row = warp_uniform(work.first_row), rows = warp_uniform(work.rows);
   const int first_scale = warp_uniform(slot.first_scale);
   const uint32_t bytes = rows * kBlockK, scale_bytes = round_up(first_scale + rows, kVectorFloats) * sizeof(float);
@@ -87,16 +87,16 @@ FP8MOE_DEVICE void load_hidden(const LayerParams& params, const Slot& slot, uint
     stage.wait_last_lap(shared.stage_empty);
     if (copies && ptx::elect_one()) {
       full.expect(bytes + scale_bytes);
-      ptx::copy_bulk(shared.stages[stage.index()].tokens, params.hidden.codes(block, first_row), bytes, full,
+      ptx::copy_bulk(shared.stages[stage.index()].tokens, params.intermediate.codes(block, first_row), bytes, full,
                      ptx::l2_policy(false));
-      ptx::copy_bulk(shared.scales[stage.index()].tokens, params.hidden.scales(block, first_row - first_scale),
+      ptx::copy_bulk(shared.scales[stage.index()].tokens, params.intermediate.scales(block, first_row - first_scale),
                      scale_bytes, full, ptx::l2_policy(false));
     }
     full.arrive();
   }
 }
 
-FP8MOE_DEVICE void load_tokens(const LayerParams& params, uint32_t thread, Shared& shared) {
+FP8MOE_DEVICE void produce_tokens(const LayerParams& params, uint32_t thread, Shared& shared) {
   Cursor<kStages> stage;
   bool is_all_ready = false;
   for (Cursor<kSlots> slot;; slot.advance()) {
@@ -106,7 +106,7 @@ FP8MOE_DEVICE void load_tokens(const LayerParams& params, uint32_t thread, Share
     if (gemm == kGemms) return;
     const bool borrows_stage = warp_uniform(work.borrows_stage());
     if (warp_uniform(work.prerequisites)) {
-      load_hidden(params, shared.slots[slot.index()], thread, is_all_ready, stage, shared);
+      load_intermediate(params, shared.slots[slot.index()], thread, is_all_ready, stage, shared);
     } else {
       const TokenStream stream(params.input, params.gemms[gemm], work, thread);
       const int k_end = warp_uniform(work.k_end);
@@ -183,9 +183,9 @@ class WeightStream {
 };
 
 template <bool kFine>
-FP8MOE_DEVICE void load_weights(const LayerParams& params, Shared& shared) {
-  draw_and_load<Tiling, !kFine>(
-      params, params.plan.counters + kTicketCounter, Cursor<kStages>{}, shared,
+FP8MOE_DEVICE void produce_weights(const LayerParams& params, Shared& shared) {
+  run_tile_scheduler<Tiling, !kFine>(
+      params, params.plan.counters + kWorkCounter, Cursor<kStages>{}, shared,
       [&](const Work& work) { return WeightStream<kFine>(params.gemms[work.gemm].weights, work); });
 }
 

@@ -1,4 +1,4 @@
-// The FP8 layer kernel's shared memory.
+// The W8A8 layer kernel's shared memory.
 #pragma once
 
 #include "sm90/common/pipeline.cuh"
@@ -10,7 +10,7 @@ constexpr int kStages = 4;
 constexpr int kDrainRows = 8;  // tokens that a warp writes out at a time
 constexpr int kRowVectors = kPanelRows * 2 / kVectorBytes;
 
-constexpr int kFirstTurnBarrier = 2;  // one for each math warpgroup
+constexpr int kFirstTurnBarrier = 2;  // one for each consumer warpgroup
 
 // One block of K.
 struct alignas(1024) Stage {
@@ -31,9 +31,9 @@ struct Staging {
   FP8MOE_DEVICE uint4& at(int row, int vector) { return vectors[row][vector ^ row]; }
 };
 
-struct Shared : Rings<kStages> {
+struct Shared : Pipelines<kStages> {
   Stage stages[kStages];
-  Staging staging[kMathWarps];
+  Staging staging[kConsumerWarps];
   float staged_scales[kWideRows];
   StageScales scales[kStages];
 };

@@ -11,8 +11,8 @@
 namespace fp8moe::sm90::w8a8 {
 
 // Four lanes hold a token's group.
-FP8MOE_DEVICE void hand_over_hidden(const WideTile& tile, const WeightLayout& layout, const Work& work,
-                                    float (&values)[WideTile::kValues], Shared& shared) {
+FP8MOE_DEVICE void stage_intermediate(const WideTile& tile, const WeightLayout& layout, const Work& work,
+                                      float (&values)[WideTile::kValues], Shared& shared) {
   constexpr int kPairs = WideTile::kValues / 4;
   // Columns past the last were computed from stale shared memory.
   if (const int columns = warp_uniform(layout.matrix.panel_rows(work.column_tile)); columns < kPanelRows) [[unlikely]] {
@@ -53,13 +53,13 @@ FP8MOE_DEVICE uint32_t output_address(const Slot& slot, uint32_t row, uint32_t v
 
 // Writes all of the tile's rows, so only an item that borrows a stage may have a tile of more than kStagedRows.
 template <int kTokens>
-FP8MOE_DEVICE void hand_over_output(const NarrowTile<kTokens>& tile, const Slot& slot,
-                                    const Sums<NarrowTile<kTokens>>& sums, Shared& shared) {
+FP8MOE_DEVICE void stage_output(const SwapAbTile<kTokens>& tile, const Slot& slot,
+                                const Accumulators<SwapAbTile<kTokens>>& accum, Shared& shared) {
   const uint32_t lane = tile.lane(), vector = lane / 16 * kRowVectors + 2 * tile.warp() + lane / 8 % 2;
 #pragma unroll
-  for (int v = 0; v < NarrowTile<kTokens>::kValues; v += 4) {
+  for (int v = 0; v < SwapAbTile<kTokens>::kValues; v += 4) {
     const auto pair = [&](int panel, int i) {
-      return pack_pair<Scalar::kBf16>(sums[panel][v + i], sums[panel][v + i + 1]);
+      return pack_pair<Scalar::kBf16>(accum[panel][v + i], accum[panel][v + i + 1]);
     };
     ptx::store_matrices_transposed(output_address(slot, 2 * v + lane % 8, vector, shared), pair(0, 0), pair(0, 2),
                                    pair(1, 0), pair(1, 2));
@@ -67,12 +67,12 @@ FP8MOE_DEVICE void hand_over_output(const NarrowTile<kTokens>& tile, const Slot&
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
-FP8MOE_DEVICE void hand_over_output(const WideTile& tile, const Slot& slot, const Sums<WideTile>& sums,
-                                    Shared& shared) {
+FP8MOE_DEVICE void stage_output(const WideTile& tile, const Slot& slot, const Accumulators<WideTile>& accum,
+                                Shared& shared) {
   const uint32_t first = output_address(slot, 16 * tile.warp() + tile.lane() % 16, tile.lane() / 16, shared);
 #pragma unroll
   for (int vector = 0; vector < kPanels * kRowVectors; vector += 2) {
-    const float* values = &sums[vector / kRowVectors][vector % kRowVectors * 4];
+    const float* values = &accum[vector / kRowVectors][vector % kRowVectors * 4];
     const auto pair = [&](int i) { return pack_pair<Scalar::kBf16>(values[2 * i], values[2 * i + 1]); };
     const int swizzled = vector % kSwizzleRows;
     ptx::store_matrices((first ^ swizzled * kVectorBytes) + (vector - swizzled) * kVectorBytes, pair(0), pair(1),
@@ -83,16 +83,16 @@ FP8MOE_DEVICE void hand_over_output(const WideTile& tile, const Slot& slot, cons
 
 FP8MOE_DEVICE bool is_storing_lane() { return threadIdx.x % 32 == 0; }
 
-FP8MOE_DEVICE void store_hidden(const HiddenRows& hidden, const Work& work, Shared& shared) {
+FP8MOE_DEVICE void store_intermediate(const IntermediateRows& intermediate, const Work& work, Shared& shared) {
   if (is_storing_lane())
-    ptx::store_bulk(hidden.codes(work.column_tile, work.first_row), shared.staging, work.rows * kBlockK);
+    ptx::store_bulk(intermediate.codes(work.column_tile, work.first_row), shared.staging, work.rows * kBlockK);
 #pragma unroll 1
   for (int row = threadIdx.x % 32; row < work.rows; row += 32) {
-    *hidden.scales(work.column_tile, work.first_row + row) = shared.staged_scales[row];
+    *intermediate.scales(work.column_tile, work.first_row + row) = shared.staged_scales[row];
   }
 }
 
-// The borrowed stage goes first, and has been read on return, since the loaders are waiting for it.
+// The borrowed stage goes first, and has been read on return, since the producers are waiting for it.
 FP8MOE_DEVICE void store_output(const StripRows& output, const Work& work, const Stage& borrowed, Shared& shared) {
   uint16_t* const target = static_cast<uint16_t*>(output.rows.data) + work.column_tile * output.strip_stride +
                            int64_t{work.first_row} * kTileColumns;
@@ -102,22 +102,22 @@ FP8MOE_DEVICE void store_output(const StripRows& output, const Work& work, const
   ptx::wait_for_store_sources<1>();
 }
 
-FP8MOE_DEVICE void publish_results(const LayerParams& params, Shared& shared) {
+FP8MOE_DEVICE void run_store_warp(const LayerParams& params, Shared& shared) {
   for (Cursor<kSlots> cursor;; cursor.advance()) {
     cursor.wait_this_lap(shared.slot_full);
     const Slot& slot = shared.slots[cursor.index()];
     const Work work = slot.work;
     if (work.gemm == kGemms) break;
     cursor.wait_this_lap(shared.slot_done);
-    const bool has_results = slot.has_results, stores = work.hands_over && has_results;
-    if (stores && work.gemm == 0) store_hidden(params.hidden, work, shared);
+    const bool has_results = slot.has_results, stores = work.stages_epilogue && has_results;
+    if (stores && work.gemm == 0) store_intermediate(params.intermediate, work, shared);
     __syncwarp();
     if (is_storing_lane()) {
       if (stores && work.gemm == 1) store_output(params.output, work, shared.stages[slot.borrowed_stage], shared);
-      if (work.borrows_stage()) shared.stage_empty[slot.borrowed_stage].arrive(kMathThreads);
+      if (work.borrows_stage()) shared.stage_empty[slot.borrowed_stage].arrive(kConsumerThreads);
       ptx::wait_for_store_sources<0>();
       shared.slot_empty[cursor.index()].arrive();
-      if (has_results) announce(params, work, work.hands_over);
+      if (has_results) announce(params, work, work.stages_epilogue);
     }
     __syncwarp();
   }

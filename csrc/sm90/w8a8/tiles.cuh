@@ -1,4 +1,5 @@
-// The two ways in which the math warps lay a tile over wgmma. Either way a thread holds kValues sums for each panel.
+// The two ways in which the consumers lay a tile over wgmma. Either way a thread holds kValues accumulators for each
+// panel.
 #pragma once
 
 #include "ptx/copy.cuh"
@@ -35,18 +36,18 @@ struct Operands {
   }
 };
 
-// Where a math thread sits in wgmma's result. Each warpgroup has its own 64 rows of the M side.
+// Where a consumer thread sits in wgmma's result. Each warpgroup has its own 64 rows of the M side.
 struct Fragment {
   int warpgroup;
   uint32_t thread;
 
   FP8MOE_DEVICE int lane() const { return thread % 32; }
-  FP8MOE_DEVICE int warp() const { return thread / 32 % kMathWarps; }
+  FP8MOE_DEVICE int warp() const { return thread / 32 % kConsumerWarps; }
   FP8MOE_DEVICE int m_index(int value) const { return 16 * warp() + lane() / 4 + value / 2 % 2 * 8; }
   FP8MOE_DEVICE int n_index(int value) const { return value / 4 * 8 + lane() % 4 * 2 + value % 2; }
 };
 
-// Up to 128 tokens as M. A thread then needs only two token scales, which leaves registers for 128 sums.
+// Up to 128 tokens as M. A thread then needs only two token scales, which leaves registers for 128 accumulators.
 struct WideTile : Fragment {
   static constexpr int kValues = kPanelRows / 2;
   static constexpr bool kCanSplit = false;
@@ -57,8 +58,8 @@ struct WideTile : Fragment {
 
   // Where each block is scaled, the warpgroups take turns at the tensor cores, so that one scales its product while the
   // other multiplies. Left alone they fall into step, and both do each at the same time.
-  FP8MOE_DEVICE void wait_for_turn() const { ptx::barrier_sync<kMathThreads>(kFirstTurnBarrier + warpgroup); }
-  FP8MOE_DEVICE void end_turn() const { ptx::barrier_arrive<kMathThreads>(kFirstTurnBarrier + 1 - warpgroup); }
+  FP8MOE_DEVICE void wait_for_turn() const { ptx::barrier_sync<kConsumerThreads>(kFirstTurnBarrier + warpgroup); }
+  FP8MOE_DEVICE void end_turn() const { ptx::barrier_arrive<kConsumerThreads>(kFirstTurnBarrier + 1 - warpgroup); }
 
   template <bool kAccumulate>
   FP8MOE_DEVICE void multiply(float (&product)[kValues], const Operands& operands, int panel, int step) const {
@@ -84,10 +85,10 @@ struct WideTile : Fragment {
   }
 };
 
-// Up to kTokens tokens as N, so that an expert with few rows pays only for those.
+// Weights as M and up to kTokens tokens as N, so that an expert with few rows pays only for those.
 template <int kTokens>
-struct NarrowTile : Fragment {
-  static_assert(kTokens <= kNarrowRows && kNarrowRows <= kMathWarps * kDrainRows);
+struct SwapAbTile : Fragment {
+  static_assert(kTokens <= kSwapAbRows && kSwapAbRows <= kConsumerWarps * kDrainRows);
   static constexpr int kValues = kTokens / 2;
   static constexpr bool kCanSplit = true;
   static constexpr bool kStreamsOutput = false;
@@ -104,18 +105,18 @@ struct NarrowTile : Fragment {
   // Every warp has some columns of every token, so here the warps write each other's staging areas.
   template <class Drain>
   FP8MOE_DEVICE void stage(const uint32_t (&pairs)[kValues / 2], Shared& shared, Drain drain) const {
-    MathBarrier::sync();
+    ConsumerBarrier::sync();
 #pragma unroll
     for (int owner = 0; owner < kTokens / kDrainRows; ++owner) {
       ptx::store_matrices_transposed(&shared.staging[owner].at(lane() % 8, 2 * warp() + lane() / 8 % 2),
                                      pairs[2 * owner], pairs[2 * owner + 1]);
     }
-    MathBarrier::sync();
+    ConsumerBarrier::sync();
     drain(warp() * kDrainRows);
   }
 };
 
 template <class Tile, int kCount = kPanels>
-using Sums = float[kCount][Tile::kValues];
+using Accumulators = float[kCount][Tile::kValues];
 
 }  // namespace fp8moe::sm90::w8a8

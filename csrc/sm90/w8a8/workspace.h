@@ -9,7 +9,8 @@ namespace fp8moe::sm90::w8a8 {
 class Workspace : public LayerWorkspace {
  public:
   Workspace(const CallShape& shape, void* base) : LayerWorkspace(shape, base) {
-    const int input_width = round_up(shape.input_width, kGroup), hidden_groups = ceil_div(shape.hidden_width, kGroup);
+    const int input_width = round_up(shape.input_width, kGroup),
+              intermediate_groups = ceil_div(shape.intermediate_size, kGroup);
     const int64_t tokens = shape.may_be_dense()   ? round_up(shape.tokens, kVectorFloats)
                            : shape.converts_input ? shape.tokens
                                                   : 0;
@@ -20,15 +21,15 @@ class Workspace : public LayerWorkspace {
              .stride = uint32_t(input_width),
              .width = input_width};
     staged = {input.data, input.scale, tokens};
-    hidden.rows = round_up(shape.rows(), kVectorFloats);
-    hidden.data = take<uint8_t>(hidden.rows * hidden_groups * kGroup);
-    hidden.scale = take<float>(hidden.rows * hidden_groups);
-    take_results(shape, tiles_unsummed_rows(shape));
+    intermediate.rows = round_up(shape.rows(), kVectorFloats);
+    intermediate.data = take<uint8_t>(intermediate.rows * intermediate_groups * kGroup);
+    intermediate.scale = take<float>(intermediate.rows * intermediate_groups);
+    take_results(shape, tiles_expert_outputs(shape));
   }
 
   Fp8Rows input;
-  HiddenRows staged;  // the dense kernel's tokens, in the place of `input`
-  HiddenRows hidden;
+  IntermediateRows staged;  // the dense kernel's tokens, in the place of `input`
+  IntermediateRows intermediate;
 };
 
 }  // namespace fp8moe::sm90::w8a8

@@ -14,12 +14,12 @@ constexpr int kPanelSlabs = kPanelRows / kSlabRows;
 constexpr int kTileSlabs = kPanels * kPanelSlabs;
 constexpr int kChunkBytes = 2 * kChunk;  // of a token
 
-constexpr int kWeightOnlyRows = 160;  // of the largest tile, whose sums are all that registers hold
+constexpr int kWeightOnlyRows = 160;  // of the largest tile, whose accumulators are all that registers hold
 
 struct Tiling {
   static constexpr int kBlockDepth = kChunk;
   static constexpr int kRowGranule = 16;
-  static constexpr bool kHandsOver = false;
+  static constexpr bool kStagesEpilogue = false;
 };
 
 struct Gemm {
@@ -30,7 +30,7 @@ struct Gemm {
 };
 
 // What the first GEMM leaves for the second: for each chunk of columns, every token tile as wgmma reads it.
-struct HiddenRows {
+struct IntermediateRows {
   uint8_t* data;  // bf16 [chunks, rows, 64]; null when there is one GEMM
   int64_t rows;
 
@@ -42,7 +42,7 @@ struct LayerParams {
   Gemm gemms[kGemms];
   Activation activation;
   HalfRows input;
-  HiddenRows hidden;
+  IntermediateRows intermediate;
   StripRows output;
   int* strips_done;  // optional: the finished token tiles of each of the output's strips
   Plan plan;
@@ -51,8 +51,8 @@ struct LayerParams {
   Prefetch prefetch;
   int stages;  // the launcher's to fill in
 
-  FP8MOE_HOST_DEVICE bool reads_hidden(int gemm) const { return gemm == 1 && hidden.data; }
-  FP8MOE_HOST_DEVICE Scalar input_type(int gemm) const { return reads_hidden(gemm) ? Scalar::kBf16 : input.type; }
+  FP8MOE_HOST_DEVICE bool reads_intermediate(int gemm) const { return gemm == 1 && intermediate.data; }
+  FP8MOE_HOST_DEVICE Scalar input_type(int gemm) const { return reads_intermediate(gemm) ? Scalar::kBf16 : input.type; }
 };
 
 // GEMMs with different decoders get a launch each.

@@ -1,4 +1,4 @@
-// From a warp's sums to memory: scales, bias, the activation, and stores straight from registers.
+// From a warp's accumulators to memory: scales, bias, the activation, and stores straight from registers.
 #pragma once
 
 #include "common/activation.cuh"
@@ -28,9 +28,10 @@ struct Targets {
   }
 };
 
-FP8MOE_DEVICE Targets in_hidden(const HiddenRows& hidden, const Work& work, int first_token, uint32_t column) {
+FP8MOE_DEVICE Targets in_intermediate(const IntermediateRows& intermediate, const Work& work, int first_token,
+                                      uint32_t column) {
   const auto at = [&](int token) {
-    return hidden.at(column / kChunk, work.first_row) + column % kLaneValues * 2 +
+    return intermediate.at(column / kChunk, work.first_row) + column % kLaneValues * 2 +
            swizzled_offset(token, column % kChunk / kLaneValues, kChunkBytes);
   };
   return {{at(first_token), at(first_token + 1)}, kChunkBytes / kVectorBytes, work.rows - first_token};
@@ -46,7 +47,7 @@ FP8MOE_DEVICE Targets in_output(const StripRows& output, const Work& work, int f
 
 // A lane loads a weight for all, since there are no registers for each thread to load its own.
 template <int kTokens>
-FP8MOE_DEVICE void weigh_tokens(const float* weights, int rows, int lane, Sums<kTokens>& sums) {
+FP8MOE_DEVICE void weigh_tokens(const float* weights, int rows, int lane, Accumulators<kTokens>& accum) {
   float loaded;
 #pragma unroll
   for (int i = 0; i < kTokens / kTokenBlock * 2; ++i) {
@@ -54,14 +55,14 @@ FP8MOE_DEVICE void weigh_tokens(const float* weights, int rows, int lane, Sums<k
     if (token % 32 == 0) loaded = weights[min(token + lane, rows - 1)];
     const float weight = __shfl_sync(~0u, loaded, token % 32 + lane % 4 * 2);
 #pragma unroll
-    for (int member = 0; member < kGroupRows; ++member) sums[i / 2][0][member / 2][member % 2 * 2 + i % 2] *= weight;
+    for (int member = 0; member < kGroupRows; ++member) accum[i / 2][0][member / 2][member % 2 * 2 + i % 2] *= weight;
   }
 }
 
 // `even` gets members 0 and 2 of the thread's group and `odd` members 1 and 3, each as [block][token][fragment].
 template <class Decoder, int kTokens>
 FP8MOE_DEVICE void scale_and_bias(const LayerParams& params, int which, const Slot& slot, uint32_t thread,
-                                  Sums<kTokens>& sums, float (&even)[kTokens / 2], float (&odd)[kTokens / 2]) {
+                                  Accumulators<kTokens>& accum, float (&even)[kTokens / 2], float (&odd)[kTokens / 2]) {
   using RowScales = dequant::RowScales<Decoder>;
   const Gemm& gemm = params.gemms[which];
   const uint32_t group = thread / 4;
@@ -69,13 +70,13 @@ FP8MOE_DEVICE void scale_and_bias(const LayerParams& params, int which, const Sl
       reinterpret_cast<const RowScales*>(slot.row_scale)[gemm.weights.row_scale_groups == 1 ? thread / 32 : group]};
   const float4 bias = gemm.weights.bias ? reinterpret_cast<const float4*>(slot.bias)[group] : float4{};
   float scales[1][kGroupRows];
-  dequant::decode_scales<Decoder, WarpTile<kTokens>>(stored, params.input_type(which), scales, sums);
+  dequant::decode_scales<Decoder, WarpTile<kTokens>>(stored, params.input_type(which), scales, accum);
   if (gemm.input_weight) [[unlikely]]
-    weigh_tokens<kTokens>(gemm.input_weight + slot.work.first_row, slot.work.rows, thread % 32, sums);
+    weigh_tokens<kTokens>(gemm.input_weight + slot.work.first_row, slot.work.rows, thread % 32, accum);
 #pragma unroll
   for (int i = 0; i < kTokens / 2; ++i) {
     const int token = i / kFragments % 2, fragment = i % kFragments;
-    const float (&own)[4] = sums[i / (2 * kFragments)][0][fragment];
+    const float (&own)[4] = accum[i / (2 * kFragments)][0][fragment];
     even[i] = fmaf(own[token], scales[0][2 * fragment], fragment ? bias.z : bias.x);
     odd[i] = fmaf(own[2 + token], scales[0][2 * fragment + 1], fragment ? bias.w : bias.y);
   }
@@ -95,9 +96,9 @@ FP8MOE_DEVICE void activate_all(const Activation& activation, float (&gate)[kCou
 
 template <class Decoder, int kTokens>
 FP8MOE_DEVICE void finish_item(const LayerParams& params, int gemm, const Slot& slot, uint32_t thread,
-                               Sums<kTokens>& sums) {
+                               Accumulators<kTokens>& accum) {
   float even[kTokens / 2], odd[kTokens / 2];
-  scale_and_bias<Decoder, kTokens>(params, gemm, slot, thread, sums, even, odd);
+  scale_and_bias<Decoder, kTokens>(params, gemm, slot, thread, accum, even, odd);
   const auto four = [&]<Scalar kType>(int i) {
     return uint2{pack_pair<kType>(even[i], odd[i]), pack_pair<kType>(even[i + 1], odd[i + 1])};
   };
@@ -116,12 +117,12 @@ FP8MOE_DEVICE void finish_item(const LayerParams& params, int gemm, const Slot& 
   const uint32_t kept = matrix_row / kSlabRows < params.gemms[0].order.slabs ? ~0u : 0;
   if (params.activation.is_gated()) [[likely]] {
     if (matrix_row / 2 / kChunk >= params.gemms[1].order.chunks) return;
-    return in_hidden(params.hidden, work, first_token, matrix_row / 2).write<kTokens>([&](int i) {
+    return in_intermediate(params.intermediate, work, first_token, matrix_row / 2).write<kTokens>([&](int i) {
       return pack_pair<Scalar::kBf16>(even[i], even[i + 1]) & kept;
     });
   }
   if (matrix_row / kChunk >= params.gemms[1].order.chunks) return;
-  in_hidden(params.hidden, work, first_token, matrix_row).write<kTokens>([&](int i) {
+  in_intermediate(params.intermediate, work, first_token, matrix_row).write<kTokens>([&](int i) {
     const uint2 vector = four.template operator()<Scalar::kBf16>(i);
     return uint2{vector.x & kept, vector.y & kept};
   });

@@ -9,7 +9,7 @@ void launch_layer(const LayerParams& params, int device, Stream stream) {
     dequant::with_decoder(own.gemms[gemm].weights.decoder,
                           [&]<class Decoder>(Decoder) { launch_layer_kernel<Decoder>(own, device, stream); });
   };
-  if (!params.hidden.data || params.gemms[0].weights.decoder == params.gemms[1].weights.decoder)
+  if (!params.intermediate.data || params.gemms[0].weights.decoder == params.gemms[1].weights.decoder)
     return launch_for(1, params);
   LayerParams first = params, second = params;
   first.schedule.gemms[1] = second.schedule.gemms[0] = {};

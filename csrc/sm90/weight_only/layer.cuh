@@ -1,4 +1,4 @@
-// Both GEMMs of a layer on any weights and 16-bit tokens, as one persistent kernel.
+// Both GEMMs of a layer on packed weights and 16-bit tokens (W8A16, W4A16), as one persistent kernel.
 #pragma once
 
 #include "common/launch.cuh"
@@ -8,8 +8,9 @@
 
 namespace fp8moe::sm90::weight_only {
 
-// Telling other CTAs waits for the stores to reach L2, which would stall the math.
-FP8MOE_DEVICE void publish_results(const LayerParams& params, Shared& shared) {
+// The consumers store their own results, and the store warp only tells other CTAs. That waits for the stores to reach
+// L2, which would stall the consumers.
+FP8MOE_DEVICE void run_store_warp(const LayerParams& params, Shared& shared) {
   if (threadIdx.x % 32 > 0) return;
   for (Cursor<kSlots> cursor;; cursor.advance()) {
     cursor.wait_this_lap(shared.slot_full);
@@ -26,7 +27,7 @@ FP8MOE_DEVICE void publish_results(const LayerParams& params, Shared& shared) {
 template <class Decoder>
 __global__ void __launch_bounds__(kThreads, 1) layer_kernel(const __grid_constant__ LayerParams params) {
   extern __shared__ Shared dynamic_shared[];
-  take_roles<compute<Decoder>, load_tokens, load_weights<Decoder>, publish_results>(params, dynamic_shared[0]);
+  take_roles<consume<Decoder>, produce_tokens, produce_weights<Decoder>, run_store_warp>(params, dynamic_shared[0]);
 }
 
 template <class Decoder>

@@ -1,5 +1,5 @@
-// An item's sum over K. Each warp decodes one slab into registers, as the M side of two wgmmas. Tokens are the N side,
-// so an expert pays only for the rows that it has.
+// An item's loop over K. Each warp decodes one slab into registers, as the M side of two wgmmas. Tokens are the N side
+// (swap-AB), so an expert pays only for the rows that it has.
 #pragma once
 
 #include "ptx/wgmma_half.cuh"
@@ -8,34 +8,34 @@
 
 namespace fp8moe::sm90::weight_only {
 
-static_assert(kWeightOnlyRows <= ptx::kMostHalfColumns && kTileSlabs == kMathWarps);
+static_assert(kWeightOnlyRows <= ptx::kMostHalfColumns && kTileSlabs == kConsumerWarps);
 
 constexpr int kFewTokens = 16;  // that take mma.sync
 
 template <int kTokens>
-FP8MOE_DEVICE void pin_sums(Sums<kTokens>& sums) {
+FP8MOE_DEVICE void pin_accumulators(Accumulators<kTokens>& accum) {
 #pragma unroll
-  for (int i = 0; i < kTokens / kTokenBlock * kFragments; ++i) ptx::pin(sums[i / kFragments][0][i % kFragments]);
+  for (int i = 0; i < kTokens / kTokenBlock * kFragments; ++i) ptx::pin(accum[i / kFragments][0][i % kFragments]);
 }
 
 template <int kTokens>
-FP8MOE_DEVICE void finish_products(Sums<kTokens>& sums) {
+FP8MOE_DEVICE void finish_products(Accumulators<kTokens>& accum) {
   ptx::wgmma_wait();
-  pin_sums<kTokens>(sums);
+  pin_accumulators<kTokens>(accum);
 }
 
 // A warpgroup decodes a chunk while the other multiplies. Float scales may change in the middle, so they take half a
 // chunk at a time. No wgmma is in flight at the end: ptxas would hold its registers from the start of the kernel.
 template <class Decoder, Scalar kType, int kTokens>
   requires(kTokens > kFewTokens)
-FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
-                              Shared& shared, Sums<kTokens>& sums) {
+FP8MOE_DEVICE void mainloop(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
+                            Shared& shared, Accumulators<kTokens>& accum) {
   constexpr int kBatch = kHasUnits<Decoder> ? dequant::kSteps / 2 : dequant::kSteps;
   const uint32_t start = ptx::shared_address(shared.bytes);
   const auto offsets = dequant::SlabOffsets::of<Decoder>(start + thread / 32 * Decoder::kBlockBytes, thread % 32);
   const int k_begin = warp_uniform(work.k_begin), k_end = warp_uniform(work.k_end);
   const int gemm = warp_uniform(work.gemm), period = params.gemms[gemm].weights.scale_period;
-  const bool is_gathered = !params.reads_hidden(gemm);
+  const bool is_gathered = !params.reads_intermediate(gemm);
 
   dequant::PackedSlab<Decoder> slab[1];
   const auto read = [&](int step) {
@@ -46,7 +46,7 @@ FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint3
     slab[0].load(weights_of_stage<Decoder>(params, stage.index()), offsets, step, starts_scales<Decoder>(step));
   };
 
-  SumUnits<Decoder, kTokens> units;
+  AccumulatorUnits<Decoder, kTokens> units;
   read(0);
   int chunk = k_begin;
 #pragma unroll 1
@@ -64,36 +64,36 @@ FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint3
         ptx::pin(weights[i]);
       }
       if constexpr (kHasUnits<Decoder>) {
-        if (first > 0) finish_products<kTokens>(sums);  // always, as ptxas cannot follow a wait that may be skipped
-        if (starts_period(chunk, first, k_begin, period)) units.change(slab, sums);
+        if (first > 0) finish_products<kTokens>(accum);  // always, as ptxas cannot follow a wait that may be skipped
+        if (starts_period(chunk, first, k_begin, period)) units.change(slab, accum);
       }
-      pin_sums<kTokens>(sums);
+      pin_accumulators<kTokens>(accum);
       ptx::wgmma_begin();
 #pragma unroll
       for (int i = 0; i < kBatch * kFragments; ++i) {
-        ptx::wgmma_half<kType, kTokens>([&](int block) { return sums[block][0][i % kFragments]; }, weights[i],
+        ptx::wgmma_half<kType, kTokens>([&](int block) { return accum[block][0][i % kFragments]; }, weights[i],
                                         ptx::matrix_descriptor(tokens + 2 * (first + i / kFragments), kChunkBytes));
       }
       ptx::wgmma_commit();
     }
     stage.advance();
     if (++chunk < k_end) read(0);
-    finish_products<kTokens>(sums);
+    finish_products<kTokens>(accum);
     empty.arrive();
   } while (chunk < k_end);
-  if constexpr (kHasUnits<Decoder>) units.remove(sums);
+  if constexpr (kHasUnits<Decoder>) units.remove(accum);
 }
 
 template <class Decoder, Scalar kType, int kTokens>
   requires(kTokens <= kFewTokens)
-FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
-                              Shared& shared, Sums<kTokens>& sums) {
+FP8MOE_DEVICE void mainloop(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
+                            Shared& shared, Accumulators<kTokens>& accum) {
   using Operands = Chunk<Decoder, kTokens>;
   const uint32_t start = ptx::shared_address(shared.bytes), token_row = start + Operands::token_offset(thread % 32);
   const auto offsets = dequant::SlabOffsets::of<Decoder>(start + thread / 32 * Decoder::kBlockBytes, thread % 32);
   const int k_begin = warp_uniform(work.k_begin), k_end = warp_uniform(work.k_end);
   const int period = params.gemms[warp_uniform(work.gemm)].weights.scale_period;
-  SumUnits<Decoder, kTokens> units;
+  AccumulatorUnits<Decoder, kTokens> units;
   // A stage is released on the next trip, when its reads have been used. An arrival does not wait for them, and TMA
   // could overtake them.
   uint32_t before = 0;
@@ -106,10 +106,10 @@ FP8MOE_DEVICE void sum_over_k(const LayerParams& params, const Work& work, uint3
                             token_row + tokens_of_stage(params, stage.index()));
     before = stage.index();
     stage.advance();
-    operands.template multiply<kType>(chunk, k_begin, period, units, sums);
+    operands.template multiply<kType>(chunk, k_begin, period, units, accum);
   } while (++chunk < k_end);
   shared.stage_empty[before].arrive();
-  if constexpr (kHasUnits<Decoder>) units.remove(sums);
+  if constexpr (kHasUnits<Decoder>) units.remove(accum);
 }
 
 // For a warpgroup whose panel lies past the matrix's last.

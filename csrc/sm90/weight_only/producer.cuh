@@ -2,7 +2,7 @@
 // last repeat it or keep stale bytes, and reach only results that are never stored.
 #pragma once
 
-#include "dequant/sums.cuh"
+#include "dequant/accumulators.cuh"
 #include "sm90/common/tile_scheduler.cuh"
 #include "sm90/weight_only/shared_storage.cuh"
 
@@ -46,8 +46,8 @@ FP8MOE_DEVICE void gather_tokens(const LayerParams& params, const Work& work, ui
 }
 
 // The first GEMM has left its results as a stage holds them, so TMA can load them.
-FP8MOE_DEVICE void load_hidden(const LayerParams& params, const Work& work, bool copies, StageCursor& stage,
-                               Shared& shared) {
+FP8MOE_DEVICE void load_intermediate(const LayerParams& params, const Work& work, bool copies, StageCursor& stage,
+                                     Shared& shared) {
   const int first_row = warp_uniform(work.first_row), k_end = warp_uniform(work.k_end);
   const uint32_t bytes = warp_uniform(work.rows) * kChunkBytes;
 #pragma unroll 1
@@ -56,15 +56,15 @@ FP8MOE_DEVICE void load_hidden(const LayerParams& params, const Work& work, bool
     stage.wait_last_lap(shared.stage_empty);
     if (copies && ptx::elect_one()) {
       full.expect(bytes);
-      ptx::copy_bulk(shared.bytes + tokens_of_stage(params, stage.index()), params.hidden.at(chunk, first_row), bytes,
-                     full, ptx::l2_policy(false));
+      ptx::copy_bulk(shared.bytes + tokens_of_stage(params, stage.index()), params.intermediate.at(chunk, first_row),
+                     bytes, full, ptx::l2_policy(false));
     }
     full.arrive();
   }
 }
 
-FP8MOE_DEVICE void load_tokens(const LayerParams& params, uint32_t thread, Shared& shared) {
-  const bool copies_hidden = warp_uniform(thread / 32) == 0;
+FP8MOE_DEVICE void produce_tokens(const LayerParams& params, uint32_t thread, Shared& shared) {
+  const bool copies_intermediate = warp_uniform(thread / 32) == 0;
   bool is_all_ready = false;
   StageCursor stage(params.stages);
   for (Cursor<kSlots> slot;; slot.advance()) {
@@ -72,9 +72,9 @@ FP8MOE_DEVICE void load_tokens(const LayerParams& params, uint32_t thread, Share
     const Work& work = shared.slots[slot.index()].work;
     const int gemm = warp_uniform(work.gemm);
     if (gemm == kGemms) return;
-    if (params.reads_hidden(gemm)) {
-      if (copies_hidden && !is_all_ready) is_all_ready = wait_for_hidden(params.plan, work, thread);
-      load_hidden(params, work, copies_hidden, stage, shared);
+    if (params.reads_intermediate(gemm)) {
+      if (copies_intermediate && !is_all_ready) is_all_ready = wait_for_intermediate(params.plan, work, thread);
+      load_intermediate(params, work, copies_intermediate, stage, shared);
     } else {
       gather_tokens(params, work, thread, stage, shared);
     }
@@ -130,10 +130,10 @@ class WeightStream {
 };
 
 template <class Decoder>
-FP8MOE_DEVICE void load_weights(const LayerParams& params, Shared& shared) {
-  int* const tickets = params.plan.counters + kTicketCounter + (params.schedule.gemms[0].column_tiles == 0);
-  draw_and_load<Tiling, false>(params, tickets, StageCursor(params.stages), shared,
-                               [&](const Work& work) { return WeightStream<Decoder>(params, work); });
+FP8MOE_DEVICE void produce_weights(const LayerParams& params, Shared& shared) {
+  int* const work_counter = params.plan.counters + kWorkCounter + (params.schedule.gemms[0].column_tiles == 0);
+  run_tile_scheduler<Tiling, false>(params, work_counter, StageCursor(params.stages), shared,
+                                    [&](const Work& work) { return WeightStream<Decoder>(params, work); });
 }
 
 }  // namespace fp8moe::sm90::weight_only

@@ -8,7 +8,7 @@ namespace fp8moe::sm90::weight_only {
 
 constexpr int kMaxStages = 16;
 
-struct Shared : Rings<kMaxStages> {
+struct Shared : Pipelines<kMaxStages> {
   alignas(1024) uint8_t bytes[218 * 1024];  // every stage's tokens, and then every stage's weights
 };
 

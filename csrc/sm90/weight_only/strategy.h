@@ -7,7 +7,7 @@
 namespace fp8moe::sm90::weight_only {
 
 // Rows are tiled only if that takes no padding.
-constexpr bool tiles_unsummed_rows(const CallShape& call) {
+constexpr bool tiles_expert_outputs(const CallShape& call) {
   return call.routes && call.output_width % kTileColumns == 0;
 }
 
@@ -16,9 +16,9 @@ constexpr Family family_for(const CallShape& call, int code_bits) {
       .most_tile_rows = kWeightOnlyRows,
       .tiles_are_powers_of_two = false,
       .has_cta_pairs = false,
-      .tiles_unsummed_rows = tiles_unsummed_rows(call),
-      .has_direct_kernel = !call.converts_input,
-      .direct_pays = true,
+      .tiles_expert_outputs = tiles_expert_outputs(call),
+      .has_small_batch_kernel = !call.converts_input,
+      .small_batch_pays = true,
       // 16-bit tokens take longer to multiply than FP8 ones, so SMs are harder to spare. Decoding FP4 needs them too.
       .beside_rows = kFewRows / 3,
       .beside_bytes = 48 * kMb,

@@ -1,8 +1,7 @@
-// A slab's chunk times a few tokens, by mma.sync. There decoding sets the pace, and warps need not wait for each
-// other or for wgmma. Both instructions give the same bits.
+// A warp's tile, which is one slab times all of an item's tokens, and how mma.sync multiplies a chunk of it.
 #pragma once
 
-#include "dequant/sums.cuh"
+#include "dequant/accumulators.cuh"
 #include "sm90/weight_only/arguments.h"
 
 namespace fp8moe::sm90::weight_only {
@@ -18,10 +17,10 @@ struct WarpTile {
 };
 
 template <int kTokens>
-using Sums = dequant::Sums<WarpTile<kTokens>>;
+using Accumulators = dequant::Accumulators<WarpTile<kTokens>>;
 
 template <class Decoder, int kTokens>
-using SumUnits = dequant::SumUnits<Decoder, WarpTile<kTokens>, kTokens / kTokenBlock>;
+using AccumulatorUnits = dequant::AccumulatorUnits<Decoder, WarpTile<kTokens>, kTokens / kTokenBlock>;
 
 template <class Decoder>
 constexpr bool kHasUnits = Decoder::kScaling == dequant::Scaling::kFloat;
@@ -36,6 +35,8 @@ FP8MOE_DEVICE bool starts_period(int chunk, int step, int first_chunk, int perio
   return ((2 * chunk + step / 2) & (period - 1)) == 0 || (step == 0 && chunk == first_chunk);
 }
 
+// A slab's chunk times a few tokens, by mma.sync. There decoding sets the pace, and warps need not wait for each other
+// or for wgmma. Both instructions give the same bits.
 template <class Decoder, int kTokens>
 class Chunk {
  public:
@@ -58,19 +59,19 @@ class Chunk {
   }
 
   template <Scalar kType>
-  FP8MOE_DEVICE void multiply(int chunk, int first_chunk, int period, SumUnits<Decoder, kTokens>& units,
-                              Sums<kTokens>& sums) const {
+  FP8MOE_DEVICE void multiply(int chunk, int first_chunk, int period, AccumulatorUnits<Decoder, kTokens>& units,
+                              Accumulators<kTokens>& accum) const {
 #pragma unroll
     for (int step = 0; step < dequant::kSteps; ++step) {
       if constexpr (kHasUnits<Decoder>) {
-        if (step % 2 == 0 && starts_period(chunk, step, first_chunk, period)) units.change(slabs_[step], sums);
+        if (step % 2 == 0 && starts_period(chunk, step, first_chunk, period)) units.change(slabs_[step], accum);
       }
 #pragma unroll
       for (int fragment = 0; fragment < kFragments; ++fragment) {
         uint32_t weights[4];
         slabs_[step][0].template decode<kType>(step, fragment, weights);
 #pragma unroll
-        for (int i = 0; i < kBlocks; ++i) ptx::mma<kType>(sums[i][0][fragment], weights, tokens_[step][i]);
+        for (int i = 0; i < kBlocks; ++i) ptx::mma<kType>(accum[i][0][fragment], weights, tokens_[step][i]);
       }
     }
   }

@@ -1,5 +1,5 @@
-// The end of both dense kernels. Each CTA leaves its sums in shared memory. It then adds up the whole cluster's for its
-// share of the tokens, in the order of K.
+// How the CTAs of a dense kernel's cluster join their parts of K. Each leaves its partial sums in shared memory. It
+// then adds up the whole cluster's for its share of the tokens, in the order of K.
 #pragma once
 
 #include "common/dense/results.cuh"
@@ -26,7 +26,7 @@ FP8MOE_DEVICE void add_parts(const TokenSums<kColumns>* sums, const Work& work, 
   const int in_tile = threadIdx.x % kRowThreads * kResultColumns, column = work.column_tile * kColumns + in_tile;
   if (column >= output.width) return;
   const float4 bias = *reinterpret_cast<const float4*>(biases + in_tile);
-  const int splits = kParts == 1 ? 1 : work.splits, step = splits * (kMathThreads / kRowThreads);
+  const int splits = kParts == 1 ? 1 : work.splits, step = splits * (kConsumerThreads / kRowThreads);
 #pragma unroll 1
   for (int first = work.split + threadIdx.x / kRowThreads * splits; first < work.rows; first += kTokens * step) {
     float4 totals[kTokens];
@@ -58,12 +58,12 @@ FP8MOE_DEVICE void add_parts(const TokenSums<kColumns>* sums, const Work& work, 
   }
 }
 
-// For all math threads, once they have written their sums. `biases` are the tile's, in shared memory.
+// For all consumer threads, once they have written their sums. `biases` are the tile's, in shared memory.
 template <int kColumns>
 FP8MOE_DEVICE void join(const TokenSums<kColumns>* sums, const Work& work, const float* biases,
                         const HalfRows& output) {
   if (work.splits == 1) {
-    MathBarrier::sync();
+    ConsumerBarrier::sync();
     return add_parts<1>(sums, work, biases, output);
   }
   ptx::share_with_cluster();

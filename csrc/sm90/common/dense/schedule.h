@@ -82,14 +82,14 @@ struct DenseCut {
 
 // For a cut whose CTAs each have an SM.
 inline float estimate(const DenseProblem& problem, DenseCut cut, int multiprocessors) {
-  constexpr float kByte = 1 / 23e3f, kUnhiddenShare = 0.25f;  // of an SM's weights from DRAM
+  constexpr float kByte = 1 / 23e3f, kExposedShare = 0.25f;  // of an SM's weights from DRAM
   const DenseKernel& kernel = problem.kernel;
-  const float math = ceil_div(problem.k_blocks, cut.splits) * (kernel.block_time + kernel.row_time * cut.tile_rows);
+  const float compute = ceil_div(problem.k_blocks, cut.splits) * (kernel.block_time + kernel.row_time * cut.tile_rows);
   const float memory = float(problem.column_tiles) / multiprocessors * problem.k_blocks * problem.block_bytes * kByte *
                        (1 + kernel.reread_share * (problem.token_tiles(cut.tile_rows) - 1));
   const float join = kernel.join_time * std::min<int64_t>(problem.tokens, cut.tile_rows) * (1 - 1.0f / cut.splits) +
                      kernel.split_time * cut.splits;
-  return std::max(math, memory) + kUnhiddenShare * std::min(math, memory) + join;
+  return std::max(compute, memory) + kExposedShare * std::min(compute, memory) + join;
 }
 
 inline DenseCut fastest_cut(const DenseProblem& problem, const ClusterRoom& room, int least_rows, int most_rows) {

@@ -1,4 +1,4 @@
-// Arguments and launchers of the FP8 dense kernel.
+// Arguments and launchers of the W8A8 dense kernel.
 #pragma once
 
 #include "sm90/common/dense/schedule.h"
@@ -6,13 +6,13 @@
 
 namespace fp8moe::sm90::w8a8 {
 
-constexpr int kQuantizingRows = kSmallestRows;  // the FP8 kernel with this tile quantizes its own tokens
-constexpr std::array kDenseTiles{kQuantizingRows, 16, 32, kNarrowRows, kWideRows};
+constexpr int kQuantizingRows = kSmallestRows;  // the W8A8 kernel with this tile quantizes its own tokens
+constexpr std::array kDenseTiles{kQuantizingRows, 16, 32, kSwapAbRows, kWideRows};
 
-// A tile is one panel, which halves the sums that a cluster must exchange.
+// A tile is one panel, which halves the partial sums that a cluster must exchange.
 inline DenseProblem dense_problem(int64_t tokens, const MatrixLayout& matrix, bool may_quantize, bool fine_scales) {
   constexpr DenseKernel kKernel{.most_rounds = 1,
-                                .paired_rows = kNarrowRows,
+                                .paired_rows = kSwapAbRows,
                                 .holding_rows = kWideRows,
                                 .block_time = 0.15f,
                                 .row_time = 0.0016f,
@@ -27,7 +27,7 @@ struct DenseParams {
   DenseShape shape;
   Weights weights;
   TokenSource tokens;
-  HiddenRows staged;  // for tiles that do not quantize their own tokens
+  IntermediateRows staged;  // for tiles that do not quantize their own tokens
   DenseOutput output;
   bool fine_scales;
 };

@@ -15,8 +15,8 @@ template <int kTokens>
 struct DenseShared {
   static constexpr int kMaxStages = 12;
   static constexpr int kQuantizingWarps = kTokens == kQuantizingRows ? 3 : 0;
-  static constexpr int kThreads = kMathThreads + 32 * (1 + kQuantizingWarps);
-  static constexpr int kCtasPerSm = kTokens <= kNarrowRows ? 2 : 1;
+  static constexpr int kThreads = kConsumerThreads + 32 * (1 + kQuantizingWarps);
+  static constexpr int kCtasPerSm = kTokens <= kSwapAbRows ? 2 : 1;
 
   struct alignas(1024) Stage {
     uint8_t weights[kPanelRows * kBlockK];
@@ -32,7 +32,7 @@ struct DenseShared {
   Scales scales[kMaxStages];
   alignas(16) float bias[kPanelRows];
   float row_scale[kPanelRows];
-  Stage stages[kMaxStages];  // a launch has only the first few, and the sums take their place at the end
+  Stage stages[kMaxStages];  // a launch has only the first few, and partial sums take their place at the end
 
   static_assert(kTokens * sizeof(TokenSums<kPanelRows>) <= kLeastStages * sizeof(Stage));
   static_assert(kQuantizingWarps <= kLeastStages, "or a warp could wait for a stage two laps ahead");
@@ -47,7 +47,7 @@ struct DenseShared {
   static constexpr int most_bytes() { return bytes(stages_that_fit(1)); }
 };
 
-// Rows past the tile's last keep stale bytes, and reach only sums that are never stored.
+// Rows past the tile's last keep stale bytes, and reach only accumulators that are never stored.
 template <bool kFine, int kTokens>
 FP8MOE_DEVICE void load_blocks(const DenseParams& params, const Work& work, DenseShared<kTokens>& shared) {
   constexpr uint32_t kPanelScaleBytes = kFine ? 0 : kBlockScales * sizeof(float);
@@ -71,7 +71,7 @@ FP8MOE_DEVICE void load_blocks(const DenseParams& params, const Work& work, Dens
       if (kPanelScaleBytes)
         ptx::copy_bulk(scales.panels, panel_scales + block * kBlockScales, kPanelScaleBytes, full, reread);
       if (kTokens != kQuantizingRows) {
-        const HiddenRows& staged = params.staged;
+        const IntermediateRows& staged = params.staged;
         ptx::copy_bulk(shared.stages[stage.index()].tokens, staged.codes(block, work.first_row), token_bytes, full,
                        reread);
         ptx::copy_bulk(scales.tokens, staged.scales(block, work.first_row), token_scale_bytes, full, reread);
@@ -125,7 +125,7 @@ constexpr int kLoadsInFlight = 2;
 
 // Writes a call's tokens in FP8 as the dense kernel's stages hold them, so that TMA can load them.
 __global__ void __launch_bounds__(kStagingThreads)
-    staging_kernel(const __grid_constant__ TokenSource source, const __grid_constant__ HiddenRows staged,
+    staging_kernel(const __grid_constant__ TokenSource source, const __grid_constant__ IntermediateRows staged,
                    const int rows, const Divisor groups) {
   ptx::let_next_kernel_start();  // it sets itself up meanwhile
   ptx::wait_for_previous_kernel();
@@ -156,9 +156,9 @@ void launch_staging(const DenseParams& params, Stream stream) {
 }
 
 template <bool kFine, int kTokens>
-FP8MOE_DEVICE void compute(const DenseParams& params, const Work& work, int warpgroup, DenseShared<kTokens>& shared) {
+FP8MOE_DEVICE void consume(const DenseParams& params, const Work& work, int warpgroup, DenseShared<kTokens>& shared) {
   using Shared = DenseShared<kTokens>;
-  using Tile = std::conditional_t<kTokens == kWideRows, WideTile, NarrowTile<kTokens>>;
+  using Tile = std::conditional_t<kTokens == kWideRows, WideTile, SwapAbTile<kTokens>>;
   const Weights& weights = params.weights;
   const Tile tile{{warpgroup, threadIdx.x}};
   const int in_tile = threadIdx.x % kPanelRows, column = work.column_tile * kPanelRows + in_tile;
@@ -169,7 +169,7 @@ FP8MOE_DEVICE void compute(const DenseParams& params, const Work& work, int warp
   }
 
   const std::conditional_t<kFine, FineScales<Tile, 1>, CoarseScales<Tile, 1>> scales(tile, weights, work);
-  float sums[1][Tile::kValues] = {};
+  float accum[1][Tile::kValues] = {};
   StageCursor stage(params.shape.stages);
   if (kTokens == kWideRows && warpgroup == 1) WideTile{warpgroup}.end_turn();  // gives the other one the first turn
 #pragma unroll 1
@@ -178,16 +178,16 @@ FP8MOE_DEVICE void compute(const DenseParams& params, const Work& work, int warp
     const Operands operands(shared.stages, stage.index(), weights.layout.matrix.depth - block * kBlockK);
     const typename Shared::Scales& own = shared.scales[stage.index()];
     scales.add_block(tile, operands, {own.panels + work.column_tile % kPanels, own.tokens}, block,
-                     shared.empty[stage.index()], sums);
+                     shared.empty[stage.index()], accum);
   }
   if (kTokens == kWideRows && warpgroup == 0) WideTile{warpgroup}.wait_for_turn();  // leaves no barrier half complete
   ptx::let_next_kernel_start();
 
-  MathBarrier::sync();
+  ConsumerBarrier::sync();
   auto* const staged = reinterpret_cast<TokenSums<kPanelRows>*>(shared.stages);
 #pragma unroll
   for (int v = 0; v < Tile::kValues; ++v)
-    staged[tile.token(v)].columns[tile.column(v)] = sums[0][v] * shared.row_scale[tile.column(v)];
+    staged[tile.token(v)].columns[tile.column(v)] = accum[0][v] * shared.row_scale[tile.column(v)];
   join(staged, work, shared.bias, params.output.rows);
 }
 
@@ -200,18 +200,18 @@ __global__ void __launch_bounds__(DenseShared<kTokens>::kThreads, DenseShared<kT
   const int warp = warp_uniform(threadIdx.x / 32);
   init_stages(params.shape.stages, warp, [&](int stage) {
     shared.full[stage].init(kTokens == kQuantizingRows ? 1 + 32 : 1);
-    shared.empty[stage].init(kMathThreads);
+    shared.empty[stage].init(kConsumerThreads);
   });
   __syncthreads();
   ptx::wait_for_previous_kernel();
 
-  if (warp < kMathWarps) {
-    compute<kFine>(params, work, warp / 4, shared);
-  } else if (warp == kMathWarps) {
+  if (warp < kConsumerWarps) {
+    consume<kFine>(params, work, warp / 4, shared);
+  } else if (warp == kConsumerWarps) {
     load_blocks<kFine>(params, work, shared);
   } else if constexpr (kTokens == kQuantizingRows) {
     with_first_to_hold<std::array{2, 4, kQuantizingRows}>(
-        work.rows, [&]<int kRows>() { quantize_tokens<kRows>(params, work, warp - kMathWarps - 1, shared); });
+        work.rows, [&]<int kRows>() { quantize_tokens<kRows>(params, work, warp - kConsumerWarps - 1, shared); });
   }
 }
 
@@ -245,7 +245,7 @@ ClusterRoom cluster_room(int device) { return once_per_device<query_room>(device
 
 void launch_dense(DenseParams params, int device, Stream stream) {
   with_first_to_hold<kDenseTiles>(params.shape.tile_rows, [&]<int kTokens>() {
-    if constexpr (kTokens <= kNarrowRows) {
+    if constexpr (kTokens <= kSwapAbRows) {
       if (params.fine_scales) return launch_as<true, kTokens>(params, device, stream);
     }
     launch_as<false, kTokens>(params, device, stream);

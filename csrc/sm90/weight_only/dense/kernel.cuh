@@ -1,4 +1,4 @@
-// A dense layer on any weights and 16-bit tokens: the layer kernel's loaders and loops, on one item.
+// The weight-only dense kernel: the layer kernel's producers and loops, on one item.
 #pragma once
 
 #include "common/launch.cuh"
@@ -11,36 +11,37 @@
 namespace fp8moe::sm90::weight_only {
 
 template <class Decoder, int kTokens>
-FP8MOE_DEVICE void sum_item(const LayerParams& layer, const Work& work, Shared& shared,
-                            TokenSums<kTileColumns>* staged) {
+FP8MOE_DEVICE void multiply_item(const LayerParams& layer, const Work& work, Shared& shared,
+                                 TokenSums<kTileColumns>* staged) {
   const Gemm& gemm = layer.gemms[1];
   const uint32_t thread = threadIdx.x;
   const dequant::RowScales<Decoder> stored[] = {dequant::load_row_scales<Decoder>(
       gemm.weights, min(work.column_tile * kTileSlabs + thread / 32, gemm.order.slabs - 1))};
 
-  Sums<kTokens> sums = {};
+  Accumulators<kTokens> accum = {};
   StageCursor stage(layer.stages);
   if (layer.input.type == Scalar::kBf16) {
-    sum_over_k<Decoder, Scalar::kBf16, kTokens>(layer, work, thread, stage, shared, sums);
+    mainloop<Decoder, Scalar::kBf16, kTokens>(layer, work, thread, stage, shared, accum);
   } else {
-    sum_over_k<Decoder, Scalar::kFp16, kTokens>(layer, work, thread, stage, shared, sums);
+    mainloop<Decoder, Scalar::kFp16, kTokens>(layer, work, thread, stage, shared, accum);
   }
   ptx::let_next_kernel_start();
 
   static_assert(kTokens * sizeof(*staged) <= sizeof(shared.bytes));
-  MathBarrier::sync();
-  dequant::for_each_token<Decoder, WarpTile<kTokens>>(stored, layer.input.type, sums, [&](int token, float4 scaled) {
+  ConsumerBarrier::sync();
+  dequant::for_each_token<Decoder, WarpTile<kTokens>>(stored, layer.input.type, accum, [&](int token, float4 scaled) {
     *reinterpret_cast<float4*>(staged[token].columns + thread / 4 * kGroupRows) = scaled;
   });
 }
 
 template <class Decoder>
-FP8MOE_DEVICE void compute_dense(const DenseParams& params, const Work& work, Shared& shared) {
+FP8MOE_DEVICE void consume_dense(const DenseParams& params, const Work& work, Shared& shared) {
   float* const biases = shared.slots[0].bias;
   biases[threadIdx.x] = load_bias(params.output.bias, work.column_tile * kTileColumns + threadIdx.x);
   auto* const staged = reinterpret_cast<TokenSums<kTileColumns>*>(shared.bytes);
-  with_first_to_hold<kDenseTiles>(
-      params.shape.tile_rows, [&]<int kTokens>() { sum_item<Decoder, kTokens>(params.layer, work, shared, staged); });
+  with_first_to_hold<kDenseTiles>(params.shape.tile_rows, [&]<int kTokens>() {
+    multiply_item<Decoder, kTokens>(params.layer, work, shared, staged);
+  });
   join(staged, work, biases, params.output.rows);
 }
 
@@ -66,17 +67,17 @@ __global__ void __launch_bounds__(kThreads, 1) dense_kernel(const __grid_constan
   init_stages(params.layer.stages, warp, [&](int stage) { shared.init_stage(stage); });
   __syncthreads();
 
-  if (warp < kMathWarps) {
-    ptx::grow_registers<kMathRegisters>();
+  if (warp < kConsumerWarps) {
+    ptx::grow_registers<kConsumerRegisters>();
     ptx::wait_for_previous_kernel();
-    compute_dense<Decoder>(params, work, shared);
+    consume_dense<Decoder>(params, work, shared);
   } else {
     ptx::shrink_registers<kProducerRegisters>();
-    if (warp < kMathWarps + kTokenThreads / 32) {
+    if (warp < kConsumerWarps + kTokenThreads / 32) {
       ptx::wait_for_previous_kernel();
       StageCursor stage(params.layer.stages);
-      gather_tokens(params.layer, work, threadIdx.x - kMathThreads, stage, shared);
-    } else if (warp == kMathWarps + kTokenThreads / 32) {
+      gather_tokens(params.layer, work, threadIdx.x - kConsumerThreads, stage, shared);
+    } else if (warp == kConsumerWarps + kTokenThreads / 32) {
       load_dense_weights<Decoder>(params, work, shared);
     }
   }

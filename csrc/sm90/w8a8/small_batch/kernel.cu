@@ -1,4 +1,4 @@
-// The W8A8 direct kernel, which runs either GEMM. One warpgroup is the consumer, with weights as M and tokens as
+// The W8A8 small-batch kernel, which runs either GEMM. One warpgroup is the consumer, with weights as M and tokens as
 // N (swap-AB), and writes the results. Each of the other warps is the producer of one stage.
 #include "common/activation.cuh"
 #include "common/launch.cuh"
@@ -7,19 +7,20 @@
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/wgmma.cuh"
-#include "sm90/common/direct/teams.cuh"
-#include "sm90/w8a8/direct/arguments.h"
+#include "sm90/common/small_batch/expert_groups.cuh"
+#include "sm90/w8a8/small_batch/arguments.h"
 #include "sm90/w8a8/token_source.cuh"
 
 namespace fp8moe::sm90::w8a8 {
 namespace {
 
-using direct::Block, direct::Member, direct::Schedule, direct::ScheduleShape, direct::Teams, direct::Tile;
-using direct::kMaxCluster, direct::kMaxTokens, direct::kStepBlocks;
+using small_batch::Block, small_batch::Member, small_batch::Schedule, small_batch::ScheduleShape,
+    small_batch::ExpertGroups, small_batch::Tile;
+using small_batch::kMaxCluster, small_batch::kMaxTokens, small_batch::kStepBlocks;
 
-constexpr int kMathThreads = 128;
+constexpr int kConsumerThreads = 128;
 constexpr int kStages = 5;
-constexpr int kThreads = kMathThreads + 32 * kStages;
+constexpr int kThreads = kConsumerThreads + 32 * kStages;
 constexpr int kTileRows = kHalves * kHalfRows;
 
 static_assert(kStepBlocks * kMaxTokens == kSwizzleRows);
@@ -40,16 +41,16 @@ struct alignas(16) BlockFactors {
 struct Shared {
   Stage stages[kStages];
   BlockFactors factors[kStages][kStepBlocks];
-  float2 handed_over[kMaxCluster - 1][kMathThreads];  // sums from other threads or CTAs
-  Teams teams;
-  ptx::Mbarrier full[kStages], empty[kStages], all_handed_over;
+  float2 exchanged[kMaxCluster - 1][kConsumerThreads];  // sums from other threads or CTAs
+  ExpertGroups expert_groups;
+  ptx::Mbarrier full[kStages], empty[kStages], exchange_landed;
 
   FP8MOE_DEVICE void init_barriers() {
     for (int i = 0; i < kStages; ++i) {
       full[i].init(32);
-      empty[i].init(kMathThreads);
+      empty[i].init(kConsumerThreads);
     }
-    all_handed_over.init(1);
+    exchange_landed.init(1);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   }
 };
@@ -59,10 +60,14 @@ static_assert(2 * (sizeof(Shared) + 1024) <= 228 * 1024, "an SM must hold a CTA 
 static_assert(kStepBlocks * kGroupLanes == 32 && kTileRows == 4 * kGroupLanes);
 
 // A lane's part in loading one block.
-class BlockLoader {
+class BlockProducer {
  public:
-  FP8MOE_DEVICE BlockLoader(const DirectParams& params, const Teams& teams, const Tile& tile, const Block& block)
-      : params_(params), block_(block), members_(teams.members[block.team]), expert_(teams.experts[block.team]) {
+  FP8MOE_DEVICE BlockProducer(const SmallBatchParams& params, const ExpertGroups& expert_groups, const Tile& tile,
+                              const Block& block)
+      : params_(params),
+        block_(block),
+        members_(expert_groups.members[block.expert_group]),
+        expert_(expert_groups.experts[block.expert_group]) {
     row_ = first_row(layout(), tile.index, half());
   }
 
@@ -84,7 +89,7 @@ class BlockLoader {
     }
   }
 
-  // A token outside the team gets zeros.
+  // A token outside the expert group gets zeros.
   FP8MOE_DEVICE void load_tokens(bool reads_pairs) {
     const int column = block_.index * kBlockK + lane() * kLaneValues;
 #pragma unroll
@@ -131,7 +136,7 @@ class BlockLoader {
   FP8MOE_DEVICE int table_tile() const { return uint32_t(row_) / (layout().gated ? kPanelRows : kTileColumns); }
   FP8MOE_DEVICE int table_half() const { return layout().gated ? half() : uint32_t(row_) / kPanelRows % kPanels; }
 
-  const DirectParams& params_;
+  const SmallBatchParams& params_;
   Block block_;
   const Member* members_;
   int expert_;
@@ -141,9 +146,9 @@ class BlockLoader {
   uint4 tokens_[kMaxTokens];
 };
 
-// Forming the teams takes about as long as reading 4 MB. Meanwhile, assume that each pair is a team, as those of the
-// first token are. The CTAs that share a panel each fetch other blocks of it.
-FP8MOE_DEVICE void prefetch_first_blocks(const DirectParams& params, const ScheduleShape& shape) {
+// Forming the expert groups takes about as long as reading 4 MB. Meanwhile, assume that each pair is one, as those of
+// the first token are. The CTAs that share a panel each fetch other blocks of it.
+FP8MOE_DEVICE void prefetch_first_blocks(const SmallBatchParams& params, const ScheduleShape& shape) {
   constexpr int kPanelTiles = kPanelRows / kHalfRows, kBytes = kPanelRows * kBlockK;
   const WeightLayout& layout = params.weights.layout;
   const int pair = blockIdx.x / shape.tiles, tile = blockIdx.x % shape.tiles, half = threadIdx.x % 32;
@@ -156,7 +161,7 @@ FP8MOE_DEVICE void prefetch_first_blocks(const DirectParams& params, const Sched
 }
 
 // Each producer warp has a stage of its own, and each half of the warp a block.
-FP8MOE_DEVICE void fill_stage(const DirectParams& params, const ScheduleShape& shape, const Schedule& schedule,
+FP8MOE_DEVICE void fill_stage(const SmallBatchParams& params, const ScheduleShape& shape, const Schedule& schedule,
                               int stage, Shared& shared) {
   const int in_step = threadIdx.x % 32 / kGroupLanes;
   int steps_left = schedule.tiles * schedule.steps - stage;
@@ -166,27 +171,29 @@ FP8MOE_DEVICE void fill_stage(const DirectParams& params, const ScheduleShape& s
 #pragma unroll 1
     for (; step >= schedule.steps; step -= schedule.steps) ++turn;
     const Tile tile = schedule.tile(turn);
-    BlockLoader loader(params, shared.teams, tile, schedule.block(tile, step, in_step));
-    const auto start_weights = [&] { loader.start_weights(shared.stages[stage].weights[in_step], shared.full[stage]); };
-    loader.load_scales();
+    BlockProducer producer(params, shared.expert_groups, tile, schedule.block(tile, step, in_step));
+    const auto start_weights = [&] {
+      producer.start_weights(shared.stages[stage].weights[in_step], shared.full[stage]);
+    };
+    producer.load_scales();
     if (lap == 0) start_weights();
     if (lap == 0) ptx::wait_for_previous_kernel();  // so the second GEMM's first weights load while the first finishes
-    loader.load_tokens(shape.gemm == 1);
+    producer.load_tokens(shape.gemm == 1);
     if (lap > 0) {
       shared.empty[stage].wait(~lap & 1);
       start_weights();
     }
-    loader.write(shared.stages[stage].tokens, in_step * kMaxTokens, shared.factors[stage][in_step]);
+    producer.write(shared.stages[stage].tokens, in_step * kMaxTokens, shared.factors[stage][in_step]);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     shared.full[stage].arrive();
   }
 }
 
-using MathBarrier = ptx::NamedBarrier<1, kMathThreads>;
+using ConsumerBarrier = ptx::NamedBarrier<1, kConsumerThreads>;
 
 // wgmma gives a thread two rows, 8 apart, times two tokens of one of a step's blocks. When a tile ends, the lanes that
 // have the same tokens add their blocks, and each keeps one row.
-using BlockSums = float[2][2];
+using Accumulators = float[2][2];
 using Sums = float[2];
 
 FP8MOE_DEVICE int own_block() { return threadIdx.x / 2 % 2; }
@@ -198,24 +205,25 @@ FP8MOE_DEVICE uint32_t kept_column(const WeightLayout& layout, const Tile& tile)
   return first_row(layout, tile.index, kept_row() / kHalfRows) + kept_row() % kHalfRows;
 }
 
-FP8MOE_DEVICE void add_bias(const Weights& weights, int gemm, const Teams& teams, const Tile& tile, Sums& sums) {
+FP8MOE_DEVICE void add_bias(const Weights& weights, int gemm, const ExpertGroups& expert_groups, const Tile& tile,
+                            Sums& sums) {
   const WeightLayout& layout = weights.layout;
   const uint32_t column = kept_column(layout, tile), panel = column / kPanelRows;
   const float* bias = weights.bias + (layout.gated ? kPanels * panel + kept_row() / kHalfRows : panel) * kPanelRows +
                       column % kPanelRows;
 #pragma unroll 4
-  for (int team = tile.first_team; team < tile.first_team + tile.teams; ++team) {
-    const float value = bias[int64_t{teams.experts[team]} * layout.tiles() * kTileColumns];
+  for (int expert_group = tile.first_group; expert_group < tile.first_group + tile.expert_groups; ++expert_group) {
+    const float value = bias[int64_t{expert_groups.experts[expert_group]} * layout.tiles() * kTileColumns];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const Member member = teams.members[team][own_token(i)];
+      const Member member = expert_groups.members[expert_group][own_token(i)];
       if (member.pair >= 0) sums[i] = fmaf(value, gemm == 0 ? 1.0f : member.weight, sums[i]);
     }
   }
 }
 
 FP8MOE_DEVICE void add_step(const Stage& stage, const BlockFactors (&factors)[kStepBlocks], ptx::Mbarrier& empty,
-                            BlockSums& sums) {
+                            Accumulators& accum) {
   constexpr int kMmaVectors = 2;
   float products[kStepBlocks][4], scales[4];
   int row_bytes[kStepBlocks];
@@ -244,13 +252,13 @@ FP8MOE_DEVICE void add_step(const Stage& stage, const BlockFactors (&factors)[kS
   for (auto& product : products) ptx::pin(product);
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    sums[i / 2][i % 2] = fmaf(own_block() ? products[1][i] : products[0][i], scales[i], sums[i / 2][i % 2]);
+    accum[i / 2][i % 2] = fmaf(own_block() ? products[1][i] : products[0][i], scales[i], accum[i / 2][i % 2]);
 }
 
-FP8MOE_DEVICE void add_blocks(const BlockSums& blocks, Sums& sums) {
+FP8MOE_DEVICE void add_blocks(const Accumulators& accum, Sums& sums) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const float kept = own_block() ? blocks[1][i] : blocks[0][i], given = own_block() ? blocks[0][i] : blocks[1][i];
+    const float kept = own_block() ? accum[1][i] : accum[0][i], given = own_block() ? accum[0][i] : accum[1][i];
     sums[i] += kept + __shfl_xor_sync(~0u, given, 2);
   }
 }
@@ -258,38 +266,39 @@ FP8MOE_DEVICE void add_blocks(const BlockSums& blocks, Sums& sums) {
 // The cluster's first CTA adds the others' sums, in a fixed order, and gets true.
 FP8MOE_DEVICE bool join_cluster(int cluster, Sums& sums, Shared& shared) {
   if (const int rank = ptx::cluster_rank(); rank > 0) {
-    ptx::send(0, &shared.handed_over[rank - 1][threadIdx.x], {sums[0], sums[1]}, shared.all_handed_over);
+    ptx::send(0, &shared.exchanged[rank - 1][threadIdx.x], {sums[0], sums[1]}, shared.exchange_landed);
     return false;
   }
-  shared.all_handed_over.wait(0);
+  shared.exchange_landed.wait(0);
 #pragma unroll
   for (int other = 0; other < kMaxCluster - 1; ++other) {
-    const float2 part = other < cluster - 1 ? shared.handed_over[other][threadIdx.x] : float2{};
+    const float2 part = other < cluster - 1 ? shared.exchanged[other][threadIdx.x] : float2{};
     sums[0] += part.x, sums[1] += part.y;
   }
   return true;
 }
 
 // With a gate, the upper two warps hold the up rows, and the lower two write the results.
-FP8MOE_DEVICE void write_hidden(const DirectParams& params, const Tile& tile, int turn, Sums& sums, Shared& shared) {
-  constexpr int kHalfThreads = kMathThreads / kHalves;
-  float2* const handed_over = shared.handed_over[turn % 2];
-  handed_over[threadIdx.x] = {sums[0], sums[1]};
-  MathBarrier::sync();
-  const float2 other = handed_over[threadIdx.x ^ kHalfThreads];
+FP8MOE_DEVICE void write_intermediate(const SmallBatchParams& params, const Tile& tile, int turn, Sums& sums,
+                                      Shared& shared) {
+  constexpr int kHalfThreads = kConsumerThreads / kHalves;
+  float2* const exchanged = shared.exchanged[turn % 2];
+  exchanged[threadIdx.x] = {sums[0], sums[1]};
+  ConsumerBarrier::sync();
+  const float2 other = exchanged[threadIdx.x ^ kHalfThreads];
   Sums up = {other.x, other.y};
   activate(params.activation, sums, up);
   const int column = kept_column(params.weights.layout, tile);
   const bool writes = column < params.output.width && (threadIdx.x < kHalfThreads || !params.weights.layout.gated);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int pair = shared.teams.members[tile.first_team][own_token(i)].pair;
+    const int pair = shared.expert_groups.members[tile.first_group][own_token(i)].pair;
     if (writes && pair >= 0)
       static_cast<__nv_bfloat16*>(params.output.data)[pair * params.output.stride + column] = sums[i];
   }
 }
 
-FP8MOE_DEVICE void write_output(const DirectParams& params, const Tile& tile, const Sums& sums) {
+FP8MOE_DEVICE void write_output(const SmallBatchParams& params, const Tile& tile, const Sums& sums) {
   const int column = tile.index * kTileRows + kept_row();
   const float first = sums[0] * params.output_scale, second = sums[1] * params.output_scale;
   const uint32_t pair = params.output.type == Scalar::kBf16 ? pack_pair<Scalar::kBf16>(first, second)
@@ -302,63 +311,64 @@ FP8MOE_DEVICE void write_output(const DirectParams& params, const Tile& tile, co
   }
 }
 
-FP8MOE_DEVICE void compute(const DirectParams& params, const ScheduleShape& shape, const Schedule& schedule,
+FP8MOE_DEVICE void consume(const SmallBatchParams& params, const ScheduleShape& shape, const Schedule& schedule,
                            Shared& shared) {
   int stage = 0, lap = 0, steps_left = schedule.tiles * schedule.steps;
 #pragma unroll 1
   for (int turn = 0; turn < schedule.tiles; ++turn) {
     const Tile tile = schedule.tile(turn);
     Sums sums = {};
-    BlockSums blocks = {};
-    if (params.weights.bias && ptx::cluster_rank() == 0) add_bias(params.weights, shape.gemm, shared.teams, tile, sums);
+    Accumulators accum = {};
+    if (params.weights.bias && ptx::cluster_rank() == 0)
+      add_bias(params.weights, shape.gemm, shared.expert_groups, tile, sums);
     if (shape.gemm == 1) ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = 0; step < schedule.steps; ++step) {
-      if (steps_left-- <= 2 * kStages) ptx::let_next_kernel_start();  // about when the loaders do
+      if (steps_left-- <= 2 * kStages) ptx::let_next_kernel_start();  // about when the producers do
       shared.full[stage].wait(lap & 1);
-      add_step(shared.stages[stage], shared.factors[stage], shared.empty[stage], blocks);
+      add_step(shared.stages[stage], shared.factors[stage], shared.empty[stage], accum);
       if (++stage == kStages) stage = 0, ++lap;
     }
-    add_blocks(blocks, sums);
+    add_blocks(accum, sums);
     if (shape.log2_cluster > 0 && !join_cluster(1 << shape.log2_cluster, sums, shared)) break;
-    shape.gemm == 0 ? write_hidden(params, tile, turn, sums, shared) : write_output(params, tile, sums);
+    shape.gemm == 0 ? write_intermediate(params, tile, turn, sums, shared) : write_output(params, tile, sums);
   }
 }
 
 __global__ void __launch_bounds__(kThreads, 2)
-    direct_kernel(const __grid_constant__ DirectParams params, const __grid_constant__ ScheduleShape shape) {
+    small_batch_kernel(const __grid_constant__ SmallBatchParams params, const __grid_constant__ ScheduleShape shape) {
   extern __shared__ Shared dynamic_shared[];
   Shared& shared = dynamic_shared[0];
   if (threadIdx.x == kThreads - 1) {
     shared.init_barriers();
-    shared.all_handed_over.arrive_expecting(((1 << shape.log2_cluster) - 1) * sizeof(shared.handed_over[0]));
+    shared.exchange_landed.arrive_expecting(((1 << shape.log2_cluster) - 1) * sizeof(shared.exchanged[0]));
     ptx::publish_barriers_to_cluster();
   }
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (shape.log2_cluster > 0) ptx::cluster_arrive();
   // The second GEMM starts only when the first is past this wait, so it can read the routing at once.
   shape.gemm == 0 ? ptx::wait_for_previous_kernel() : ptx::let_next_kernel_start();
-  if (warp == 0) shared.teams.form(params);
+  if (warp == 0) shared.expert_groups.form(params);
   if (warp == 1 && blockIdx.x < shape.prefetching_ctas) prefetch_first_blocks(params, shape);
   __syncthreads();
-  const Schedule schedule(shape, __shfl_sync(~0u, shared.teams.count, 0), blockIdx.x);
+  const Schedule schedule(shape, __shfl_sync(~0u, shared.expert_groups.count, 0), blockIdx.x);
   if (shape.log2_cluster > 0) ptx::cluster_wait();
 
-  if (warp < kMathThreads / 32) {
-    compute(params, shape, schedule, shared);
+  if (warp < kConsumerThreads / 32) {
+    consume(params, shape, schedule, shared);
   } else {
-    fill_stage(params, shape, schedule, warp - kMathThreads / 32, shared);
+    fill_stage(params, shape, schedule, warp - kConsumerThreads / 32, shared);
   }
 }
 
 }  // namespace
 
-void launch_direct(int gemm, const DirectParams& params, int multiprocessors, int device, Stream stream) {
+void launch_small_batch(int gemm, const SmallBatchParams& params, int multiprocessors, int device, Stream stream) {
   const ScheduleShape shape =
-      choose_direct_schedule(gemm, params.weights.layout, params.routing.pairs, multiprocessors);
-  allow_shared_bytes<direct_kernel>(sizeof(Shared), device);
-  launch<Overlap::kEarly>(direct_kernel, Grid{shape.ctas(), 1 << shape.log2_cluster}, kThreads, sizeof(Shared), stream,
-                          params, shape);
+      choose_small_batch_schedule(gemm, params.weights.layout, params.routing.pairs, multiprocessors);
+  allow_shared_bytes<small_batch_kernel>(sizeof(Shared), device);
+  launch<Overlap::kEarly>(small_batch_kernel, Grid{shape.ctas(), 1 << shape.log2_cluster}, kThreads, sizeof(Shared),
+                          stream, params, shape);
 }
 
 }  // namespace fp8moe::sm90::w8a8

@@ -1,4 +1,4 @@
-// The weight-only direct kernel, which runs either GEMM. All warps are alike: each fills a pipeline of its own,
+// The weight-only small-batch kernel, which runs either GEMM. All warps are alike: each fills a pipeline of its own,
 // multiplies its stretch of a tile, and meets the others only at the tile's end.
 #include "common/activation.cuh"
 #include "common/launch.cuh"
@@ -7,21 +7,21 @@
 #include "ptx/cluster.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
-#include "sm90/common/direct/teams.cuh"
-#include "sm90/weight_only/direct/arguments.h"
+#include "sm90/common/small_batch/expert_groups.cuh"
+#include "sm90/weight_only/small_batch/arguments.h"
 #include "sm90/weight_only/tiles.cuh"
 
 namespace fp8moe::sm90::weight_only {
 namespace {
 
-using direct::kMaxTokens;
+using small_batch::kMaxTokens;
 
-constexpr int kDirectThreads = 32 * kDirectWarps;
+constexpr int kSmallBatchThreads = 32 * kSmallBatchWarps;
 constexpr int kTilePairs = kMaxTokens * kSlabRows / 2;  // of a tile's sums: [token][two neighbouring rows]
 
 // The tables are there only in the first stage of a run.
 template <class Decoder>
-struct alignas(kChunkBytes) DirectStage {
+struct alignas(kChunkBytes) SmallBatchStage {
   uint8_t tokens[kMaxTokens * kChunkBytes];
   uint8_t block[Decoder::kBlockBytes];
   float4 bias[dequant::kRowGroups];
@@ -29,13 +29,13 @@ struct alignas(kChunkBytes) DirectStage {
 };
 
 template <class Decoder>
-struct DirectShared {
-  static constexpr int kStages = 92 * 1024 / kDirectWarps / sizeof(DirectStage<Decoder>);
+struct SmallBatchShared {
+  static constexpr int kStages = 92 * 1024 / kSmallBatchWarps / sizeof(SmallBatchStage<Decoder>);
 
-  DirectStage<Decoder> stages[kDirectWarps][kStages];
-  alignas(16) float2 warp_sums[2][kDirectWarps][kTilePairs];  // for tiles in turn
-  float2 cta_sums[direct::kMaxCluster - 1][kTilePairs];
-  direct::Teams teams;
+  SmallBatchStage<Decoder> stages[kSmallBatchWarps][kStages];
+  alignas(16) float2 warp_sums[2][kSmallBatchWarps][kTilePairs];  // for tiles in turn
+  float2 cta_sums[small_batch::kMaxCluster - 1][kTilePairs];
+  small_batch::ExpertGroups expert_groups;
   ptx::Mbarrier cta_sums_landed;
 };
 
@@ -43,7 +43,7 @@ struct DirectShared {
 struct TokenCopy {
   const uint16_t* source;
   int columns_left;
-  bool is_wanted;  // a token outside the team keeps stale bytes, which reach only sums that are not used
+  bool is_wanted;  // a token outside the expert group keeps stale bytes, which reach only unused accumulators
 
   FP8MOE_DEVICE void start(uint32_t target) const {
     ptx::copy_or_zero_if<false>(is_wanted, target, source, columns_left <= 0);
@@ -54,11 +54,15 @@ struct TokenCopy {
 // A warp's copies, which run ahead of its MMAs through runs and tiles. Within a run nothing branches, so they mingle
 // with the decoding.
 template <class Decoder>
-class DirectLoader {
+class WarpProducer {
  public:
-  FP8MOE_DEVICE DirectLoader(const DirectParams& params, int gemm, const direct::Schedule& schedule,
-                             const Stretch& stretch, const direct::Teams& teams)
-      : params_(params), schedule_(schedule), stretch_(stretch), teams_(teams), reads_pairs_(gemm == 1) {}
+  FP8MOE_DEVICE WarpProducer(const SmallBatchParams& params, int gemm, const small_batch::Schedule& schedule,
+                             const Stretch& stretch, const small_batch::ExpertGroups& expert_groups)
+      : params_(params),
+        schedule_(schedule),
+        stretch_(stretch),
+        expert_groups_(expert_groups),
+        reads_pairs_(gemm == 1) {}
 
   // Starts the next block's weights, and returns what goes with them. After the last block it copies nothing.
   FP8MOE_DEVICE TokenCopy start_weights(uint32_t stage) {
@@ -81,7 +85,7 @@ class DirectLoader {
   }
 
  private:
-  using Stage = DirectStage<Decoder>;
+  using Stage = SmallBatchStage<Decoder>;
   static constexpr int kRowVectors = kChunkBytes / kVectorBytes;
   static_assert(kMaxTokens * kRowVectors == 32);
 
@@ -100,15 +104,16 @@ class DirectLoader {
     }
     Run run;
     if (stretch_left_ == 0) {
-      const direct::Tile tile = schedule_.tile(turn_++);
+      const small_batch::Tile tile = schedule_.tile(turn_++);
       slab_ = tile.index, run = stretch_.first_run(tile), stretch_left_ = stretch_.blocks;
     } else {
-      run = stretch_.run_after(team_, stretch_left_);
+      run = stretch_.run_after(expert_group_, stretch_left_);
     }
-    team_ = run.team, run_left_ = run.end_chunk - run.first_chunk, stretch_left_ -= run_left_;
+    expert_group_ = run.expert_group, run_left_ = run.end_chunk - run.first_chunk, stretch_left_ -= run_left_;
 
     const HalfRows& input = params_.input;
-    const int expert = teams_.experts[team_], pair = teams_.members[team_][own_token()].pair;
+    const int expert = expert_groups_.experts[expert_group_],
+              pair = expert_groups_.members[expert_group_][own_token()].pair;
     const int row = reads_pairs_ ? pair : own_token(),
               column = run.first_chunk * kChunk + lane() % kRowVectors * kLaneValues;
     tokens_ = {static_cast<const uint16_t*>(input.data) + row * input.stride + column, input.width - column, pair >= 0};
@@ -128,25 +133,25 @@ class DirectLoader {
     if (weights.bias) copy_table(offsetof(Stage, bias), weights.bias, sizeof(Stage::bias));
   }
 
-  const DirectParams& params_;
-  const direct::Schedule& schedule_;
+  const SmallBatchParams& params_;
+  const small_batch::Schedule& schedule_;
   const Stretch& stretch_;
-  const direct::Teams& teams_;
+  const small_batch::ExpertGroups& expert_groups_;
   bool reads_pairs_;
   int turn_ = 0;
   int stretch_left_ = 0;  // after this run
   int run_left_ = 0;      // below 0 when all is loaded
-  int team_ = 0;
+  int expert_group_ = 0;
   uint32_t slab_ = 0;
   TokenCopy tokens_{};
   const uint8_t* source_ = nullptr;
   uint32_t chunk_stride_ = 0;
 };
 
-// While the teams are being formed, assume that each pair is a team, as those of the first token are. The CTAs that
-// share a panel each fetch another part of it.
+// While the expert groups are being formed, assume that each pair is one, as those of the first token are. The CTAs
+// that share a panel each fetch another part of it.
 template <class Decoder>
-FP8MOE_DEVICE void prefetch_first_tile(const DirectParams& params, const direct::ScheduleShape& shape) {
+FP8MOE_DEVICE void prefetch_first_tile(const SmallBatchParams& params, const small_batch::ScheduleShape& shape) {
   constexpr int64_t kBytes = 16 << 10;
   const int expert = expert_of_pair(params.pairs.routing, blockIdx.x / shape.tiles);
   const int64_t slab = int64_t{expert} * params.order.slabs + blockIdx.x % shape.tiles;
@@ -154,24 +159,24 @@ FP8MOE_DEVICE void prefetch_first_tile(const DirectParams& params, const direct:
   if (expert >= 0) ptx::prefetch_bulk(params.weights.blocks + slab * slab_bytes, min(slab_bytes, kBytes));
 }
 
-// A warp's ring, kept full.
+// A warp's pipeline, kept full.
 template <class Decoder>
-class DirectRing {
+class WarpPipeline {
  public:
-  using Stage = DirectStage<Decoder>;
-  using Loader = DirectLoader<Decoder>;
-  static constexpr int kStages = DirectShared<Decoder>::kStages;
+  using Stage = SmallBatchStage<Decoder>;
+  using Producer = WarpProducer<Decoder>;
+  static constexpr int kStages = SmallBatchShared<Decoder>::kStages;
 
   // The second GEMM's first weights load while the first GEMM finishes. Meanwhile each lane notes its copy of the
   // tokens where that will land.
-  FP8MOE_DEVICE DirectRing(const Loader& loader, int gemm, Stage (&stages)[kStages])
-      : loader_(loader), first_(ptx::shared_address(stages)), stage_(first_) {
-    const auto note = [&](int i) { return reinterpret_cast<TokenCopy*>(stages[i].tokens + Loader::token_offset()); };
+  FP8MOE_DEVICE WarpPipeline(const Producer& producer, int gemm, Stage (&stages)[kStages])
+      : producer_(producer), first_(ptx::shared_address(stages)), stage_(first_) {
+    const auto note = [&](int i) { return reinterpret_cast<TokenCopy*>(stages[i].tokens + Producer::token_offset()); };
 #pragma unroll 1
     for (int i = 0; i < kStages; ++i) {
-      const TokenCopy copy = loader_.start_weights(first_ + i * sizeof(Stage));
+      const TokenCopy copy = producer_.start_weights(first_ + i * sizeof(Stage));
       if (gemm == 0) {
-        copy.start(first_ + i * sizeof(Stage) + Loader::token_offset());
+        copy.start(first_ + i * sizeof(Stage) + Producer::token_offset());
       } else {
         *note(i) = copy;
       }
@@ -179,7 +184,8 @@ class DirectRing {
     if (gemm == 1) {
       ptx::wait_for_previous_kernel();
 #pragma unroll
-      for (int i = 0; i < kStages; ++i) TokenCopy(*note(i)).start(first_ + i * sizeof(Stage) + Loader::token_offset());
+      for (int i = 0; i < kStages; ++i)
+        TokenCopy(*note(i)).start(first_ + i * sizeof(Stage) + Producer::token_offset());
     }
   }
 
@@ -192,13 +198,13 @@ class DirectRing {
 
   FP8MOE_DEVICE void refill() {
     __syncwarp();
-    loader_.start_weights(stage_).start(stage_ + Loader::token_offset());
+    producer_.start_weights(stage_).start(stage_ + Producer::token_offset());
     stage_ += sizeof(Stage);
     if (stage_ == first_ + kStages * uint32_t{sizeof(Stage)}) stage_ = first_;
   }
 
  private:
-  Loader loader_;
+  Producer producer_;
   uint32_t first_;
   uint32_t stage_;
 };
@@ -207,38 +213,38 @@ class DirectRing {
 using Totals = float[2][kGroupRows];
 
 template <class Decoder, Scalar kType>
-FP8MOE_DEVICE void add_run(const DirectParams& params, int gemm, const direct::Teams& teams, const Run& run,
-                           DirectRing<Decoder>& ring, Totals& totals) {
-  using Stage = DirectStage<Decoder>;
+FP8MOE_DEVICE void add_run(const SmallBatchParams& params, int gemm, const small_batch::ExpertGroups& expert_groups,
+                           const Run& run, WarpPipeline<Decoder>& pipeline, Totals& totals) {
+  using Stage = SmallBatchStage<Decoder>;
   const uint32_t lane = threadIdx.x % 32, group = lane / 4;
   const auto offsets = dequant::SlabOffsets::of<Decoder>(offsetof(Stage, block), lane);
-  const Stage& first = *static_cast<const Stage*>(__cvta_shared_to_generic(ring.wait()));
+  const Stage& first = *static_cast<const Stage*>(__cvta_shared_to_generic(pipeline.wait()));
   const dequant::RowScales<Decoder> stored[] = {first.row_scales[group & (params.weights.row_scale_groups - 1)]};
   const float4 bias = params.weights.bias && run.first_chunk == 0 ? first.bias[group] : float4{};
 
-  Sums<kTokenBlock> sums = {};
-  SumUnits<Decoder, kTokenBlock> units;
+  Accumulators<kTokenBlock> accum = {};
+  AccumulatorUnits<Decoder, kTokenBlock> units;
   int chunk = run.first_chunk;
 #pragma unroll 1
   do {
     using Operands = Chunk<Decoder, kTokenBlock>;
-    const uint32_t stage = ring.wait();
+    const uint32_t stage = pipeline.wait();
     const Operands operands(stage, offsets, stage + Operands::token_offset(lane, kMaxTokens));
-    ring.refill();
-    operands.template multiply<kType>(chunk, run.first_chunk, params.weights.scale_period, units, sums);
+    pipeline.refill();
+    operands.template multiply<kType>(chunk, run.first_chunk, params.weights.scale_period, units, accum);
   } while (++chunk < run.end_chunk);
-  if constexpr (kHasUnits<Decoder>) units.remove(sums);
+  if constexpr (kHasUnits<Decoder>) units.remove(accum);
 
   float scales[1][kGroupRows];
-  dequant::decode_scales<Decoder, WarpTile<kTokenBlock>>(stored, kType, scales, sums);
+  dequant::decode_scales<Decoder, WarpTile<kTokenBlock>>(stored, kType, scales, accum);
   const float biases[] = {bias.x, bias.y, bias.z, bias.w};
 #pragma unroll
   for (int token = 0; token < 2; ++token) {
-    const direct::Member member = teams.members[run.team][lane % 2 * 2 + token];
+    const small_batch::Member member = expert_groups.members[run.expert_group][lane % 2 * 2 + token];
     const float bias_weight = gemm == 0 ? 1.0f : member.weight;
 #pragma unroll
     for (int row = 0; row < kGroupRows; ++row) {
-      const float value = sums[0][0][row / 2][row % 2 * 2 + token] * scales[0][row];
+      const float value = accum[0][0][row / 2][row % 2 * 2 + token] * scales[0][row];
       if (member.pair >= 0) totals[token][row] += fmaf(value, member.weight, biases[row] * bias_weight);
     }
   }
@@ -246,7 +252,7 @@ FP8MOE_DEVICE void add_run(const DirectParams& params, int gemm, const direct::T
 
 // Adds the warps' totals, and then the cluster's CTAs', in a fixed order. True in the threads that get a result.
 template <class Decoder>
-FP8MOE_DEVICE bool join_totals(const Totals& totals, int turn, int cluster, DirectShared<Decoder>& shared,
+FP8MOE_DEVICE bool join_totals(const Totals& totals, int turn, int cluster, SmallBatchShared<Decoder>& shared,
                                float2& sum) {
   const uint32_t lane = threadIdx.x % 32;
   auto& warp_sums = shared.warp_sums[turn % 2];
@@ -268,14 +274,14 @@ FP8MOE_DEVICE bool join_totals(const Totals& totals, int turn, int cluster, Dire
   }
   shared.cta_sums_landed.wait(0);
 #pragma unroll
-  for (int other = 0; other < direct::kMaxCluster - 1 && other < cluster - 1; ++other)
+  for (int other = 0; other < small_batch::kMaxCluster - 1 && other < cluster - 1; ++other)
     add(shared.cta_sums[other][threadIdx.x]);
   return true;
 }
 
 // The thread's two rows are a gate and its up, or two neighbouring columns.
-FP8MOE_DEVICE void write_sums(const DirectParams& params, int gemm, const direct::Teams& teams,
-                              const direct::Tile& tile, float2 sum) {
+FP8MOE_DEVICE void write_sums(const SmallBatchParams& params, int gemm, const small_batch::ExpertGroups& expert_groups,
+                              const small_batch::Tile& tile, float2 sum) {
   const int token = threadIdx.x / (kSlabRows / 2), matrix_row = tile.index * kSlabRows + 2 * threadIdx.x % kSlabRows;
   float first[] = {sum.x}, second[] = {sum.y};
   if (gemm == 0) {
@@ -284,7 +290,9 @@ FP8MOE_DEVICE void write_sums(const DirectParams& params, int gemm, const direct
     first[0] *= params.output_scale, second[0] *= params.output_scale;
   }
   const bool is_gated = gemm == 0 && params.activation.is_gated();
-  const int row = gemm == 0 ? teams.members[tile.first_team][token].pair : token < params.pairs.tokens ? token : -1;
+  const int row = gemm == 0                     ? expert_groups.members[tile.first_group][token].pair
+                  : token < params.pairs.tokens ? token
+                                                : -1;
   const int column = matrix_row >> is_gated;
   const HalfRows& output = params.output;
   if (row < 0 || column >= output.width) return;
@@ -296,14 +304,15 @@ FP8MOE_DEVICE void write_sums(const DirectParams& params, int gemm, const direct
 }
 
 template <class Decoder, Scalar kType>
-__global__ void __launch_bounds__(kDirectThreads, 2)
-    direct_kernel(const __grid_constant__ DirectParams params, const __grid_constant__ direct::ScheduleShape shape) {
+__global__ void __launch_bounds__(kSmallBatchThreads, 2)
+    small_batch_kernel(const __grid_constant__ SmallBatchParams params,
+                       const __grid_constant__ small_batch::ScheduleShape shape) {
   extern __shared__ __align__(kChunkBytes) uint8_t dynamic_shared[];
-  auto& shared = *reinterpret_cast<DirectShared<Decoder>*>(dynamic_shared);
+  auto& shared = *reinterpret_cast<SmallBatchShared<Decoder>*>(dynamic_shared);
   static_assert(2 * (sizeof(shared) + 1024) <= 228 * 1024, "an SM must hold a CTA of each GEMM");
   const int cluster = 1 << shape.log2_cluster, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (cluster > 1) {
-    if (threadIdx.x == kDirectThreads - 1) {
+    if (threadIdx.x == kSmallBatchThreads - 1) {
       shared.cta_sums_landed.init(1);
       shared.cta_sums_landed.arrive_expecting((cluster - 1) * sizeof(shared.cta_sums[0]));
       ptx::publish_barriers_to_cluster();
@@ -312,43 +321,44 @@ __global__ void __launch_bounds__(kDirectThreads, 2)
   }
   // The second GEMM starts only when the first is past this wait, so it can read the routing at once.
   shape.gemm == 0 ? ptx::wait_for_previous_kernel() : ptx::let_next_kernel_start();
-  if (warp == 0) shared.teams.form(params.pairs);
+  if (warp == 0) shared.expert_groups.form(params.pairs);
   if (threadIdx.x == 32 && shape.gemm == 0 && cluster == 1) prefetch_first_tile<Decoder>(params, shape);
   __syncthreads();
-  const int teams = __shfl_sync(~0u, shared.teams.count, 0);
-  const direct::Schedule schedule(shape, teams, blockIdx.x);
-  const Stretch stretch(shape, teams, blockIdx.x, warp);
-  DirectRing<Decoder> ring({params, shape.gemm, schedule, stretch, shared.teams}, shape.gemm, shared.stages[warp]);
+  const int expert_groups = __shfl_sync(~0u, shared.expert_groups.count, 0);
+  const small_batch::Schedule schedule(shape, expert_groups, blockIdx.x);
+  const Stretch stretch(shape, expert_groups, blockIdx.x, warp);
+  WarpPipeline<Decoder> pipeline({params, shape.gemm, schedule, stretch, shared.expert_groups}, shape.gemm,
+                                 shared.stages[warp]);
   if (cluster > 1) ptx::cluster_wait();
 
 #pragma unroll 1
   for (int turn = 0; turn < schedule.tiles; ++turn) {
-    const direct::Tile tile = schedule.tile(turn);
+    const small_batch::Tile tile = schedule.tile(turn);
     Totals totals = {};
     Run run = stretch.first_run(tile);
 #pragma unroll 1
-    for (int left = stretch.blocks; left > 0; run = stretch.run_after(run.team, left)) {
-      add_run<Decoder, kType>(params, shape.gemm, shared.teams, run, ring, totals);
+    for (int left = stretch.blocks; left > 0; run = stretch.run_after(run.expert_group, left)) {
+      add_run<Decoder, kType>(params, shape.gemm, shared.expert_groups, run, pipeline, totals);
       left -= run.end_chunk - run.first_chunk;
     }
     if (float2 sum = {}; join_totals(totals, turn, cluster, shared, sum))
-      write_sums(params, shape.gemm, shared.teams, tile, sum);
+      write_sums(params, shape.gemm, shared.expert_groups, tile, sum);
   }
 }
 
 template <class Decoder, Scalar kType>
-void launch_as(const DirectParams& params, const direct::ScheduleShape& shape, int device, Stream stream) {
-  constexpr auto kKernel = direct_kernel<Decoder, kType>;
-  allow_shared_bytes<kKernel>(sizeof(DirectShared<Decoder>), device);
-  launch<Overlap::kEarly>(kKernel, Grid{shape.ctas(), 1 << shape.log2_cluster}, kDirectThreads,
-                          sizeof(DirectShared<Decoder>), stream, params, shape);
+void launch_as(const SmallBatchParams& params, const small_batch::ScheduleShape& shape, int device, Stream stream) {
+  constexpr auto kKernel = small_batch_kernel<Decoder, kType>;
+  allow_shared_bytes<kKernel>(sizeof(SmallBatchShared<Decoder>), device);
+  launch<Overlap::kEarly>(kKernel, Grid{shape.ctas(), 1 << shape.log2_cluster}, kSmallBatchThreads,
+                          sizeof(SmallBatchShared<Decoder>), stream, params, shape);
 }
 
 }  // namespace
 
-void launch_direct(int gemm, const DirectParams& params, int multiprocessors, int device, Stream stream) {
-  const direct::ScheduleShape shape = choose_direct_schedule(gemm, params.order.slabs, params.order.chunks,
-                                                             params.pairs.routing.pairs, multiprocessors);
+void launch_small_batch(int gemm, const SmallBatchParams& params, int multiprocessors, int device, Stream stream) {
+  const small_batch::ScheduleShape shape = choose_small_batch_schedule(gemm, params.order.slabs, params.order.chunks,
+                                                                       params.pairs.routing.pairs, multiprocessors);
   dequant::with_decoder(params.weights.decoder, [&]<class Decoder>(Decoder) {
     params.input.type == Scalar::kBf16 ? launch_as<Decoder, Scalar::kBf16>(params, shape, device, stream)
                                        : launch_as<Decoder, Scalar::kFp16>(params, shape, device, stream);

@@ -17,16 +17,16 @@ def compiled_tiles(sm80, decoder):
     return [tile for tile in sm80.TILES if tile != sm80.WIDE or sm80.has_wide_tile(decoder)]
 
 
-def test_every_compiled_ring_holds_its_tile(native, decoder):
+def test_every_compiled_pipeline_holds_its_tile(native, decoder):
     sm80 = native.sm80
     for tile_id in compiled_tiles(sm80, decoder):
-        tile, ring = sm80.tile(tile_id), sm80.ring(tile_id, decoder, MULTIPROCESSORS, A100_BYTES)
+        tile, pipeline = sm80.tile(tile_id), sm80.pipeline(tile_id, decoder, MULTIPROCESSORS, A100_BYTES)
         weight_bytes = sm80.WARPS * DECODERS[decoder].block_bytes
-        assert ring.stages >= 3
-        assert ring.stages * ring.stage_bytes < ring.shared_bytes
-        assert ring.stage_bytes >= weight_bytes + 128 * tile.rows
+        assert pipeline.stages >= 3
+        assert pipeline.stages * pipeline.stage_bytes < pipeline.shared_bytes
+        assert pipeline.stage_bytes >= weight_bytes + 128 * tile.rows
         # Token rows are swizzled by an XOR of their addresses.
-        assert weight_bytes % 128 == ring.stage_bytes % 128 == ring.shared_bytes % 128 == 0
+        assert weight_bytes % 128 == pipeline.stage_bytes % 128 == pipeline.shared_bytes % 128 == 0
         # Parts of K divide the rows by shifts and masks.
         assert tile.rows.bit_count() == 1
         # A warp takes the first count that holds its tokens.
@@ -35,13 +35,13 @@ def test_every_compiled_ring_holds_its_tile(native, decoder):
 
 
 @pytest.mark.parametrize("shared_kb", [99, 128, 163])
-def test_every_compiled_ring_fits_the_gpu(native, decoder, shared_kb):
+def test_every_compiled_pipeline_fits_the_gpu(native, decoder, shared_kb):
     """Whichever is chosen: the first GEMM's decoder chooses for the second's too."""
     shared_bytes = shared_kb * 1024
     for tile in compiled_tiles(native.sm80, decoder):
-        ring = native.sm80.ring(tile, decoder, MULTIPROCESSORS, shared_bytes)
-        resident = -(-ring.ctas // MULTIPROCESSORS)
-        assert 0 < resident * (ring.shared_bytes + RESERVED_BYTES) <= shared_bytes + RESERVED_BYTES
+        pipeline = native.sm80.pipeline(tile, decoder, MULTIPROCESSORS, shared_bytes)
+        resident = -(-pipeline.ctas // MULTIPROCESSORS)
+        assert 0 < resident * (pipeline.shared_bytes + RESERVED_BYTES) <= shared_bytes + RESERVED_BYTES
 
 
 def test_more_rows_never_get_a_smaller_tile_nor_a_wide_one_that_is_not_allowed(native, decoder):

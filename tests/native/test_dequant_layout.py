@@ -1,4 +1,4 @@
-"""sm80's blocks, as the pack kernel writes them, the layer kernel reads them and Python allocates them."""
+"""Weight-only blocks, as the pack kernel writes them, the layer kernels read them and Python allocates them."""
 
 import itertools
 from types import SimpleNamespace
@@ -12,20 +12,20 @@ from fp8moe.backends.weight_only.decoders import CHUNK_COLUMNS, DECODERS, SLAB_R
 
 @pytest.fixture(params=[decoder.name for decoder in DECODERS])
 def decoder(request, native):
-    return getattr(native.sm80, request.param)
+    return getattr(native.dequant, request.param)
 
 
 def test_python_has_the_binarys_decoders(native):
-    assert (SLAB_ROWS, CHUNK_COLUMNS) == (native.sm80.SLAB_ROWS, native.sm80.CHUNK)
-    assert CHUNK_COLUMNS // native.sm80.fp8_blocks.SCALE_STEPS == decoders.SCALE_COLUMNS
+    assert (SLAB_ROWS, CHUNK_COLUMNS) == (native.dequant.SLAB_ROWS, native.dequant.CHUNK)
+    assert CHUNK_COLUMNS // native.dequant.fp8_blocks.SCALE_STEPS == decoders.SCALE_COLUMNS
     for index, (name, block_bytes, _) in enumerate(DECODERS):
-        decoder = getattr(native.sm80, name)
+        decoder = getattr(native.dequant, name)
         assert (index, block_bytes) == (decoder.ID, decoder.BLOCK_BYTES)
         assert decoder.IS_FOUND_BY_ID
 
 
 def test_codes_and_then_scales_fill_a_block_once(native, decoder):
-    rows = range(2 if decoder is native.sm80.fp8_blocks else SLAB_ROWS)
+    rows = range(2 if decoder is native.dequant.fp8_blocks else SLAB_ROWS)
     words = [decoder.codes.offset(row, word) for row in range(SLAB_ROWS) for word in range(decoder.codes.ROW_WORDS)]
     scales = [decoder.scale_offset(row, step) for row in rows for step in range(decoder.SCALE_STEPS)]
     code_bytes = SLAB_ROWS * CHUNK_COLUMNS * decoder.codes.BITS // 8
@@ -64,7 +64,7 @@ def test_a_groups_scales_are_one_aligned_load_with_a_step_after_another(decoder)
 
 
 def test_fp8_blocks_has_one_scale_for_gate_rows_and_one_for_up_rows(native):
-    decoder = native.sm80.fp8_blocks
+    decoder = native.dequant.fp8_blocks
     for row, step in itertools.product(range(SLAB_ROWS), range(decoder.SCALE_STEPS)):
         assert decoder.scale_offset(row, step) == decoder.scale_offset(row % 2, step)
 
@@ -75,4 +75,4 @@ def test_each_row_has_its_own_place_and_pythons_tables_put_it_there(native, part
     matrix, rows = SimpleNamespace(parts=parts, part_rows=part_rows), range(parts * part_rows)
     table = tables._slab_order(matrix, torch.tensor([rows]) + 1)[0]
     assert len(table) == tables.slabs(matrix) == -(-len(rows) // SLAB_ROWS)
-    assert [table[native.sm80.packed_row(row, part_rows * (parts - 1))].item() - 1 for row in rows] == list(rows)
+    assert [table[native.dequant.packed_row(row, part_rows * (parts - 1))].item() - 1 for row in rows] == list(rows)

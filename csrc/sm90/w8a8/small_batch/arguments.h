@@ -1,7 +1,7 @@
-// What the W8A8 direct kernel takes, and its tiles, which are 64 weight rows.
+// What the W8A8 small-batch kernel takes, and its tiles, which are 64 weight rows.
 #pragma once
 
-#include "sm90/common/direct/schedule.h"
+#include "sm90/common/small_batch/schedule.h"
 #include "sm90/w8a8/arguments.h"
 
 namespace fp8moe::sm90::w8a8 {
@@ -18,16 +18,16 @@ FP8MOE_HOST_DEVICE int first_row(const WeightLayout& layout, int tile, int half)
   return (layout.gated ? tile : kHalves * tile + half) * kHalfRows;
 }
 
-inline direct::ScheduleShape choose_direct_schedule(int gemm, const WeightLayout& layout, int pairs,
-                                                    int multiprocessors) {
-  direct::ScheduleShape shape =
-      direct::choose_schedule(gemm, tiles_of(layout), layout.matrix.k_blocks(), pairs, multiprocessors, 2);
+inline small_batch::ScheduleShape choose_small_batch_schedule(int gemm, const WeightLayout& layout, int pairs,
+                                                              int multiprocessors) {
+  small_batch::ScheduleShape shape =
+      small_batch::choose_schedule(gemm, tiles_of(layout), layout.matrix.k_blocks(), pairs, multiprocessors, 2);
   if (gemm == 0 && layout.gated && shape.log2_cluster == 0) shape.prefetching_ctas = multiprocessors;
   return shape;
 }
 
 // The first GEMM writes a row for each (token, slot) pair. The second reads them, and sums over the experts as it goes.
-struct DirectParams : direct::Pairs {
+struct SmallBatchParams : small_batch::Pairs {
   Weights weights;
   TokenSource input;
   HalfRows output;
@@ -35,6 +35,6 @@ struct DirectParams : direct::Pairs {
   float output_scale;
 };
 
-void launch_direct(int gemm, const DirectParams& params, int multiprocessors, int device, Stream stream);
+void launch_small_batch(int gemm, const SmallBatchParams& params, int multiprocessors, int device, Stream stream);
 
 }  // namespace fp8moe::sm90::w8a8

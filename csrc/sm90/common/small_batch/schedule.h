@@ -1,4 +1,4 @@
-// What every family's direct kernel takes, and which CTA reads which weights. A layer on a few tokens is two
+// What every family's small-batch kernel takes, and which CTA reads which weights. A layer on a few tokens is two
 // launches, one for each GEMM, with no plan before them and no combine after.
 //
 // A tile is a few weight rows, and a step two blocks of K. In the first GEMM a tile belongs to one expert group, and
@@ -11,7 +11,7 @@
 #include "common/math.h"
 #include "common/params.h"
 
-namespace fp8moe::sm90::direct {
+namespace fp8moe::sm90::small_batch {
 
 constexpr int kMaxTokens = 4;
 constexpr int kMaxPairs = 32;
@@ -38,7 +38,7 @@ struct ScheduleShape {
   int ctas() const { return clusters.value() << log2_cluster; }
 };
 
-// An SM holds two CTAs, of which the first GEMM takes `first_gemm_ctas`. It can draw about three times its share of the
+// An SM holds two CTAs, of which the first GEMM takes `first_gemm_ctas`. It can use about three times its share of the
 // memory's bandwidth.
 inline ScheduleShape choose_schedule(int gemm, int tiles, int k_blocks, int pairs, int multiprocessors,
                                      int first_gemm_ctas) {
@@ -54,12 +54,12 @@ inline ScheduleShape choose_schedule(int gemm, int tiles, int k_blocks, int pair
 
 struct Tile {
   int index;
-  int first_team;
-  int teams;
+  int first_group;
+  int expert_groups;
 };
 
 struct Block {
-  int team;
+  int expert_group;
   int index;
   bool is_padding;  // repeats the tile's last block, to fill a step
 };
@@ -70,32 +70,33 @@ class Schedule {
   int tiles;
   int steps;  // of each
 
-  FP8MOE_HOST_DEVICE Schedule(const ScheduleShape& shape, uint32_t teams, uint32_t cta)
-      : shape_(shape), tile_teams_(shape.gemm == 0 ? 1 : teams), first_tile_(cta >> shape.log2_cluster) {
-    const uint32_t all_steps = ceil_div(tile_teams_ * shape.k_blocks.value(), kStepBlocks);
+  FP8MOE_HOST_DEVICE Schedule(const ScheduleShape& shape, uint32_t expert_groups, uint32_t cta)
+      : shape_(shape), tile_groups_(shape.gemm == 0 ? 1 : expert_groups), first_tile_(cta >> shape.log2_cluster) {
+    const uint32_t all_steps = ceil_div(tile_groups_ * shape.k_blocks.value(), kStepBlocks);
     const uint32_t rank = cta - (first_tile_ << shape.log2_cluster);
     first_step_ = all_steps * rank >> shape.log2_cluster;
     steps = (all_steps * (rank + 1) >> shape.log2_cluster) - first_step_;
-    tiles =
-        shape.gemm == 0 ? (teams * shape.tiles.value() + shape.clusters.value() - 1 - first_tile_) / shape.clusters : 1;
+    tiles = shape.gemm == 0
+                ? (expert_groups * shape.tiles.value() + shape.clusters.value() - 1 - first_tile_) / shape.clusters
+                : 1;
   }
 
   FP8MOE_HOST_DEVICE Tile tile(uint32_t turn) const {
     const uint32_t index = first_tile_ + turn * shape_.clusters.value();
-    return {int(index % shape_.tiles), int(index / shape_.tiles), int(tile_teams_)};
+    return {int(index % shape_.tiles), int(index / shape_.tiles), int(tile_groups_)};
   }
 
   FP8MOE_HOST_DEVICE Block block(const Tile& tile, uint32_t step, uint32_t in_step) const {
     const uint32_t wanted = (first_step_ + step) * kStepBlocks + in_step;
-    const uint32_t index = std::min(wanted, tile_teams_ * shape_.k_blocks.value() - 1);
-    return {tile.first_team + int(index / shape_.k_blocks), int(index % shape_.k_blocks), index != wanted};
+    const uint32_t index = std::min(wanted, tile_groups_ * shape_.k_blocks.value() - 1);
+    return {tile.first_group + int(index / shape_.k_blocks), int(index % shape_.k_blocks), index != wanted};
   }
 
  private:
   const ScheduleShape& shape_;
-  uint32_t tile_teams_;
+  uint32_t tile_groups_;
   uint32_t first_tile_;
   uint32_t first_step_;
 };
 
-}  // namespace fp8moe::sm90::direct
+}  // namespace fp8moe::sm90::small_batch

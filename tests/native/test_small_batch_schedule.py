@@ -1,4 +1,4 @@
-"""How the direct kernels share out a GEMM."""
+"""How the small-batch kernels share out a GEMM."""
 
 import collections
 import itertools
@@ -7,12 +7,12 @@ import random
 import pytest
 
 
-def check_blocks(gemm, cluster, blocks, tiles, teams, k_blocks):
-    everything = itertools.product(range(tiles), range(teams), range(k_blocks))
+def check_blocks(gemm, cluster, blocks, tiles, expert_groups, k_blocks):
+    everything = itertools.product(range(tiles), range(expert_groups), range(k_blocks))
     assert sorted(tuple(block[1:]) for block in blocks) == list(everything)
     owners, sums_of_cta = collections.defaultdict(set), collections.defaultdict(set)
-    for cta, tile, team, _ in blocks:
-        one_sum = (tile, team) if gemm == 0 else tile
+    for cta, tile, expert_group, _ in blocks:
+        one_sum = (tile, expert_group) if gemm == 0 else tile
         owners[one_sum].add(cta // cluster)
         sums_of_cta[cta].add(one_sum)
     assert all(len(clusters) == 1 for clusters in owners.values())
@@ -25,12 +25,12 @@ def test_each_block_is_multiplied_once_within_one_cluster(native, gemm, seed):
     rng = random.Random(seed)
     matrix = native.MatrixLayout(rng.choice([8, 40, 192, 1000, 2048, 5120]), rng.choice([8, 128, 192, 1408]))
     gated, pairs = gemm == 0 and rng.random() < 0.7, rng.choice([1, 2, 6, 32])
-    teams = rng.choice([0, 1, pairs, rng.randint(0, pairs)])
+    expert_groups = rng.choice([0, 1, pairs, rng.randint(0, pairs)])
     layout = native.WeightLayout(matrix, gated)
-    cluster, blocks = native.direct_blocks(gemm, layout, pairs, teams, rng.choice([1, 114, 132]))
+    cluster, blocks = native.small_batch_blocks(gemm, layout, pairs, expert_groups, rng.choice([1, 114, 132]))
 
     tiles = -(-matrix.rows // (32 if gated else 64))
-    check_blocks(gemm, cluster, blocks, tiles, teams, matrix.k_blocks())
+    check_blocks(gemm, cluster, blocks, tiles, expert_groups, matrix.k_blocks())
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -38,9 +38,11 @@ def test_each_block_is_multiplied_once_within_one_cluster(native, gemm, seed):
 def test_the_same_for_the_weight_only_kernel(native, gemm, seed):
     rng = random.Random(seed)
     slabs, chunks, pairs = rng.choice([1, 3, 12, 50, 64, 300]), rng.choice([1, 3, 8, 22]), rng.choice([1, 2, 6, 32])
-    teams = rng.choice([0, 1, pairs, rng.randint(0, pairs)])
-    cluster, blocks = native.weight_only_direct_blocks(gemm, slabs, chunks, pairs, teams, rng.choice([1, 114, 132]))
-    check_blocks(gemm, cluster, blocks, slabs, teams, chunks)
+    expert_groups = rng.choice([0, 1, pairs, rng.randint(0, pairs)])
+    cluster, blocks = native.weight_only_small_batch_blocks(
+        gemm, slabs, chunks, pairs, expert_groups, rng.choice([1, 114, 132])
+    )
+    check_blocks(gemm, cluster, blocks, slabs, expert_groups, chunks)
 
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 132, 448, 2**16 + 1, 2**31 - 1])

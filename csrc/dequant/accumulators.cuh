@@ -1,4 +1,4 @@
-// A thread's sums, and the factors that are applied to them and not to the weights.
+// A thread's accumulators, and the factors that are applied to them and not to the weights.
 #pragma once
 
 #include "dequant/arguments.h"
@@ -8,28 +8,28 @@
 
 namespace fp8moe::dequant {
 
-// A thread's sums: [token block][slab][fragment f][2h + j] is member 2f + h of its group, times token 2t + j.
+// [token block][slab][fragment f][2h + j] is member 2f + h of its group, times token 2t + j.
 template <class Tile>
-using Sums = float[Tile::kWarpBlocks][Tile::kWarpSlabs][kFragments][4];
+using Accumulators = float[Tile::kWarpBlocks][Tile::kWarpSlabs][kFragments][4];
 
-template <int kBlocks, class Sums>
-FP8MOE_DEVICE void scale_row(Sums& sums, int slab, int member, float factor) {
+template <int kBlocks, class Accumulators>
+FP8MOE_DEVICE void scale_row(Accumulators& accum, int slab, int member, float factor) {
 #pragma unroll
-  for (int i = 0; i < 2 * kBlocks; ++i) sums[i / 2][slab][member / 2][member % 2 * 2 + i % 2] *= factor;
+  for (int i = 0; i < 2 * kBlocks; ++i) accum[i / 2][slab][member / 2][member % 2 * 2 + i % 2] *= factor;
 }
 
-// Float scales along K would be rounded in a 16-bit weight, and there are no registers for a second set of sums. So the
-// sums are kept in units of the current scale, and converted when it changes.
+// Float scales along K would be rounded in a 16-bit weight, and there are no registers for a second set of
+// accumulators. So the accumulators are kept in units of the current scale, and converted when it changes.
 template <class Decoder, class Tile, int kBlocks>
-class SumUnits {
+class AccumulatorUnits {
  public:
-  FP8MOE_DEVICE SumUnits() {
+  FP8MOE_DEVICE AccumulatorUnits() {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) units_[i] = 1.0f;
   }
 
   // Where the scale is zero, so are the codes.
-  FP8MOE_DEVICE void change(const PackedSlab<Decoder> (&slabs)[Tile::kWarpSlabs], Sums<Tile>& sums) {
+  FP8MOE_DEVICE void change(const PackedSlab<Decoder> (&slabs)[Tile::kWarpSlabs], Accumulators<Tile>& accum) {
     float ratios[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -38,20 +38,20 @@ class SumUnits {
       ratios[i] = units_[i] * ptx::reciprocal(unit);
       units_[i] = unit;
     }
-    multiply(ratios, sums);
+    multiply(ratios, accum);
   }
 
-  FP8MOE_DEVICE void remove(Sums<Tile>& sums) const { multiply(units_, sums); }
+  FP8MOE_DEVICE void remove(Accumulators<Tile>& accum) const { multiply(units_, accum); }
 
  private:
   static constexpr int kMembers = Decoder::kScaleMembers;
   static constexpr int kCount = Tile::kWarpSlabs * kMembers;
 
-  static FP8MOE_DEVICE void multiply(const float (&factors)[kCount], Sums<Tile>& sums) {
+  static FP8MOE_DEVICE void multiply(const float (&factors)[kCount], Accumulators<Tile>& accum) {
 #pragma unroll
     for (int i = 0; i < Tile::kWarpSlabs * kGroupRows; ++i) {
       const int slab = i / kGroupRows, member = i % kGroupRows;
-      scale_row<kBlocks>(sums, slab, member, factors[slab * kMembers + member % kMembers]);
+      scale_row<kBlocks>(accum, slab, member, factors[slab * kMembers + member % kMembers]);
     }
   }
 
@@ -68,10 +68,10 @@ FP8MOE_DEVICE RowScales<Decoder> load_row_scales(const Weights& weights, int sla
   return static_cast<const RowScales<Decoder>*>(weights.row_scale)[slab * groups + (threadIdx.x / 4 & (groups - 1))];
 }
 
-// The decoder's gain goes into the scales. Where that would overflow, it goes into the sums.
+// The decoder's gain goes into the scales. Where that would overflow, it goes into the accumulators.
 template <class Decoder, class Tile, int kSlabs = Tile::kWarpSlabs>
 FP8MOE_DEVICE void decode_scales(const RowScales<Decoder> (&all)[kSlabs], Scalar input_type,
-                                 float (&scales)[kSlabs][kGroupRows], Sums<Tile>& sums) {
+                                 float (&scales)[kSlabs][kGroupRows], Accumulators<Tile>& accum) {
   const int gain_exponent =
       input_type == Scalar::kBf16 ? Decoder::gain_exponent(Scalar::kBf16) : Decoder::gain_exponent(Scalar::kFp16);
   const float gain = __int_as_float((127 + gain_exponent) << 23);
@@ -94,21 +94,21 @@ FP8MOE_DEVICE void decode_scales(const RowScales<Decoder> (&all)[kSlabs], Scalar
   for_each_row([&](int slab, int member) {
     const bool overflows = isinf(scales[slab][member] * gain);
     scales[slab][member] *= overflows ? 1.0f : gain;
-    scale_row<Tile::kWarpBlocks>(sums, slab, member, overflows ? gain : 1.0f);
+    scale_row<Tile::kWarpBlocks>(accum, slab, member, overflows ? gain : 1.0f);
   });
 }
 
-// Calls apply(token, the scaled sums of the group's four rows) for each of a thread's tokens.
+// Calls apply(token, the scaled accumulators of the group's four rows) for each of a thread's tokens.
 template <class Decoder, class Tile>
-FP8MOE_DEVICE void for_each_token(const RowScales<Decoder> (&stored)[1], Scalar input_type, const Sums<Tile>& sums,
-                                  auto apply) {
+FP8MOE_DEVICE void for_each_token(const RowScales<Decoder> (&stored)[1], Scalar input_type,
+                                  const Accumulators<Tile>& accum, auto apply) {
   float scales[1][kGroupRows];
-  Sums<TileShape<1, 1>> gains = {{{{1, 1, 1, 1}, {1, 1, 1, 1}}}};  // stands in for the sums, which might spill
+  Accumulators<TileShape<1, 1>> gains = {{{{1, 1, 1, 1}, {1, 1, 1, 1}}}};  // stands in for `accum`, which might spill
   decode_scales<Decoder, TileShape<1, 1>>(stored, input_type, scales, gains);
 #pragma unroll
   for (int i = 0; i < 2 * Tile::kWarpBlocks; ++i) {
     const auto row = [&](int member) {
-      return sums[i / 2][0][member / 2][member % 2 * 2 + i % 2] * gains[0][0][member / 2][member % 2 * 2] *
+      return accum[i / 2][0][member / 2][member % 2 * 2 + i % 2] * gains[0][0][member / 2][member % 2 * 2] *
              scales[0][member];
     };
     apply(i / 2 * kTokenBlock + threadIdx.x % 4 * 2 + i % 2, float4{row(0), row(1), row(2), row(3)});

@@ -2,18 +2,18 @@
 #pragma once
 
 #include "common/routing.cuh"
-#include "sm90/common/direct/schedule.h"
+#include "sm90/common/small_batch/schedule.h"
 
-namespace fp8moe::sm90::direct {
+namespace fp8moe::sm90::small_batch {
 
 struct Member {
-  int pair;  // -1 for a token that is not in the team
+  int pair;  // -1 for a token that is not in the expert group
   float weight;
 };
 
-// A team is the tokens that chose one expert, so a token keeps its own column of every product. A pair that repeats an
-// id of its token is a team by itself. Teams are in the order of their first pairs.
-struct Teams {
+// An expert group is the tokens that chose one expert, so a token keeps its own column of every product. A pair that
+// repeats an id of its token is a group by itself. Groups are in the order of their first pairs.
+struct ExpertGroups {
   alignas(16) Member members[kMaxPairs][kMaxTokens];
   int experts[kMaxPairs];
   int count;
@@ -28,8 +28,8 @@ struct Teams {
       if (params.router_weights.data) weight = load_float<From::kL2>(params.router_weights, pair);
     }
 #pragma unroll
-    for (int team = 0; team < kMaxPairs; team += 32 / kMaxTokens)
-      members[team + pair / kMaxTokens][pair % kMaxTokens].pair = -1;
+    for (int expert_group = 0; expert_group < kMaxPairs; expert_group += 32 / kMaxTokens)
+      members[expert_group + pair / kMaxTokens][pair % kMaxTokens].pair = -1;
     __syncwarp();
 
     const uint32_t alike = __match_any_sync(~0u, expert);
@@ -38,10 +38,10 @@ struct Teams {
     const uint32_t leaders = __ballot_sync(~0u, expert >= 0 && leader == pair);
     if (pair == 0) count = __popc(leaders);
     if (expert < 0) return;
-    const int team = __popc(leaders & ((1u << leader) - 1));
-    if (leader == pair) experts[team] = expert;
-    members[team][token] = {int(pair), weight};
+    const int expert_group = __popc(leaders & ((1u << leader) - 1));
+    if (leader == pair) experts[expert_group] = expert;
+    members[expert_group][token] = {int(pair), weight};
   }
 };
 
-}  // namespace fp8moe::sm90::direct
+}  // namespace fp8moe::sm90::small_batch

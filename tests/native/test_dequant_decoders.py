@@ -1,4 +1,4 @@
-"""sm80's codes and scales, from the checkpoint's bits to what the MMA multiplies. torch does the 16-bit products."""
+"""The decoders, from a checkpoint's codes and scales to what the MMA multiplies. torch does the 16-bit products."""
 
 import random
 
@@ -68,7 +68,7 @@ def decode(decoder, factors, dtype):
 
 @pytest.mark.parametrize("name", ["fp8", "nvfp4"])
 def test_every_code_in_every_position_whatever_its_neighbours(native, name, dtype):
-    codes, rng = getattr(native.sm80, name).codes, random.Random(0)
+    codes, rng = getattr(native.dequant, name).codes, random.Random(0)
     values, positions = VALUES[codes.BITS], range(32 // codes.BITS)
     rows = [
         [code if i == position else neighbour() for i in positions]
@@ -85,7 +85,7 @@ def test_every_code_in_every_position_whatever_its_neighbours(native, name, dtyp
 
 @pytest.mark.parametrize("name", ["fp8", "fp8_blocks", "fp8_row_blocks"])
 def test_fp8_is_exact(native, name, dtype):
-    decoder = getattr(native.sm80, name)
+    decoder = getattr(native.dequant, name)
     constants = halves([typed(decoder, "factors", dtype)(0, fragment) for fragment in range(2)], dtype)
     got, values = decode(decoder, constants, dtype)
     assert torch.equal(got, values.expand_as(got))
@@ -94,14 +94,14 @@ def test_fp8_is_exact(native, name, dtype):
 
 @pytest.mark.parametrize("first_row", range(4))
 def test_nvfp4_is_exact_for_every_scale(native, first_row, dtype):
-    decoder = native.sm80.nvfp4
+    decoder = native.dequant.nvfp4
     scales = [0x7E] * first_row + shuffled(range(1, 0x7F))
     got, values = decode(decoder, factors(decoder, [decoder.store(scale) for scale in scales], dtype), dtype)
     assert torch.equal(got, VALUES[8][scales, None] * values)
 
 
 def test_a_zero_nvfp4_scale_leaves_its_zeroed_codes_zero(native, dtype):
-    decoder = native.sm80.nvfp4
+    decoder = native.dequant.nvfp4
     assert factors(decoder, [decoder.store(0x00), decoder.store(0x80)], dtype).isfinite().all()
 
 
@@ -114,7 +114,7 @@ def decode_mx(decoder, depths, dtype):
 
 @each_mx
 def test_mx_stores_only_the_depth_below_the_largest_scale(native, name):
-    store = getattr(native.sm80, name).store
+    store = getattr(native.dequant, name).store
     by_depth = [store(254 - depth, 254) for depth in range(255)]
     for largest in range(255):
         assert [store(largest - depth, largest) for depth in range(largest + 1)] == by_depth[: largest + 1]
@@ -124,18 +124,18 @@ def test_mx_stores_only_the_depth_below_the_largest_scale(native, name):
 @each_mx
 def test_mx_is_exact_down_to_its_depth_and_no_further(native, name, first_row, dtype):
     depths = [0] * first_row + shuffled(range(255))
-    got, expected = decode_mx(getattr(native.sm80, name), depths, dtype)
+    got, expected = decode_mx(getattr(native.dequant, name), depths, dtype)
     assert (got == expected).all(1).tolist() == [depth <= MX_DEPTHS[name, dtype] for depth in depths]
 
 
 @each_mx
 def test_deeper_mx_blocks_fade_and_never_wrap_around(native, name, dtype):
     depths = list(range(MX_DEPTHS[name, dtype] + 1, 255))
-    got, expected = decode_mx(getattr(native.sm80, name), depths, dtype)
+    got, expected = decode_mx(getattr(native.dequant, name), depths, dtype)
     assert ((got - expected).abs() <= expected.abs()).all()
 
 
 @each_mx
 def test_an_all_zero_mx_block_above_the_largest_scale_stays_zero(native, name, dtype):
-    decoder = getattr(native.sm80, name)
+    decoder = getattr(native.dequant, name)
     assert factors(decoder, [decoder.store(exponent, 0) for exponent in range(255)], dtype).isfinite().all()

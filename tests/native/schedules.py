@@ -4,7 +4,7 @@ import collections
 
 
 def check_prerequisites(works):
-    """An item waits for exactly the earlier tickets that write its rows."""
+    """An item waits for exactly the earlier work indices that write its rows."""
     writers, rows_of_tile = collections.Counter(), {}
     for work in works:
         assert rows_of_tile.setdefault(work.token_tile, (work.first_row, work.rows)) == (work.first_row, work.rows)
