@@ -50,7 +50,7 @@ def test_a_prediction_is_labelled_and_finds_the_ridge(bench):
     status, text, report = bench("mixtral-8x7b", "--gpu", "H100", "--format", "fp8_tensor", "--tokens", "1", "4096")
     assert status == 0 and report["predicted"] and "A prediction, not a measurement" in text
     # A byte of weights serves 2 operations a row, and an expert meets a quarter of the tokens: 4 * 989 / 3.35 / 2.
-    assert report["crossovers"] == {"weight_only_follows_roofchoose_cases_to": 590, "fp8_wins_from": 600}
+    assert report["crossovers"] == {"weight_only_follows_roofline_up_to": 590, "fp8_wins_from": 600}
     assert "Predicted: weight-only follows the memory roofline up to 590 tokens" in text
     assert "Predicted: FP8 activations win from 600 tokens" in text
     values = 3 * 4096 * 14336
@@ -63,7 +63,7 @@ def test_a_prediction_is_labelled_and_finds_the_ridge(bench):
 def test_four_bit_weights_leave_the_roofline_sooner_and_meet_an_fp8_checkpoint(bench):
     _, text, report = bench("mixtral", "--gpu", "H100", "--format", "nvfp4")
     assert [series["weights"] for series in report["series"]] == ["fp8_block", "nvfp4", "bf16"]
-    assert report["crossovers"] == {"weight_only_follows_roofchoose_cases_to": 330, "fp8_wins_from": 630}
+    assert report["crossovers"] == {"weight_only_follows_roofline_up_to": 330, "fp8_wins_from": 630}
     assert "the FP8 figures are for fp8_block" in text
 
 

@@ -67,7 +67,7 @@ def _smoothed(series: Series, report: Report) -> Series:
 def _mark_crossovers(axes: Axes, found: Crossovers) -> None:
     """They have a legend of their own, since labels on two close lines would collide."""
     marks = [
-        (found.weight_only_follows_roofchoose_cases_to, WEIGHT_ONLY, "follows the roofline up to"),
+        (found.weight_only_follows_roofline_up_to, WEIGHT_ONLY, "follows the roofline up to"),
         (found.fp8_wins_from, FP8, "wins from"),
     ]
     lines = [

@@ -38,7 +38,7 @@ class Series:
 class Crossovers:
     """In tokens. None where it happens at no batch size that was looked at."""
 
-    weight_only_follows_roofchoose_cases_to: int | None
+    weight_only_follows_roofline_up_to: int | None
     fp8_wins_from: int | None
 
 

@@ -145,7 +145,7 @@ def _answers(found: Report) -> Iterator[str]:
     weight_only, fp8 = (results.points_of(found.series, name) for name in (WEIGHT_ONLY, FP8))
     if not weight_only:
         return
-    follows, wins = found.crossovers.weight_only_follows_roofchoose_cases_to, found.crossovers.fp8_wins_from
+    follows, wins = found.crossovers.weight_only_follows_roofline_up_to, found.crossovers.fp8_wins_from
     within = "" if found.predicted else f", within {results.ROOFLINE_SLACK - 1:.0%},"
     if follows is None:
         yield f"weight-only follows the memory roofline{within} at none of these batch sizes"
