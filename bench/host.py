@@ -12,6 +12,7 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 import fp8moe
+import records
 from fp8moe.benchmark.shapes import Shape
 from fp8moe.benchmark.workload import random_batch, random_weights
 
@@ -34,17 +35,20 @@ def host_microseconds(function: Callable[..., object], *arguments: object) -> fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", default="auto")
-    backend = parser.parse_args().backend
-    if not torch.cuda.is_available():
-        raise SystemExit(f"bench/host.py launches CUDA kernels, and torch {torch.__version__} sees no CUDA GPU.")
+    parser.add_argument("--backend", nargs="+", default=["auto"], help="default: auto")
+    records.add_option(parser)
+    args = parser.parse_args()
+    record: records.Record = records.start() | {"points": []}
     weights = random_weights(SHAPE, "fp8_block", DEVICE)
-    experts = fp8moe.prepare_experts(weights.w13, weights.w2, backend=backend)
-    for tokens in (1, 16, 256):
-        batch = random_batch(SHAPE, tokens, DEVICE)
-        layer_us = host_microseconds(fp8moe.fused_moe, batch.x, experts, batch.topk_weights, batch.topk_ids)
-        add_us = host_microseconds(torch.add, batch.x, batch.x)
-        print(f"{experts.backend}, {tokens:>3} tokens: {layer_us:.1f} us a call; torch.add {add_us:.1f} us")
+    for backend in args.backend:
+        experts = fp8moe.prepare_experts(weights.w13, weights.w2, backend=backend)
+        for tokens in (1, 16, 256):
+            batch = random_batch(SHAPE, tokens, DEVICE)
+            us = host_microseconds(fp8moe.fused_moe, batch.x, experts, batch.topk_weights, batch.topk_ids)
+            add_us = host_microseconds(torch.add, batch.x, batch.x)
+            print(f"{experts.backend}, {tokens:>3} tokens: {us:.1f} us a call; torch.add {add_us:.1f} us")
+            record["points"].append({"backend": experts.backend, "tokens": tokens, "us": us, "add_us": add_us})
+            records.write(args.json, record)
 
 
 if __name__ == "__main__":

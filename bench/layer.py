@@ -11,7 +11,6 @@ scratch   MiB that a call needs beside its output, and the bound T*k*(2H + 2I) +
 import argparse
 import dataclasses
 import functools
-import json
 import statistics
 import sys
 from pathlib import Path
@@ -21,6 +20,7 @@ import torch
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
+import records
 from fp8moe.benchmark.contenders import Fp8moe
 from fp8moe.benchmark.measure import ColdLayer
 from fp8moe.benchmark.roofline import Ceilings, measure_ceilings
@@ -28,10 +28,9 @@ from fp8moe.benchmark.shapes import Shape
 from fp8moe.benchmark.workload import Batch, random_batch, random_weights
 from fp8moe.cli.values import positive
 from fp8moe.formats.table import FORMATS
-from shapes import MAIN_LAYERS, parse_layer
+from shapes import MAIN_LAYERS, TOKENS, parse_layer
 
 DEVICE = torch.device("cuda")
-TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
 HEADER = f"{'tokens':>8}{'us':>10}{'floor':>10}{'ratio':>7}{'rate':>14}{'error':>8}{'scratch/bound':>16}"
 
 
@@ -60,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--fp4-activations", action="store_true", help="for nvfp4; the floor stays that of FP8")
     parser.add_argument("--skew", type=float, default=0.0, help="spread of the experts' popularity; 0 routes evenly")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here too")
+    records.add_option(parser)
     return parser.parse_args()
 
 
@@ -138,17 +137,14 @@ def run_table(name: str, shape: Shape, format: str, args: argparse.Namespace) ->
 
 def main() -> None:
     args = parse_arguments()
-    if not torch.cuda.is_available():
-        raise SystemExit(f"bench/layer.py times CUDA kernels, and torch {torch.__version__} sees no CUDA GPU.")
-    gpu, ceilings = torch.cuda.get_device_name(), measure_ceilings(DEVICE)
-    print(f"{gpu}, torch {torch.__version__}: {ceilings}")
+    record, ceilings = records.start(), measure_ceilings(DEVICE)
+    print(f"{record['gpu']}, torch {torch.__version__}: {ceilings}")
     tables: list[dict[str, Any]] = []
-    report = {"gpu": gpu, "torch": torch.__version__, "ceilings": dataclasses.asdict(ceilings), "skew": args.skew}
+    record |= {"ceilings": dataclasses.asdict(ceilings), "skew": args.skew, "tables": tables}
     for format in args.formats:
         for name, shape in args.shapes:
             tables.append(run_table(name, shape, format, args))
-            if args.json:  # after every table, so that a run cut short keeps its figures
-                args.json.write_text(json.dumps({**report, "tables": tables}, indent=1))
+            records.write(args.json, record)  # after every table, so that a run cut short keeps its figures
     ratios = [point["us"] / point["floor_us"] for table in tables for point in table["points"]]
     print(f"\ntime over floor: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
 

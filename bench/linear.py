@@ -20,6 +20,7 @@ from torch import Tensor
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 import fp8moe
+import records
 from fp8moe import QTensor
 from fp8moe.benchmark.measure import CHECKED_ROWS, EVICTING_L2_SIZES
 from fp8moe.benchmark.roofline import copy_rate
@@ -47,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--weight-only", action="store_const", const=True)
     parser.add_argument("--quantized", action="store_true", help="x arrives in FP8, with a scale for each token")
+    records.add_option(parser)
     return parser.parse_args()
 
 
@@ -77,53 +79,64 @@ def sampled_error(y: Tensor, x: Tensor | QTensor, weight: QTensor) -> float:
     return float((y[rows].float() - expected).norm() / expected.norm()) if y.isfinite().all() else math.inf
 
 
-def time_scaled_mm(x: QTensor, weight: QTensor) -> str:
+def time_scaled_mm(x: QTensor, weight: QTensor) -> list[float]:
     def call(fast: bool, data: Tensor) -> Tensor:
         return torch._scaled_mm(x.data, data.T, x.scale, weight.scale.T, out_dtype=torch.bfloat16, use_fast_accum=fast)
 
     copies = cold_copies(weight.data.clone, weight.data.nbytes)
-    return " / ".join(f"{time_in_turn(functools.partial(call, fast), copies):.1f}" for fast in (False, True))
+    return [time_in_turn(functools.partial(call, fast), copies) for fast in (False, True)]
 
 
-def table_row(weight: QTensor, copies: list[fp8moe.PackedWeight], halves: list[Tensor], x: Tensor | QTensor) -> str:
+def measure_point(
+    weight: QTensor, copies: list[fp8moe.PackedWeight], halves: list[Tensor], x: Tensor | QTensor
+) -> dict[str, Any]:
     y = fp8moe.linear(x, copies[0])
     us = time_in_turn(functools.partial(fp8moe.linear, x), copies)
     moved = (*weight.tensors(), *(x.tensors() if isinstance(x, QTensor) else (x,)), y)
-    floor_us = sum(tensor.nbytes for tensor in moved) / copy_rate(DEVICE)
     half_x = x.dequantize(torch.bfloat16) if isinstance(x, QTensor) else x
-    cells = (
-        len(y),
-        f"{us:.1f}",
-        f"{floor_us:.1f}",
-        f"{us - floor_us:.1f}",
-        f"{2 * y.numel() * weight.shape[1] / us / 1e6:.0f}",
-        f"{sampled_error(y, x, weight):.4f}",
-        f"{time_in_turn(functools.partial(torch.nn.functional.linear, half_x), halves):.1f}",
-        time_scaled_mm(x, weight) if isinstance(x, QTensor) and weight.format == "fp8_channel" else "",
-    )
+    return {
+        "tokens": len(y),
+        "us": us,
+        "floor_us": sum(tensor.nbytes for tensor in moved) / copy_rate(DEVICE),
+        "tflop_per_s": 2 * y.numel() * weight.shape[1] / us / 1e6,
+        "error": sampled_error(y, x, weight),
+        "bf16_us": time_in_turn(functools.partial(torch.nn.functional.linear, half_x), halves),
+        "scaled_mm_us": time_scaled_mm(x, weight) if isinstance(x, QTensor) and weight.format == "fp8_channel" else [],
+    }
+
+
+def table_row(point: dict[str, Any]) -> str:
+    times = (f"{us:.1f}" for us in (point["us"], point["floor_us"], point["us"] - point["floor_us"]))
+    theirs = f"{point['bf16_us']:.1f}", " / ".join(f"{us:.1f}" for us in point["scaled_mm_us"])
+    cells = point["tokens"], *times, f"{point['tflop_per_s']:.0f}", f"{point['error']:.4f}", *theirs
     return "".join(f"{cell:>15}" for cell in cells)
 
 
-def print_table(shape: tuple[int, int], format: str, args: argparse.Namespace) -> None:
+def run_table(shape: tuple[int, int], format: str, args: argparse.Namespace) -> dict[str, Any]:
+    """Print one weight's table as it is measured, and return its figures."""
     values = (torch.randn(shape, device=DEVICE) * shape[1] ** -0.5).bfloat16()
     weight = fp8moe.quantize(values, format)
     prepare = functools.partial(fp8moe.prepare_weight, weight, backend=args.backend, weight_only=args.weight_only)
     copies, halves = cold_copies(prepare, weight.data.nbytes), cold_copies(values.clone, values.nbytes)
     print(f"\n{list(shape)} in {format}, on {copies[0].backend}")
     print("".join(f"{column:>15}" for column in COLUMNS))
+    points = []
     for tokens in args.tokens:
         x = torch.randn(tokens, shape[1], dtype=torch.bfloat16, device=DEVICE)
-        print(table_row(weight, copies, halves, fp8moe.quantize(x, "fp8_channel") if args.quantized else x), flush=True)
+        points.append(measure_point(weight, copies, halves, fp8moe.quantize(x, "fp8_channel") if args.quantized else x))
+        print(table_row(points[-1]), flush=True)
+    return {"shape": shape, "format": format, "backend": copies[0].backend, "points": points}
 
 
 def main() -> None:
     args = parse_arguments()
-    if not torch.cuda.is_available():
-        raise SystemExit("bench/linear.py needs a CUDA GPU.")
-    print(f"{torch.cuda.get_device_name()}: copy {copy_rate(DEVICE) / 1e6:.2f} TB/s")
+    record = records.start() | {"weight_only": args.weight_only, "quantized": args.quantized}
+    record |= {"tb_per_s": copy_rate(DEVICE) / 1e6, "tables": []}
+    print(f"{record['gpu']}: copy {record['tb_per_s']:.2f} TB/s")
     for shape in args.shapes:
         for format in args.formats:
-            print_table(shape, format, args)
+            record["tables"].append(run_table(shape, format, args))
+            records.write(args.json, record)
 
 
 if __name__ == "__main__":

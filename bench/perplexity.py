@@ -11,6 +11,7 @@ import transformers
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 import fp8moe
+import records
 from fp8moe.formats.table import FORMATS
 
 
@@ -31,13 +32,17 @@ def main() -> None:
     parser.add_argument("--text", type=Path, default=Path(__file__).with_suffix(".txt"), help="read as one sequence")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    records.add_option(parser)
     arguments = parser.parse_args()
+    record = records.start("transformers", needs_gpu=torch.device(arguments.device).type == "cuda")
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     tokens = torch.tensor(tokenizer(arguments.text.read_text(encoding="utf-8-sig"))["input_ids"])
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
     original = log_probabilities(model.to(arguments.device), tokens)
     baseline = perplexity(original, tokens)
+    record |= {"model": arguments.model, "text": arguments.text.name, "tokens": len(tokens)}
+    record |= {"bf16_perplexity": baseline, "points": []}
     print(f"{arguments.model} on {arguments.device}, {len(tokens)} tokens. KL is the mean divergence from bf16.\n")
     print("| Weights | weight_only | Perplexity | Change | KL |\n|---|---|--:|--:|--:|")
     print(f"| bf16 | | {baseline:.3f} | | |", flush=True)
@@ -54,6 +59,9 @@ def main() -> None:
                 f"| {format} | {weight_only} | {value:.3f} | {value / baseline - 1:+.1%} | {divergence:.4f} |",
                 flush=True,
             )
+            point = {"format": format, "weight_only": weight_only, "perplexity": value, "kl": float(divergence)}
+            record["points"].append(point)
+            records.write(arguments.json, record)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from torch import Tensor
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 import fp8moe
+import records
 from fp8moe.benchmark.roofline import copy_rate
 from fp8moe.benchmark.timing import time_graph
 from fp8moe.cli.values import positive
@@ -31,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--shape", nargs="+", type=positive, default=[16384, 7168], help="default: %(default)s")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="default: all")
+    records.add_option(parser)
     return parser.parse_args()
 
 
@@ -38,35 +40,43 @@ def stored_bytes(q: fp8moe.QTensor) -> int:
     return sum(tensor.nbytes for tensor in q.tensors())
 
 
-def cell(call: Callable[[], object], moved_bytes: int) -> str:
+def measure(call: Callable[[], object], moved_bytes: int) -> dict[str, float]:
     def calls() -> None:
         for _ in range(CALLS):
             call()
 
-    microseconds = time_graph(calls)[0] / CALLS
-    return f"{microseconds:>9.1f} us{moved_bytes / microseconds / copy_rate(DEVICE):>7.1%}"
+    us = time_graph(calls)[0] / CALLS
+    return {"us": us, "share_of_copy_rate": moved_bytes / us / copy_rate(DEVICE)}
 
 
-def table_row(values: Tensor, format: str) -> str:
-    def quantize_cell(swizzle: bool) -> str:
+def measure_format(values: Tensor, format: str) -> dict[str, dict[str, float]]:
+    def measure_quantizing(swizzle: bool) -> dict[str, float]:
         call = partial(fp8moe.quantize, values, format, swizzle=swizzle)
-        return cell(call, values.nbytes * (2 if format in READ_TWICE else 1) + stored_bytes(call()))
+        return measure(call, values.nbytes * (2 if format in READ_TWICE else 1) + stored_bytes(call()))
 
     q = fp8moe.quantize(values, format)
-    swizzled = quantize_cell(swizzle=True) if FORMATS[format].can_swizzle else ""
-    back = cell(partial(q.dequantize, values.dtype), stored_bytes(q) + values.nbytes)
-    return f"{format:<12}{quantize_cell(swizzle=False)}{swizzled:>19}{back}"
+    found = {"quantize": measure_quantizing(swizzle=False)}
+    if FORMATS[format].can_swizzle:
+        found["swizzled"] = measure_quantizing(swizzle=True)
+    return found | {"dequantize": measure(partial(q.dequantize, values.dtype), stored_bytes(q) + values.nbytes)}
+
+
+def cell(figures: dict[str, float] | None) -> str:
+    return f"{figures['us']:>9.1f} us{figures['share_of_copy_rate']:>7.1%}" if figures else " " * 19
 
 
 def main() -> None:
     args = parse_arguments()
-    if not torch.cuda.is_available():
-        raise SystemExit("bench/quantize.py needs a CUDA GPU.")
+    record = records.start()
+    record |= {"shape": args.shape, "dtype": args.dtype, "tb_per_s": copy_rate(DEVICE) / 1e6, "points": []}
     values = torch.randn(args.shape, dtype=getattr(torch, args.dtype), device=DEVICE)
-    print(f"{torch.cuda.get_device_name()}: {args.shape} {args.dtype}, copy {copy_rate(DEVICE) / 1e6:.2f} TB/s")
+    print(f"{record['gpu']}: {args.shape} {args.dtype}, copy {record['tb_per_s']:.2f} TB/s")
     print(f"{'format':<12}" + "".join(f"{column:>19}" for column in COLUMNS))
     for format in args.formats:
-        print(table_row(values, format), flush=True)
+        found = measure_format(values, format)
+        print(f"{format:<12}" + "".join(cell(found.get(column)) for column in COLUMNS), flush=True)
+        record["points"].append({"format": format, **found})
+        records.write(args.json, record)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 import fp8moe
+import records
 from fp8moe.benchmark.timing import time_graph
 from fp8moe.cli.values import positive
 from host import host_microseconds
@@ -55,6 +56,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES), help="default: all")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
     parser.add_argument("--apart", action="store_true", help="put a torch kernel before each call")
+    records.add_option(parser)
     return parser.parse_args()
 
 
@@ -74,11 +76,10 @@ def graph_microseconds(*steps: Callable[[], object]) -> float:
 
 def main() -> None:
     args = parse_arguments()
-    if not torch.cuda.is_available():
-        raise SystemExit("bench/route.py needs a CUDA GPU.")
+    record: records.Record = records.start() | {"dtype": args.dtype, "apart": args.apart, "points": []}
     small_kernel = torch.zeros(1, device=DEVICE).neg_
     small_us = graph_microseconds(small_kernel)
-    print(f"{torch.cuda.get_device_name()}: {args.dtype} logits; a one-element torch kernel takes {small_us:.2f} us")
+    print(f"{record['gpu']}: {args.dtype} logits; a one-element torch kernel takes {small_us:.2f} us")
     print(f"{'rule':<12}{'E':>6}{'k':>4}" + "".join(f"{f'T={tokens}':>9}" for tokens in args.tokens) + f"{'host':>9}")
     for name in args.rules:
         rule = RULES[name]
@@ -87,8 +88,12 @@ def main() -> None:
             graph_microseconds(small_kernel, call) - small_us if args.apart else graph_microseconds(call)
             for call in calls
         ]
-        cells = "".join(f"{microseconds:>9.2f}" for microseconds in (*times, host_microseconds(calls[0])))
+        host_us = host_microseconds(calls[0])
+        cells = "".join(f"{microseconds:>9.2f}" for microseconds in (*times, host_us))
         print(f"{name:<12}{rule.experts:>6}{rule.top_k:>4}{cells}", flush=True)
+        point = {"rule": name, "experts": rule.experts, "top_k": rule.top_k, "host_us": host_us}
+        record["points"].append(point | {"us": dict(zip(args.tokens, times, strict=True))})
+        records.write(args.json, record)
 
 
 if __name__ == "__main__":

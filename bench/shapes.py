@@ -30,12 +30,13 @@ OTHER_LAYERS = (
     Layer("gpt-oss-20b", MODELS["gpt-oss-20b"]),
     Layer("llama4-scout-tp2", MODELS["llama-4-scout"].share(tp=2)),
 )
+LAYERS = {layer.name: layer for layer in (*MAIN_LAYERS, *OTHER_LAYERS)}
+TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
 
 
 def parse_layer(text: str) -> Layer:
     """A layer's name, or `E,k,H,I`."""
-    named = {layer.name: layer for layer in (*MAIN_LAYERS, *OTHER_LAYERS)}
     try:
-        return named.get(text) or Layer("custom", parse_sizes(text))
+        return LAYERS.get(text) or Layer(text, parse_sizes(text))
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{error}. The names are {', '.join(named)}") from None
+        raise argparse.ArgumentTypeError(f"{error}. The names are {', '.join(LAYERS)}") from None

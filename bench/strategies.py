@@ -14,6 +14,7 @@ import torch
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
+import records
 from fp8moe.backends.sm90.backend import Forced
 from fp8moe.benchmark.contenders import Fp8moe
 from fp8moe.benchmark.measure import ColdLayer
@@ -81,8 +82,7 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS, help="default: %(default)s")
     parser.add_argument("--skew", type=float, default=0.0, help="spread of the experts' popularity; 0 routes evenly")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit(f"bench/strategies.py times CUDA kernels, and torch {torch.__version__} sees no CUDA GPU.")
+    print(records.start()["gpu"])
     torch.manual_seed(0)
     losses = []
     for name, shape in args.shapes:

@@ -27,6 +27,11 @@ def test_vllms_layer_is_given_the_same_weights_and_routing(run, monkeypatch, tmp
     assert errors.get("vLLM auto", 1) < 0.005, text
 
 
+def test_humming_keeps_its_own_kernel_for_each_batch_size_and_no_other():
+    ranges = [[0, 8, "a"], [8, 64, "b"], [64, 256, "c"], [256, 1024, "d"], [1024, 2**30, "e"]]
+    assert vllm_contender.ranges_in_use(ranges, [64, 9, 257]) == [[0, 64, "b"], [64, 1024, "d"]]
+
+
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize(

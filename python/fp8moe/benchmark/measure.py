@@ -15,6 +15,7 @@ from fp8moe.benchmark.workload import Batch, Weights, float32_layer, random_batc
 
 CHECKED_ROWS = 32
 EVICTING_L2_SIZES = 3  # L2 is not strictly least-recently-used, so one L2 of other traffic leaves some lines behind
+WRONG_ERROR = 0.15  # FP8 activations cost 0.045
 _MAX_COPIES = 64
 
 Copy = TypeVar("Copy", bound=Contender)
@@ -25,6 +26,15 @@ class Measurement(NamedTuple):
     work: Work
     error: float
     cold: bool
+
+
+class Calls(NamedTuple):
+    """What one graph computes. It suits every contender on the same weights."""
+
+    batches: list[Batch]
+    copies: int  # of the layer, that the batches take in turn
+    checked_rows: Tensor  # of all the batches' outputs, joined
+    expected: Tensor
 
 
 class ColdLayer(Generic[Copy]):
@@ -43,19 +53,26 @@ class ColdLayer(Generic[Copy]):
         return 1 + math.ceil(self._evicting_bytes / (experts_a_call * self.expert_bytes))
 
     def measure(self, tokens: int, popularity: Tensor | float = 0.0) -> Measurement:
+        return self.time(self.draw_calls(tokens, popularity))
+
+    def draw_calls(self, tokens: int, popularity: Tensor | float = 0.0) -> Calls:
         first = random_batch(self.shape, tokens, self.device, popularity)
         # Skewed routing uses fewer experts than expected, and one batch says little of a rank's few.
         expected = self.shape.expected_experts_used(tokens)
-        copies = self.copies[: self.copies_needed(min(first.experts_used or expected, expected))]
+        copies = min(len(self.copies), self.copies_needed(min(first.experts_used or expected, expected)))
         # Small batches vary most in their routing, so they get more calls. Whole turns keep the next replay cold too.
-        calls = len(copies) * math.ceil(min(16, max(2, 4096 // tokens)) / len(copies))
+        calls = copies * math.ceil(min(16, max(2, 4096 // tokens)) / copies)
         batches = [first, *(random_batch(self.shape, tokens, self.device, popularity) for _ in range(calls - 1))]
+        return Calls(batches, copies, *_sampled_answer(self.weights, batches))
+
+    def time(self, calls: Calls) -> Measurement:
+        batches, copies = calls.batches, self.copies[: calls.copies]
         used = statistics.fmean(batch.experts_used for batch in batches)
         rows = statistics.fmean(sum(batch.counts) for batch in batches)
         us, outputs = _time_calls(copies, batches)
-        work = layer_work(self.shape, self.expert_bytes, tokens, used, rows)
+        work = layer_work(self.shape, self.expert_bytes, len(batches[0].x), used, rows)
         cold = len(copies) * used * self.expert_bytes >= self._evicting_bytes
-        return Measurement(us, work, _sampled_error(self.weights, batches, outputs), cold)
+        return Measurement(us, work, _error(calls, torch.cat(outputs)), cold)
 
 
 def _time_calls(copies: Sequence[Contender], batches: list[Batch]) -> tuple[float, list[Tensor]]:
@@ -76,14 +93,18 @@ def _time_calls(copies: Sequence[Contender], batches: list[Batch]) -> tuple[floa
     return (total_us - router_us) / len(batches), outputs
 
 
-def _sampled_error(weights: Weights, batches: list[Batch], outputs: list[Tensor]) -> float:
-    """The relative L2 error of a few rows, or infinity if any row at all is not finite."""
-    y = torch.cat(outputs)
-    if not y.isfinite().all():
-        return math.inf
+def _sampled_answer(weights: Weights, batches: list[Batch]) -> tuple[Tensor, Tensor]:
+    """A few rows, those with a local expert first, and their float32 outputs."""
     fields = zip(*((batch.x, batch.topk_weights, batch.topk_ids) for batch in batches), strict=True)
     x, topk_weights, topk_ids = map(torch.cat, fields)
     has_local_expert = (topk_ids < weights.shape.experts).any(-1)
-    rows = (torch.rand(len(y), device=y.device) + has_local_expert).topk(min(CHECKED_ROWS, len(y))).indices
-    expected = float32_layer(weights, Batch(x[rows], topk_weights[rows], topk_ids[rows], weights.shape.experts))
-    return float((y[rows].float() - expected).norm() / expected.norm().clamp(min=torch.finfo(torch.float32).tiny))
+    rows = (torch.rand(len(x), device=x.device) + has_local_expert).topk(min(CHECKED_ROWS, len(x))).indices
+    return rows, float32_layer(weights, Batch(x[rows], topk_weights[rows], topk_ids[rows], weights.shape.experts))
+
+
+def _error(calls: Calls, y: Tensor) -> float:
+    """The relative L2 error of the checked rows, or infinity if any row at all is not finite."""
+    if not y.isfinite().all():
+        return math.inf
+    size = calls.expected.norm().clamp(min=torch.finfo(torch.float32).tiny)
+    return float((y[calls.checked_rows].float() - calls.expected).norm() / size)

@@ -14,7 +14,7 @@ import tqdm
 from fp8moe.benchmark import roofline
 from fp8moe.benchmark.cases import choose_cases, weight_bytes
 from fp8moe.benchmark.contenders import Contender, Fp8moe, TorchBf16
-from fp8moe.benchmark.measure import ColdLayer
+from fp8moe.benchmark.measure import WRONG_ERROR, ColdLayer
 from fp8moe.benchmark.results import (
     BF16,
     FP8,
@@ -30,7 +30,6 @@ from fp8moe.benchmark.shapes import Shape
 from fp8moe.benchmark.workload import Weights, random_weights
 from fp8moe.runtime import device
 
-_WRONG_ERROR = 0.15  # FP8 activations cost 0.045
 _MakeCopy = Callable[[Weights], Contender]
 
 
@@ -115,7 +114,7 @@ def _measure(
     for tokens in sizes:
         torch.manual_seed(tokens)  # contenders whose weights are of one size meet the same routing
         us, work, error, cold = layer.measure(tokens)
-        if error > _WRONG_ERROR:
+        if error > WRONG_ERROR:
             raise RuntimeError(f"its result is wrong, with a relative error of {error:.2f}")
         limits = ceilings.memory_us(work), ceilings.compute_us(work, series.fp8_activations)
         series.points.append(Point(tokens, us, *limits, error, cold))

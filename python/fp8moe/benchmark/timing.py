@@ -29,6 +29,9 @@ def time_graph(work: Callable[[], Result]) -> tuple[float, Result]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = work()
+    for output in result if isinstance(result, list) else ():
+        if output.is_floating_point():
+            output.fill_(torch.nan)  # or what the eager run left in this memory could pass for the graph's work
     return statistics.median(replay_microseconds(graph) for _ in range(SAMPLES)), result
 
 

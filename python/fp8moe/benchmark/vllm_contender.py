@@ -1,13 +1,16 @@
 """vLLM's own MoE layer, loaded as from a checkpoint. Importing this imports vLLM."""
 
 import contextlib
+import json
 import math
+import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from vllm import config as configs
 from vllm import distributed, forward_context
 from vllm.model_executor.layers import fused_moe
@@ -15,12 +18,22 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.v1.worker import workspace
 
 from fp8moe.benchmark.workload import Batch, Weights
-from fp8moe.checkpoint.conventions import CONVENTIONS
+from fp8moe.checkpoint.conventions import CONVENTIONS, Convention
 from fp8moe.formats import QTensor
 from fp8moe.formats.table import GROUP, ScaleGrid, ceil_div
 
-_NVFP4 = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": 16, "ignore": []}
-_METHODS = {"modelopt": "modelopt_fp4"}
+# For each format, vLLM's name for its method, and how a checkpoint spells it.
+_CHECKPOINTS = {
+    "fp8_tensor": ("fp8", CONVENTIONS["fp8_tensor"]),
+    "fp8_block": ("fp8", CONVENTIONS["fp8_block"]),
+    "fp8_channel": ("compressed-tensors", CONVENTIONS["fp8_channel"]),
+    "mxfp8": ("modelopt_mxfp8", Convention("_scale", {"quant_method": "modelopt", "quant_algo": "MXFP8"})),
+    "nvfp4": (
+        "modelopt_fp4",
+        Convention("_scale", {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": 16}),
+    ),
+    "mxfp4": ("mxfp4", Convention("_scale", {"quant_method": "mxfp4"})),
+}
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -68,12 +81,39 @@ class Vllm:
         list(layer.load_weights(tensors))
         layer.quant_method.process_weights_after_loading(layer)
         method = layer.quant_method
-        self.kernels = type(method.moe_kernel.fused_experts).__name__
+        self._experts = method.moe_kernel.fused_experts
+        self._hidden_padding = layer.moe_config.hidden_dim - shape.hidden
+        self.kernels = type(self._experts).__name__
         self.rounds_activations = method.moe_quant_config.quant_dtype is not None
 
     def __call__(self, batch: Batch, topk_ids: Tensor) -> Tensor:
-        y: Tensor = self._layer.forward_modular(batch.x, batch.topk_weights, topk_ids)
-        return y
+        # In an engine, the layer's runner pads and cuts in this way.
+        x = functional.pad(batch.x, (0, self._hidden_padding)) if self._hidden_padding else batch.x
+        y: Tensor = self._layer.forward_modular(x, batch.topk_weights, topk_ids)
+        return y[:, : batch.x.shape[1]]
+
+
+class Humming(Vllm):
+    """It has a kernel for each of some forty ranges of batch sizes. Only those that `tokens` fall in are compiled."""
+
+    def __init__(self, weights: Weights, *, fp8_activations: bool, tokens: Sequence[int]) -> None:
+        group = GROUP if weights.w2.format == "fp8_block" else 0  # 0 is a scale for each token
+        activations = {"dtype": "float8e4m3", "group_size": group} if fp8_activations else {}
+        os.environ["VLLM_HUMMING_INPUT_QUANT_CONFIG"] = json.dumps(activations)  # no argument selects them
+        super().__init__(weights, backend="humming", quantized=True)
+        routings = (torch.empty(size, weights.shape.top_k, device="meta") for size in tokens)
+        rows = [self._experts.estimate_local_valid_shape_m(topk_ids) for topk_ids in routings]
+        for table in ("w13_tuning_config", "w2_tuning_config"):
+            ranges = ranges_in_use(getattr(self._experts, table), rows)
+            setattr(self._experts, table, ranges)
+            setattr(self._experts, f"{table}_str", json.dumps(ranges))
+
+
+def ranges_in_use(ranges: list[list[Any]], rows: Sequence[int]) -> list[list[Any]]:
+    """Of Humming's [above, up to, kernel], those that hold one of `rows`, each widened down to the one before."""
+    kept = [(top, kernel) for bottom, top, kernel in ranges if any(bottom < count <= top for count in rows)]
+    bottoms = [0, *(top for top, _ in kept)]
+    return [[bottom, top, kernel] for bottom, (top, kernel) in zip(bottoms, kept, strict=False)]
 
 
 def _with_given_routing(**fields: Any) -> Any:
@@ -101,17 +141,15 @@ def _unsharded(weight: QTensor, expert: int, shards: int, is_down: bool) -> QTen
 
 
 def _quant_config(format: str) -> Any:
-    if format != "nvfp4" and format not in CONVENTIONS:
+    if format not in _CHECKPOINTS:
         raise ValueError(f"{format} weights are not loaded into vLLM here")
-    settings: dict[str, Any] = dict(_NVFP4) if format == "nvfp4" else CONVENTIONS[format].config([])
-    method = settings["quant_method"]
-    return get_quantization_config(_METHODS.get(method, method)).from_config(settings)
+    method, convention = _CHECKPOINTS[format]
+    return get_quantization_config(method).from_config(convention.config([]))
 
 
 def _stored(matrix: QTensor, quantized: bool) -> dict[str, Tensor]:
     """Its tensors, by their suffixes in a checkpoint."""
     if not quantized:
         return {"weight": matrix.dequantize(torch.bfloat16)}
-    if matrix.global_scale is not None:
-        return {"weight": matrix.data, "weight_scale": matrix.scale, "weight_scale_2": matrix.global_scale}
-    return {"weight": matrix.data, "weight" + CONVENTIONS[matrix.format].scale_suffix: matrix.scale}
+    _, convention = _CHECKPOINTS[matrix.format]
+    return dict(zip(("weight", f"weight{convention.scale_suffix}", "weight_scale_2"), matrix.tensors(), strict=False))

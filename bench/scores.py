@@ -1,0 +1,54 @@
+"""Speed-ups, from the suites that bench/compare.py records."""
+
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Match(NamedTuple):
+    """One of our contenders, at the points of a suite where both it and one of its peers have a time."""
+
+    format: str
+    name: str
+    kernels: str
+    peers: list[str]
+    points: list[dict[str, Any]]
+
+    def speed_ups(self, tokens: int | None = None) -> list[float]:
+        """Over each point's fastest peer."""
+        times = (point["us"] for point in self.points if tokens in (None, point["tokens"]))
+        return [min(us[peer] for peer in self.peers if peer in us) / us[self.name] for us in times]
+
+    @property
+    def speed_up(self) -> float:
+        return statistics.geometric_mean(self.speed_ups())
+
+    @property
+    def over_floor(self) -> float:
+        return statistics.geometric_mean(point["us"][self.name] / point["floor_us"][self.name] for point in self.points)
+
+    @property
+    def largest_error(self) -> float:
+        return float(max(point["error"][self.name] for point in self.points))
+
+
+def matches(suites: list[dict[str, Any]]) -> Iterator[Match]:
+    for suite in suites:
+        for name, peers in suite["against"].items():
+            points = [point for point in suite["points"] if name in point["us"] and point["us"].keys() & peers]
+            if points:
+                timed_peers = [peer for peer in peers if any(peer in point["us"] for point in points)]
+                yield Match(suite["format"], name, " or ".join(suite["kernels"][name]), timed_peers, points)
+
+
+def gaps(suites: list[dict[str, Any]]) -> Iterator[str]:
+    """A sentence for each reason that times are missing."""
+    for suite in suites:
+        places: dict[tuple[str, str], list[str]] = {}
+        for failure in suite["failures"]:
+            sizes = "" if failure["tokens"] == suite["tokens"] else f" at {failure['tokens']} tokens"
+            places.setdefault((failure["contender"], failure["reason"]), []).append(failure["layer"] + sizes)
+        for (contender, reason), layers in places.items():
+            yield f"{suite['format']}: {contender} has no time on {', '.join(layers)}: {reason}"
+        if left := [name for name in suite["layers"] if all(point["layer"] != name for point in suite["points"])]:
+            yield f"{suite['format']}: the run ended before {', '.join(left)}"
