@@ -10,9 +10,14 @@ class Match(NamedTuple):
 
     format: str
     name: str
-    kernels: str
+    kernels: str  # such as "sm90 W8A8"
+    leads_suite: bool  # the others are back ends for other GPUs
     peers: list[str]
     points: list[dict[str, Any]]
+
+    @property
+    def bits(self) -> str:
+        return self.kernels.rpartition(" ")[2]
 
     def speed_ups(self, tokens: int | None = None) -> list[float]:
         """Over each point's fastest peer."""
@@ -34,11 +39,12 @@ class Match(NamedTuple):
 
 def matches(suites: list[dict[str, Any]]) -> Iterator[Match]:
     for suite in suites:
-        for name, peers in suite["against"].items():
+        for index, (name, peers) in enumerate(suite["against"].items()):
             points = [point for point in suite["points"] if name in point["us"] and point["us"].keys() & peers]
             if points:
                 timed_peers = [peer for peer in peers if any(peer in point["us"] for point in points)]
-                yield Match(suite["format"], name, " or ".join(suite["kernels"][name]), timed_peers, points)
+                kernels = " or ".join(suite["kernels"][name])
+                yield Match(suite["format"], name, kernels, index == 0, timed_peers, points)
 
 
 def gaps(suites: list[dict[str, Any]]) -> Iterator[str]:
