@@ -26,6 +26,9 @@ FP8MOE_DEVICE float gelu_tanh(float value) {
 FP8MOE_DEVICE float soft_cap(float value, float cap) { return cap * ptx::tanh(value * ptx::reciprocal(cap)); }
 
 // Gated kinds leave their result in `gate`. The others apply to both arrays.
+//
+// This code decides whether sm90's wide tile spills, which costs 40%. A `default` in the switch is enough to cause it,
+// so run tests/project/test_binary.py before timing a change.
 template <int kCount>
 FP8MOE_DEVICE void activate(const Activation& activation, float (&gate)[kCount], float (&up)[kCount]) {
   const auto for_each = [&](auto apply) {

@@ -50,6 +50,7 @@ struct Mbarrier {
 
   FP8MOE_DEVICE void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state, arrivals); }
 
+  // An arrival does not wait for earlier reads of shared memory, so release a stage only after using what was read.
   FP8MOE_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state); }
 
   FP8MOE_DEVICE void arrive(uint32_t count) { cuda::ptx::mbarrier_arrive(&state, count); }

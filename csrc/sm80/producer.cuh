@@ -56,7 +56,8 @@ class Producer {
   }
 
   // Waits until the next chunk has landed and every warp has read this one. Warps with different numbers of tokens
-  // arrive from different loops.
+  // arrive from different loops. Only this barrier is barrier.sync: the __syncthreads() around the loops let ptxas
+  // prove that warps are converged and keep the counters in uniform registers, which is worth 5%.
   FP8MOE_DEVICE void advance() {
     ptx::wait_for_copies<kStages - 2>();
     ptx::sync_from_anywhere();

@@ -28,8 +28,11 @@ struct CtaTile : TileShape<kSlabs, kBlocks...> {
   static constexpr bool kSplitsK = kRows <= 32;
 };
 
-// In these two each weight is decoded once, and two CTAs on an SM hide each other's waits.
+// In these two each weight is decoded once, and two CTAs on an SM hide each other's waits. A third narrow one gains
+// at most 1% on an H100.
 struct Narrow : CtaTile<1, 1, 2, 3, 4> {};
+// This one uses all of its 128 registers, and small changes decide whether it spills a few. Spills inside a loop over K
+// cost about 5%: look for LDL there.
 struct Medium : CtaTile<1, 2, 4, 5, 6, 8> {};
 // Two warps share two slabs and halve the tokens, which halves the token fragments read for each MMA.
 struct Wide : CtaTile<2, 2, 4, 5, 6, 8> {};
@@ -51,7 +54,7 @@ struct Pipeline {
   static constexpr int kBudget =
       Tile::kCtasPerSm == 1 ? kSmallSharedBytes : (kA100SharedBytes - kReservedSharedBytes) / Tile::kCtasPerSm;
   static constexpr int kStageBytes = kWarps * Decoder::kBlockBytes + Tile::kRows * kTokenRowBytes;
-  // An SM cannot keep more in flight, so further stages would only delay the first MMA.
+  // A warp blocks while the SM's copies in flight are at their limit, so further stages would only delay the first MMA.
   static constexpr int kStages = std::min((kBudget - kHeaderBytes) / kStageBytes, 5);
   static constexpr int kSharedBytes = kHeaderBytes + kStages * kStageBytes;
 };

@@ -103,7 +103,9 @@ FP8MOE_DEVICE void init_stages(int stages, int warp, auto init_stage) {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
-// Tells the compiler that all lanes agree, so that it can use uniform registers and branches.
+// Tells the compiler that all lanes agree, so that it can use uniform registers and branches. ptxas keeps wgmma's
+// descriptors in those only while it can prove that the warp is converged. BRA.DIV in the SASS, or many R2UR before a
+// wgmma, shows that it cannot.
 FP8MOE_DEVICE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 }  // namespace fp8moe::sm90

@@ -72,7 +72,8 @@ constexpr Strategy choose_strategy(const Problem& problem) {
   Strategy strategy = what_is_possible(problem);
 
   strategy.is_small_batch &= family.small_batch_pays;
-  // While the weights' bandwidth is the limit, SMs can be spared. They are needed once the rows outgrow L2.
+  // While the weights' bandwidth is the limit, SMs can be spared. The combine needs them once the expert outputs
+  // outgrow L2. With more rows an expert, neither kernel would have enough.
   const bool pays_beside = mean_rows <= family.beside_rows && expert_output_bytes >= family.beside_bytes;
   const bool combines_beside = strategy.leaving_ctas > 0 && pays_beside;
   // Pairs pay for experts with more than one tile, which uneven routing gives well below that mean.

@@ -13,7 +13,8 @@
 namespace fp8moe::sm90 {
 
 // Keeps DRAM busy while the plan is being made, which takes about as long as reading 16 MB. Each CTA brings its own
-// piece of some expert in use into L2. Which piece hardly matters: all will be read.
+// piece of some expert in use into L2. Which piece hardly matters: all will be read. Time this with several copies of
+// the weights: with one, prefetched lines survive until the next call and look like a gain.
 FP8MOE_DEVICE void prefetch_weights(const Prefetch& prefetch) {
   constexpr int kBytes = 128 << 10;
   const int expert = some_expert_in_use(prefetch.routing, prefetch.counts, blockIdx.x);

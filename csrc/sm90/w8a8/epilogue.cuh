@@ -123,6 +123,7 @@ FP8MOE_DEVICE void finish_tile(const Tile& tile, const LayerParams& params, int 
   const int stages_epilogue = warp_uniform(work.stages_epilogue);
   scale_and_bias(tile, params.gemms[gemm], slot, accum);
   if (gemm == 0) {
+    // This overlaps nothing, and is bound by the special-function units.
     activate(params.activation, accum[0], accum[1]);
     wait_for_staging();
     if constexpr (std::is_same_v<Tile, WideTile>) {

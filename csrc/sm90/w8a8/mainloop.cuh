@@ -131,11 +131,12 @@ FP8MOE_DEVICE void swap_ab_mainloop(const Tile& tile, const Weights& weights, co
 }
 
 // A wide tile's K is never split. Each block is scaled. Whatever can be is done while a product runs, since the other
-// warpgroup's product leaves time only for the scaling.
+// warpgroup's product leaves time only for the scaling. Even so every instruction in this loop costs time, as do the
+// producers'.
 //
-// It does so even where no weight scale changes along K. wgmma rounds towards zero, so where all terms have one sign
-// each further block left in the tensor cores takes about 0.2% off the sum. And tokens would need one scale for all
-// those blocks, which with a few outlier channels doubles the error.
+// Blocks are scaled even where no weight scale changes along K. wgmma rounds towards zero, so where all terms have one
+// sign each further block left in the tensor cores takes about 0.2% off the sum. And tokens would need one scale for
+// all those blocks, which with a few outlier channels doubles the error.
 FP8MOE_DEVICE void wide_mainloop(const WideTile& tile, const Weights& weights, const Slot& slot, Shared& shared,
                                  Cursor<kStages>& stage, Accumulators<WideTile>& accum) {
   const uint32_t own_scales =

@@ -10,7 +10,7 @@ namespace fp8moe::sm90::weight_only {
 
 static_assert(kWeightOnlyRows <= ptx::kMostHalfColumns && kTileSlabs == kConsumerWarps);
 
-constexpr int kFewTokens = 16;  // that take mma.sync
+constexpr int kFewTokens = 16;  // that take mma.sync, which for 32 gains at most 1% on an H100
 
 template <int kTokens>
 FP8MOE_DEVICE void pin_accumulators(Accumulators<kTokens>& accum) {
@@ -25,7 +25,8 @@ FP8MOE_DEVICE void finish_products(Accumulators<kTokens>& accum) {
 }
 
 // A warpgroup decodes a chunk while the other multiplies. Float scales may change in the middle, so they take half a
-// chunk at a time. No wgmma is in flight at the end: ptxas would hold its registers from the start of the kernel.
+// chunk at a time. No wgmma is in flight across the loop's back edge: ptxas would hold its registers from the start of
+// the kernel. Short of registers it waits for each wgmma, and says so only under -Xptxas -v.
 template <class Decoder, Scalar kType, int kTokens>
   requires(kTokens > kFewTokens)
 FP8MOE_DEVICE void mainloop(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,

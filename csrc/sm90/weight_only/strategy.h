@@ -15,7 +15,7 @@ constexpr Family family_for(const CallShape& call, int code_bits) {
   return {
       .most_tile_rows = kWeightOnlyRows,
       .tiles_are_powers_of_two = false,
-      .has_cta_pairs = false,
+      .has_cta_pairs = false,  // multicasting the weights gains at most 1% on an H100
       .tiles_expert_outputs = tiles_expert_outputs(call),
       .has_small_batch_kernel = !call.converts_input,
       .small_batch_pays = true,

@@ -9,7 +9,8 @@ namespace fp8moe::sm90::w8a8 {
 constexpr int kQuantizingRows = kSmallestRows;  // the W8A8 kernel with this tile quantizes its own tokens
 constexpr std::array kDenseTiles{kQuantizingRows, 16, 32, kSwapAbRows, kWideRows};
 
-// A tile is one panel, which halves the partial sums that a cluster must exchange.
+// A tile is one panel, which halves the partial sums that a cluster must exchange. Tiles share no loads, so with a few
+// hundred tokens L2's bandwidth is the likely limit.
 inline DenseProblem dense_problem(int64_t tokens, const MatrixLayout& matrix, bool may_quantize, bool fine_scales) {
   constexpr DenseKernel kKernel{.most_rounds = 1,
                                 .paired_rows = kSwapAbRows,

@@ -22,6 +22,7 @@ inline small_batch::ScheduleShape choose_small_batch_schedule(int gemm, const We
                                                               int multiprocessors) {
   small_batch::ScheduleShape shape =
       small_batch::choose_schedule(gemm, tiles_of(layout), layout.matrix.k_blocks(), pairs, multiprocessors, 2);
+  // Prefetching the second GEMM's weights as well gains at most 1% on an H100.
   if (gemm == 0 && layout.gated && shape.log2_cluster == 0) shape.prefetching_ctas = multiprocessors;
   return shape;
 }

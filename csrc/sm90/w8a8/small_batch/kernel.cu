@@ -19,7 +19,7 @@ using small_batch::Block, small_batch::Member, small_batch::Schedule, small_batc
 using small_batch::kMaxCluster, small_batch::kMaxTokens, small_batch::kStepBlocks;
 
 constexpr int kConsumerThreads = 128;
-constexpr int kStages = 5;
+constexpr int kStages = 5;  // a sixth gains at most 1% on an H100
 constexpr int kThreads = kConsumerThreads + 32 * kStages;
 constexpr int kTileRows = kHalves * kHalfRows;
 
