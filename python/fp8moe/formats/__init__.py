@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fp8moe.formats.minifloats import E4M3
+from fp8moe.formats.minifloats import E4M3, CodeType
 from fp8moe.formats.table import BLOCKS, DEFAULT_BLOCK, FORMATS, ScaleGrid, swizzled_bytes
 from fp8moe.runtime import ops
 from fp8moe.runtime.checks import check_choice, check_shape, check_tensor, check_value_dtype, either, shape_error
@@ -28,7 +28,7 @@ class QTensor:
         if isinstance(self.block, list):  # as config files give it
             object.__setattr__(self, "block", tuple(self.block))
         check_choice(f"block of {self.format}", self.block, BLOCKS if self.format == "fp8_block" else (DEFAULT_BLOCK,))
-        check_tensor(f"data of {self.format}", self.data, (spec.data_dtype,), None)
+        check_tensor(f"data of {self.format}", self.data, (spec.codes.dtype,), None)
         if self.data.dim() < 2:
             raise shape_error("data", "[..., N, K]", self.data.shape)
         is_bytes = isinstance(self.scale, Tensor) and self.is_swizzled and self.scale.dtype == torch.uint8
@@ -64,6 +64,10 @@ class QTensor:
     @property
     def device(self) -> torch.device:
         return self.data.device
+
+    @property
+    def code_type(self) -> CodeType:
+        return FORMATS[self.format].codes
 
     @property
     def grid(self) -> ScaleGrid:
@@ -128,7 +132,7 @@ def from_storage(data: Tensor, scale: Tensor, format: str, global_scale: Tensor 
     check_choice("format", format, FORMATS)
     spec = FORMATS[format]
     if data.dtype == torch.uint8:
-        data = data.view(spec.data_dtype)
+        data = data.view(spec.codes.dtype)
     if scale.dtype == torch.uint8 and E4M3 in spec.scale_dtypes:
         scale = scale.view(E4M3)
     return QTensor(data, scale, format, global_scale, block=(block, block))

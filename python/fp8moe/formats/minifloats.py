@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -38,15 +39,6 @@ def encode_e2m1(values: Tensor) -> Tensor:
     return codes[..., 0::2] | (codes[..., 1::2] << 4)
 
 
-def decode_values(data: Tensor) -> Tensor:
-    """e4m3 codes, or packed e2m1 ones, as float32. On the CPU a table is four times faster than torch's cast."""
-    decode = Tensor.float if data.dtype == E4M3 else _decode_e2m1
-    if data.device.type != "cpu":
-        return decode(data)
-    values = _table(decode, data.dtype).index_select(0, data.view(torch.uint8).int().flatten())
-    return values.view(data.shape).view(torch.float32)
-
-
 @functools.cache
 def _table(decode: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
     """What each byte decodes to, as one integer."""
@@ -59,6 +51,32 @@ def _decode_e2m1(packed: Tensor) -> Tensor:
     index = (codes & 7).float()
     size = torch.maximum(index / 2, torch.maximum(index - 2, 2 * index - 8))
     return torch.where(codes >= 8, -size, size)
+
+
+@dataclass(frozen=True)
+class CodeType:
+    """The numbers that a format's data holds. A dtype does not say: any packed type is uint8."""
+
+    name: str
+    bits: int
+    dtype: torch.dtype
+    largest: float
+    encode: Callable[[Tensor], Tensor]
+    to_float: Callable[[Tensor], Tensor]
+    is_nan: Callable[[Tensor], Tensor] | None = None
+
+    def decode(self, data: Tensor) -> Tensor:
+        """As float32. On the CPU a table is four times faster than torch's cast."""
+        if data.device.type != "cpu":
+            return self.to_float(data)
+        values = _table(self.to_float, self.dtype).index_select(0, data.view(torch.uint8).int().flatten())
+        return values.view(data.shape).view(torch.float32)
+
+
+E4M3_CODES, E2M1_CODES = CODE_TYPES = (
+    CodeType("e4m3", 8, E4M3, E4M3_MAX, encode_e4m3, Tensor.float, is_e4m3_nan),
+    CodeType("e2m1", 4, torch.uint8, E2M1_MAX, encode_e2m1, _decode_e2m1),
+)
 
 
 def decode_e8m0(data: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp8moe.formats.minifloats import E4M3, E8M0
+from fp8moe.formats.minifloats import E2M1_CODES, E4M3, E4M3_CODES, E8M0, CodeType
 from fp8moe.runtime.checks import (
     FLOAT_DTYPES,
 )
@@ -23,7 +23,7 @@ SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
 class Format:
     """How values and scales are stored. One scale covers `rows` x `columns` values; None is the whole axis."""
 
-    data_dtype: torch.dtype
+    codes: CodeType
     scale_dtypes: tuple[torch.dtype, ...]  # quantize produces the first
     rows: int | None
     columns: int | None
@@ -35,18 +35,26 @@ class Format:
 
     @property
     def values_per_byte(self) -> int:
-        return 1 if self.data_dtype == E4M3 else 2
+        return 8 // self.codes.bits
+
+    @property
+    def has_exponent_scales(self) -> bool:
+        """Whether `quantize` makes e8m0 scales."""
+        return self.scale_dtypes[0] == torch.uint8
+
+    @property
+    def has_matrix_scale(self) -> bool:
+        return self.rows is None or self.has_global_scale
 
 
-# The binary knows formats and roundings by their positions.
 FORMATS = {
-    "fp8_tensor": Format(E4M3, FLOAT_DTYPES, None, None),
-    "fp8_channel": Format(E4M3, FLOAT_DTYPES, 1, None),
-    "fp8_group": Format(E4M3, FLOAT_DTYPES, 1, GROUP),
-    "fp8_block": Format(E4M3, (*FLOAT_DTYPES, E8M0), *DEFAULT_BLOCK),
-    "mxfp8": Format(E4M3, (torch.uint8, E8M0), 1, MX_GROUP),
-    "nvfp4": Format(torch.uint8, (E4M3,), 1, NVFP4_GROUP, has_global_scale=True),
-    "mxfp4": Format(torch.uint8, (torch.uint8, E8M0), 1, MX_GROUP),
+    "fp8_tensor": Format(E4M3_CODES, FLOAT_DTYPES, None, None),
+    "fp8_channel": Format(E4M3_CODES, FLOAT_DTYPES, 1, None),
+    "fp8_group": Format(E4M3_CODES, FLOAT_DTYPES, 1, GROUP),
+    "fp8_block": Format(E4M3_CODES, (*FLOAT_DTYPES, E8M0), *DEFAULT_BLOCK),
+    "mxfp8": Format(E4M3_CODES, (torch.uint8, E8M0), 1, MX_GROUP),
+    "nvfp4": Format(E2M1_CODES, (E4M3,), 1, NVFP4_GROUP, has_global_scale=True),
+    "mxfp4": Format(E2M1_CODES, (torch.uint8, E8M0), 1, MX_GROUP),
 }
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fp8moe.formats import QTensor, from_storage
+from fp8moe.formats.minifloats import CODE_TYPES, E4M3
 from fp8moe.formats.table import FORMATS, ROUNDINGS, ScaleGrid, swizzled_bytes
 from fp8moe.impls.register import as_stack, binary_serves, for_binary, implements
 from fp8moe.reference import quantizers
@@ -99,10 +100,10 @@ def _check_options(format: str, is_given: bool, rounding: str | None, swizzle: b
     if swizzle and not FORMATS[format].can_swizzle:
         able = either(name for name, spec in FORMATS.items() if spec.can_swizzle)
         raise ValueError(f"swizzle: expected False for {format}, got True; it takes the one-byte scales of {able}")
-    if is_given and format not in ("fp8_tensor", "nvfp4"):
+    if is_given and not FORMATS[format].has_matrix_scale:
         raise ValueError(f"scale: expected None for {format}, which has no per-tensor scale, got a value")
-    if rounding is not None and format == "nvfp4":
-        raise ValueError(f"rounding: expected None for nvfp4, whose scales are e4m3, got {rounding!r}")
+    if rounding is not None and FORMATS[format].scale_dtypes == (E4M3,):
+        raise ValueError(f"rounding: expected None for {format}, whose scales are e4m3, got {rounding!r}")
     if rounding is not None and is_given:
         raise ValueError(f"rounding: expected None when scale is given, got {rounding!r}")
 
@@ -114,7 +115,7 @@ def _allocate(source: Tensor | QTensor, format: str, swizzle: bool) -> QTensor:
         raise shape_error("tensor", expected, shape)
     *batch, rows, columns = shape
     grid = ScaleGrid(format, rows, columns)
-    data = torch.empty((*batch, rows, columns // spec.values_per_byte), dtype=spec.data_dtype, device=device)
+    data = torch.empty((*batch, rows, columns // spec.values_per_byte), dtype=spec.codes.dtype, device=device)
     if swizzle:
         scale = torch.empty((*batch, swizzled_bytes(*grid.shape)), dtype=torch.uint8, device=device)
     else:
@@ -137,11 +138,11 @@ def _runs_in_binary(values: Tensor) -> bool:
     return values.numel() > 0 and values.dtype != torch.float64 and binary_serves(values.device)
 
 
-def _source_arguments(source: Tensor | QTensor) -> tuple[Tensor, Tensor | None, Tensor | None, int, int]:
-    """Stacks of values, scales and global scales, and the height and width that one scale covers."""
+def _source_arguments(source: Tensor | QTensor) -> tuple[Tensor, int | None, Tensor | None, Tensor | None, int, int]:
+    """Values and their code type, scales, global scales, and the height and width that one scale covers."""
     leading_dims = len(source.shape) - 2
     if not isinstance(source, QTensor):
-        return as_stack(source, leading_dims), None, None, 1, 1
+        return as_stack(source, leading_dims), None, None, None, 1, 1
     data, scale = as_stack(source.data, leading_dims), as_stack(for_binary(source.scale), leading_dims)
     grid = source.grid
     height = grid.height
@@ -151,4 +152,4 @@ def _source_arguments(source: Tensor | QTensor) -> tuple[Tensor, Tensor | None, 
     elif source.is_swizzled:
         scale = scale.contiguous().view(FORMATS[source.format].scale_dtypes[0])
     global_scale = None if source.global_scale is None else source.global_scale.flatten().contiguous()
-    return data, scale, global_scale, height, grid.width
+    return data, CODE_TYPES.index(source.code_type), scale, global_scale, height, grid.width

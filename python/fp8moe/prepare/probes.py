@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8moe.formats import QTensor
-from fp8moe.formats.minifloats import E4M3, E8M0_BIAS, encode_e2m1, encode_e4m3
+from fp8moe.formats.minifloats import E8M0_BIAS, encode_e4m3
 from fp8moe.formats.table import DEFAULT_BLOCK, FORMATS, GROUP, ScaleGrid
 from fp8moe.spec.activation import Activation
 from fp8moe.spec.problem import Matrix, Options, Problem
@@ -96,13 +96,13 @@ class Random:
     def weight(self, piece: PieceSketch, columns: int) -> QTensor:
         spec = FORMATS[piece.format]
         # Like a quantizer's, the codes use most of their range.
-        encode, spread = (encode_e4m3, 64) if spec.data_dtype == E4M3 else (encode_e2m1, 2)
-        data = encode(spread * self.normal(EXPERTS, piece.rows, columns))
+        spread = spec.codes.largest / (7 if spec.codes.bits == 8 else 3)
+        data = spec.codes.encode(spread * self.normal(EXPERTS, piece.rows, columns))
         scale = self.sizes(EXPERTS, *ScaleGrid(piece.format, piece.rows, columns, piece.block).stored_shape)
         gain, global_scale = 0.7 / spread * columns**-0.5, None
         if spec.has_global_scale:
             scale, global_scale = encode_e4m3(scale), gain * self.sizes(EXPERTS)
-        elif spec.can_swizzle:
+        elif spec.has_exponent_scales:
             scale = ((gain * scale).log2().round() + E8M0_BIAS).to(torch.uint8)
         else:
             scale *= gain

@@ -12,14 +12,11 @@ from torch import Tensor
 from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import (
     E2M1_MAX,
-    E4M3,
     E4M3_MAX,
     E8M0_BIAS,
     E8M0_NAN,
     decode_e8m0,
     decode_scale,
-    decode_values,
-    encode_e2m1,
     encode_e4m3,
     unify_nans_,
 )
@@ -33,7 +30,6 @@ SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 def quantize(source: Tensor | QTensor, rounding: str | None, is_given: bool, result: QTensor) -> None:
     """With `is_given`, fp8_tensor's scales or nvfp4's global scales are in `result` already."""
     spec, grid = FORMATS[result.format], result.grid
-    encode, largest = (encode_e4m3, E4M3_MAX) if spec.data_dtype == E4M3 else (encode_e2m1, E2M1_MAX)
     for index in matrix_indices(source.shape):
         blocks = grid.split(_matrix_values(source, index) if isinstance(source, QTensor) else source[index].float())
         maxima = blocks.abs().amax((1, 3), keepdim=True)
@@ -42,12 +38,12 @@ def quantize(source: Tensor | QTensor, rounding: str | None, is_given: bool, res
                 overall = maxima.amax() if maxima.numel() else maxima.new_zeros(())
                 result.global_scale[index] = _proportional_scales(overall, E2M1_MAX * E4M3_MAX)
             scales, inverses = _nvfp4_scales(maxima, result.global_scale[index])
-        elif spec.scale_dtypes[0] == torch.uint8:
-            scales, inverses = _mx_scales(maxima, largest, rounding)
+        elif spec.has_exponent_scales:
+            scales, inverses = _mx_scales(maxima, spec.codes.largest, rounding)
         else:
-            scales = result.scale[index].clone() if is_given else _float_scales(maxima, rounding)
+            scales = result.scale[index].clone() if is_given else _float_scales(maxima, spec.codes.largest, rounding)
             inverses = _inverse(scales)
-        result.data[index] = encode(grid.join(blocks * inverses))
+        result.data[index] = spec.codes.encode(grid.join(blocks * inverses))
         scales = scales.reshape(grid.stored_shape)
         if result.is_swizzled:
             scale_layouts.swizzle(scales.view(torch.uint8), result.scale[index])
@@ -65,7 +61,7 @@ def _matrix_values(source: QTensor, index: tuple[int, ...]) -> Tensor:
     if source.is_swizzled:
         swizzled, scale = scale, scale.new_empty(grid.shape, dtype=FORMATS[source.format].scale_dtypes[0])
         scale_layouts.unswizzle(swizzled.view(torch.uint8), scale.view(torch.uint8))
-    values = decode_values(data)
+    values = source.code_type.decode(data)
     if source.has_scale_per_half:
         return values * decode_scale(scale).repeat_interleave(len(values) // 2)[:, None]
     values = grid.join(grid.split(values).mul_(grid.spread(decode_scale(scale))))
@@ -81,10 +77,10 @@ def _proportional_scales(maxima: Tensor, largest: float) -> Tensor:
     return unify_nans_(scales.masked_fill(maxima.isinf(), torch.nan))
 
 
-def _float_scales(maxima: Tensor, rounding: str | None) -> Tensor:
+def _float_scales(maxima: Tensor, largest: float, rounding: str | None) -> Tensor:
     if rounding is None:
-        return _proportional_scales(maxima, E4M3_MAX)
-    return unify_nans_(decode_e8m0(_e8m0_scales(maxima, E4M3_MAX, rounding)).clamp(min=SMALLEST_SCALE))
+        return _proportional_scales(maxima, largest)
+    return unify_nans_(decode_e8m0(_e8m0_scales(maxima, largest, rounding)).clamp(min=SMALLEST_SCALE))
 
 
 def _e8m0_scales(maxima: Tensor, largest: float, rounding: str | None) -> Tensor:

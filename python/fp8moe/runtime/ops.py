@@ -13,7 +13,7 @@ _CHOICE = 'str backend="auto", bool? weight_only=None, bool fp4_activations=Fals
 _PACKED = "(Tensor[] packed, Tensor descriptor)"
 _STORED = "Tensor data, Tensor scale, Tensor? global_scale, str format, int block"
 _QUANTIZED = "Tensor? given_scale=None, str? rounding=None, bool swizzle=False) -> Tensor[]"
-_SOURCE = "Tensor values, Tensor? scale, Tensor? global_scale, int height, int width"
+_SOURCE = "Tensor values, int? code_type, Tensor? scale, Tensor? global_scale, int height, int width"
 
 # The binary takes these over for CUDA tensors, and hands other back ends' operands on to their Python twins.
 _RUN_SCHEMAS = {
