@@ -136,11 +136,11 @@ def test_a_target_that_triton_cannot_serve_gets_sm80_and_the_reason(machine, mon
     problem = layer_problem(kind, batch_invariant=True)
     reason = r"Triton 3\.6\S* compiles the \w+ kernel for sm_12. without the native"
     with pytest.warns(RuntimeWarning, match=f"passes over its triton back end: .*{reason}"):
-        chosen = selection.choose_proven(problem, "auto")
+        chosen = selection.choose_checked(problem, "auto")
     assert chosen.name == "sm80"
     assert re.search(f"not triton: .*{reason}", selection.explain(problem, "auto", chosen, chosen.plan(problem)))
     with pytest.raises(RuntimeError, match=reason):
-        selection.choose_proven(problem, "triton")
+        selection.choose_checked(problem, "triton")
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ from typing import NoReturn
 from torch import Tensor
 
 from fp8moe.backends import registry
-from fp8moe.backends.base import Packing
-from fp8moe.prepare import pack, selection
+from fp8moe.prepare.pack import pack, repack
 from fp8moe.spec.problem import Problem
 
 NOT_STORED = "packed weights are never stored, as their layout is private; save the QTensors that they were made from"
@@ -17,25 +16,23 @@ class Prepared:
     """Holds no reference to the tensors it was made from, and no state that a call changes."""
 
     def __init__(self, problem: Problem, requested: str) -> None:
-        backend = selection.choose_proven(problem, requested)
-        self.backend = backend.name
+        self._state = pack(problem, requested)
+        self.backend = self._state.backend.name
         self.device = problem.device
-        self._requested = requested
         self._options = problem.options
-        packing = pack.plan(problem, backend)
-        self._layout = packing.layout
-        self._packed = self._layout.allocate(self.device)
+        # No value of a weight takes part, so an engine's ranks all get the same answer.
+        self._may_round_activations = self._state.backend.rounds_activations(problem)
         # Plain values, since every call reads them and torch.compile guards on them.
-        descriptor = self._layout.descriptor
+        descriptor = self._state.layout.descriptor
+        self._packed = self._state.tensors
         self._descriptor = descriptor.encode()
         self._experts = descriptor.experts
         self._input_width = descriptor.input_width
         self._output_width = descriptor.output_width
-        self._load(problem, packing)
 
     def explain(self) -> str:
         """Why this back end was chosen, and why not the others."""
-        return self._explanation
+        return self._state.explanation
 
     def tensors(self) -> list[Tensor]:
         """The packed tensors themselves. Each is contiguous, with experts first; the rest of the layout is private."""
@@ -46,7 +43,7 @@ class Prepared:
         return list(self._descriptor)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._contents}, backend={self.backend!r})"
+        return f"{type(self).__name__}({self._state.contents}, backend={self.backend!r})"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"cannot pickle {self}: {NOT_STORED}")
@@ -59,22 +56,11 @@ class Prepared:
     def __deepcopy__(self, memo: dict[int, object]) -> "Prepared":
         twin = copy.copy(self)
         twin._packed = [tensor.clone() for tensor in self._packed]
+        twin._state = self._state._replace(tensors=twin._packed)
         return twin
 
     def _workspace_bytes(self, tokens: int, top_k: int) -> int:
-        return registry.workspace_bytes(self._layout.descriptor, tokens, top_k)
+        return registry.workspace_bytes(self._state.layout.descriptor, tokens, top_k)
 
     def _update(self, problem: Problem) -> None:
-        backend = registry.BACKENDS[self.backend]
-        mismatch = f"update: expected weights that pack like {self._contents}, got {problem}"
-        if problem.device != self.device or backend.refusals(problem, forced=True):
-            raise ValueError(f"{mismatch}; prepare them afresh")
-        packing = pack.plan(problem, backend, self._layout)
-        if packing.layout != self._layout:
-            raise ValueError(f"{mismatch}; prepare them afresh, for {packing.summary}")
-        self._load(problem, packing)
-
-    def _load(self, problem: Problem, packing: Packing) -> None:
-        pack.write(packing, self._packed)
-        self._contents = str(problem)
-        self._explanation = selection.explain(problem, self._requested, registry.BACKENDS[self.backend], packing)
+        self._state = repack(problem, self._state)

@@ -40,7 +40,7 @@ def _choice(format: str, options: Options, where: torch.device, notes: list[str]
     with warnings.catch_warnings(record=True) as passed_over:
         warnings.simplefilter("always")
         try:
-            chosen = selection.choose_proven(problem, "auto").name
+            chosen = selection.choose_checked(problem, "auto").name
         except RuntimeError as refusal:
             chosen = "none"
             notes.append(str(refusal))

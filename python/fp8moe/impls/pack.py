@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8moe.backends import registry
 from fp8moe.formats import QTensor, from_storage
-from fp8moe.prepare import pack, selection
+from fp8moe.prepare.pack import pack, predict_layout
 from fp8moe.runtime import ops
 from fp8moe.spec.activation import Activation
 from fp8moe.spec.descriptor import Descriptor
@@ -66,15 +66,12 @@ def _read_pack_weight(
 def _register_pack_op(name: str, read: Callable[..., tuple[Problem, str]]) -> None:
     def kernel(*args: Any, fake: bool = False) -> tuple[list[Tensor], Tensor]:
         problem, requested = read(_qtensors(*args[:5]), *args[5:])
-        backend = selection.choose_proven(problem, requested)
         if fake:
-            layout = backend.layout(problem)
+            layout = predict_layout(problem, requested)
             fields = len(layout.descriptor.encode())
             return layout.allocate(problem.device), torch.empty(fields, dtype=torch.int64, device="cpu")
-        packing = pack.plan(problem, backend)
-        packed = packing.layout.allocate(problem.device)
-        pack.write(packing, packed)
-        return packed, torch.tensor(packing.layout.descriptor.encode(), dtype=torch.int64, device="cpu")
+        packed = pack(problem, requested)
+        return packed.tensors, torch.tensor(packed.layout.descriptor.encode(), dtype=torch.int64, device="cpu")
 
     ops.LIBRARY.impl(name, kernel, ops.EVERY_DEVICE)
     torch.library.register_fake(f"fp8moe::{name}", lambda *args: kernel(*args, fake=True), lib=ops.LIBRARY)

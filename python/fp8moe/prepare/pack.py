@@ -1,57 +1,59 @@
-"""Refuses weights whose values would poison a layer: NaN codes, and scales that are negative, NaN or infinite."""
+"""The one path from a problem to packed tensors, for `prepare_*`, `update` and the pack ops alike."""
 
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp8moe.backends.base import Backend, Layout, Packing
-from fp8moe.formats.minifloats import E4M3, decode_scale, is_e4m3_nan
+from fp8moe.prepare import selection
+from fp8moe.prepare.validation import validate_weights
 from fp8moe.spec.problem import Problem
 
-# Experts smaller than this are validated several at a time, to save launches.
-_CHUNK_ELEMENTS = 1 << 18
-_CODE_FAULT = "expected finite e4m3 values, got a NaN code"
-_SCALE_FAULT = "expected finite values that are not negative, got a negative, NaN or infinite one"
+
+class Packed(NamedTuple):
+    """Holds no reference to the weights that it was made from."""
+
+    backend: Backend
+    requested: str
+    layout: Layout
+    tensors: list[Tensor]
+    contents: str
+    explanation: str
 
 
-def _validate_weights(problem: Problem) -> None:
-    """Syncs with the host once."""
-    faults: list[tuple[str, Tensor]] = []
-    for matrix in problem.matrices:
-        for piece in matrix.pieces:
-            if piece.data.dtype == E4M3:
-                faults.append((f"data of {matrix.name}: {_CODE_FAULT}", _flag_experts(piece.data, is_e4m3_nan)))
-            for name, scale in (("scale", piece.scale), ("global_scale", piece.global_scale)):
-                if scale is not None:
-                    faults.append((f"{name} of {matrix.name}: {_SCALE_FAULT}", _flag_experts(scale, _is_bad_scale)))
-    flags = torch.stack([flag for _, flag in faults]).tolist()
-    for (message, _), experts in zip(faults, flags, strict=True):
-        if any(experts):
-            others = f" and {sum(experts) - 1} more" if sum(experts) > 1 else ""
-            raise ValueError(f"{message} in expert {experts.index(True)}{others}")
+def pack(problem: Problem, requested: str) -> Packed:
+    backend = selection.choose_checked(problem, requested)
+    packing = _plan(problem, backend, None)
+    return _write(problem, backend, requested, packing, packing.layout.allocate(problem.device))
 
 
-def _is_bad_scale(scale: Tensor) -> Tensor:
-    values = decode_scale(scale)
-    return ~((values >= 0) & (values < torch.inf))
+def repack(problem: Problem, old: Packed) -> Packed:
+    """Writes into the old tensors, which a refusal leaves intact."""
+    mismatch = f"update: expected weights that pack like {old.contents}, got {problem}; prepare them afresh"
+    if problem.device != old.tensors[0].device or old.backend.refusals(problem, forced=True):
+        raise ValueError(mismatch)
+    packing = _plan(problem, old.backend, old.layout)
+    if packing.layout != old.layout:
+        raise ValueError(f"{mismatch}, for {packing.summary}")
+    return _write(problem, old.backend, old.requested, packing, old.tensors)
 
 
-def _flag_experts(tensor: Tensor, is_bad: Callable[[Tensor], Tensor]) -> Tensor:
-    """bool [E], using scratch for one chunk only."""
-    step = max(1, _CHUNK_ELEMENTS // tensor[0].numel())
-    chunks = tensor.detach().split(step)
-    return torch.cat([is_bad(chunk).reshape(len(chunk), -1).amax(1) for chunk in chunks]).bool()
+def predict_layout(problem: Problem, requested: str) -> Layout:
+    """That of `pack`, for weights that have no values."""
+    return selection.choose_checked(problem, requested).layout(problem)
 
 
 # Inference mode may write to tensors made in any mode, and records no gradients.
 @torch.inference_mode()
-def plan(problem: Problem, backend: Backend, current: Layout | None = None) -> Packing:
+def _plan(problem: Problem, backend: Backend, current: Layout | None) -> Packing:
     """Everything that can refuse a value happens here, before anything is written."""
-    _validate_weights(problem)
+    validate_weights(problem)
     return backend.plan(problem, current)
 
 
 @torch.inference_mode()
-def write(packing: Packing, packed: Sequence[Tensor]) -> None:
-    packing.write(packed)
+def _write(problem: Problem, backend: Backend, requested: str, packing: Packing, tensors: list[Tensor]) -> Packed:
+    packing.write(tensors)
+    explanation = selection.explain(problem, requested, backend, packing)
+    return Packed(backend, requested, packing.layout, tensors, str(problem), explanation)

@@ -1,4 +1,4 @@
-"""Chooses a back end for a problem, and packs the problem for it."""
+"""Chooses a back end for a problem, and explains the choice."""
 
 import warnings
 
@@ -28,7 +28,7 @@ def choose_for(gpu: device.Gpu | None, problem: Problem) -> Backend:
         return choose(problem, "auto" if gpu else "reference")
 
 
-def choose_proven(problem: Problem, requested: str) -> Backend:
+def choose_checked(problem: Problem, requested: str) -> Backend:
     """The first choice whose kernels load and, on a kind of GPU that is new to them, agree with the reference."""
     while True:
         backend = choose(problem, requested)
@@ -36,7 +36,7 @@ def choose_proven(problem: Problem, requested: str) -> Backend:
         if failure is None:
             return backend
         if requested == "auto":
-            warnings.warn(f"fp8moe passes over its {backend.name} back end: {failure}", RuntimeWarning, stacklevel=4)
+            warnings.warn(f"fp8moe passes over its {backend.name} back end: {failure}", RuntimeWarning, stacklevel=5)
 
 
 def _objections(backend: Backend, problem: Problem, forced: bool) -> list[str]:

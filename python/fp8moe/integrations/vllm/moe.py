@@ -12,7 +12,7 @@ from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMet
 from fp8moe.api.moe import prepare_experts
 from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import E4M3
-from fp8moe.formats.table import DEFAULT_BLOCK, FORMATS, GROUP
+from fp8moe.formats.table import DEFAULT_BLOCK, GROUP
 from fp8moe.integrations.serving import read_weights
 from fp8moe.integrations.vllm.experts import KINDS, FusedExperts, MaskedExperts
 from fp8moe.integrations.vllm.repacking import Repacking
@@ -117,12 +117,11 @@ class MoEMethod(Repacking, OnlineMoEMethodBase):
 
         Every rank must decide alike, so no value of a weight takes part.
         """
-        keeps_16_bits = self.packed.backend == "sm80" or self.options_for(weight).get("weight_only")
         is_sent_in_fp8 = (
             any(getattr(self.moe, f"use_{name}_kernels") for name in _FP8_DISPATCHERS)
-            and FORMATS[weight.format].data_dtype == E4M3
+            and weight.code_type.bits == 8
             and self.moe.hidden_dim % GROUP == 0
-            and not keeps_16_bits
+            and self.packed._may_round_activations
         )
         if is_sent_in_fp8:
             return FusedMoEQuantConfig.make(E4M3, block_shape=list(DEFAULT_BLOCK))
