@@ -1,6 +1,6 @@
 """The dense kernels under every forced tile and way of sharing K. tests/native checks the schedules themselves."""
 
-from typing import NamedTuple
+import functools
 
 import pytest
 import torch
@@ -21,23 +21,15 @@ from cases import (
     random_weight,
 )
 from fp8moe import QTensor
-from fp8moe.spec.descriptor import Flags
+from fp8moe.spec.descriptor import FIELDS, Flags, ForcedDense
 from oracle import TIGHT, assert_close, assert_same_bits
 
-FLAGS_FIELD = 6
 # The last panel is short, and K ends in half a block.
 ROWS, COLUMNS = 328, 2208
 FP8_KINDS = ["fp8_block", "fp8_channel", "block32"]
 
 
-class Forced(NamedTuple):
-    """csrc/dense/arguments.h's ForcedDense."""
-
-    is_dense: int = 1
-    most_tile_rows: int = -1
-    splits: int = -1
-    log2_parts: int = -1
-    stages: int = -1
+Forced = functools.partial(ForcedDense, is_dense=1)
 
 
 def run(packed, forced, x, bias):
@@ -45,7 +37,7 @@ def run(packed, forced, x, bias):
     data, scale = (x.data, x.scale) if isinstance(x, QTensor) else (x, None)
     out = dirty((len(data), len(bias)), torch.bfloat16 if scale is not None else data.dtype, "cuda")
     descriptor = [*packed.descriptor(), *forced]
-    descriptor[FLAGS_FIELD] |= int(Flags.FORCED_DENSE)
+    descriptor[FIELDS.index("flags")] |= int(Flags.FORCED_DENSE)
     scratch = dirty(packed.workspace_bytes(len(data)), torch.uint8, "cuda")
     torch.ops.fp8moe.linear(data, scale, packed.tensors(), descriptor, bias, out, scratch)
     return out

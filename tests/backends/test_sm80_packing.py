@@ -8,7 +8,7 @@ import torch
 
 import oracle
 from cases import E4M3, FORMATS, VIEWS, dirty, random_layer, random_weight
-from fp8moe import Activation, QTensor
+from fp8moe import QTensor
 from fp8moe.backends.sm80 import Sm80
 from fp8moe.backends.sm90.backend import Sm90
 from fp8moe.backends.weight_only import tables
@@ -79,7 +79,7 @@ def kernel(monkeypatch):
     monkeypatch.setattr(device, "describe", lambda _: device.Gpu("Test GPU", (8, 0), SHARED_BYTES))
     fake = FakeKernel()
     with torch.library._scoped_library("fp8moe", "IMPL") as library:
-        library.impl("_sm80_pack", fake, "CPU")
+        library.impl("_weight_only_pack", fake, "CPU")
         yield fake
 
 
@@ -274,12 +274,8 @@ def test_sm90_asks_for_panels_of_four_slabs_and_the_same_tables(kernel):
     assert all(torch.equal(*tensors) for tensors in zip(*operands, strict=True))
 
 
-def test_descriptor_fields_keep_their_positions():
-    inf, one = 0x7F800000, 0x3F800000
-    swiglu_oai, silu = [0x40E00000, 0x40000000, one, inf, inf], [inf, one, 0, inf, inf]
+def test_the_descriptor_gives_the_shared_memory_and_each_matrixs_decoder_and_period():
     layer = random_layer(3, 256, 192, "block64", w2_kind="nvfp4")
-    options = Options(Activation("swiglu_oai", alpha=2), batch_invariant=True)
-    descriptor = Sm80().layout(experts_problem(**layer.weights(), options=options)).descriptor
-    assert descriptor.encode() == [2, 3, 256, 256, 192, 3, 1, *swiglu_oai, SHARED_BYTES, 1, 2, 4, 1]
-    descriptor = Sm80().layout(weight_problem(layer.w2, Options())).descriptor
-    assert descriptor.encode() == [2, 3, 256, 192, 0, 0, 0, *silu, SHARED_BYTES, 4, 1]
+    descriptor = Sm80().layout(experts_problem(**layer.weights(), options=Options())).descriptor
+    assert descriptor.extra == (SHARED_BYTES, 1, 2, 4, 1) and not descriptor.rounds_activations
+    assert Sm80().layout(weight_problem(layer.w2, Options())).descriptor.extra == (SHARED_BYTES, 4, 1)

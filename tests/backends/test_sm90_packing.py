@@ -9,9 +9,8 @@ import oracle
 from cases import E4M3, dirty, random_layer, random_weight
 from fp8moe import Activation
 from fp8moe.backends.sm90.backend import Sm90
+from fp8moe.spec.descriptor import Descriptor, Flags, KernelFamily
 from fp8moe.spec.problem import Options, experts_problem, weight_problem
-
-FLAGS, FINE_SCALES = 6, 2
 
 
 def round_up(value, multiple):
@@ -29,7 +28,7 @@ def pack_row_major(source, packed):
 @pytest.fixture(scope="module", autouse=True)
 def cpu_pack_kernel():
     with torch.library._scoped_library("fp8moe", "IMPL") as library:
-        library.impl("_sm90_pack", pack_row_major, "CPU")
+        library.impl("_w8a8_pack", pack_row_major, "CPU")
         yield
 
 
@@ -66,7 +65,7 @@ def pack(problem):
     layout = packing.layout
     packed = [dirty(shape, dtype, "cpu") if all(shape) else torch.empty(shape) for shape, dtype in layout.tensors]
     packing.write(packed)
-    return packed, bool(layout.descriptor.encode()[FLAGS] & FINE_SCALES)
+    return packed, Flags.FINE_SCALES in layout.descriptor.flags
 
 
 @pytest.mark.parametrize(
@@ -120,15 +119,18 @@ def test_joined_weights(pieces, fine, row_scales):
     check_matrix(packed, weights, None, 1, fine)
 
 
-def test_descriptor_fields_keep_their_positions():
-    inf, one = 0x7F800000, 0x3F800000
-    swiglu_oai, silu = [0x40E00000, 0x40000000, one, inf, inf], [inf, one, 0, inf, inf]
-    layer = random_layer(3, 256, 192)
-    options = Options(Activation("swiglu_oai", alpha=2), batch_invariant=True)
+def test_the_descriptor_of_each_family():
+    layer, activation = random_layer(3, 256, 192), Activation("swiglu_oai", alpha=2)
+    options = Options(activation, batch_invariant=True)
+    flags = Flags.BATCH_INVARIANT | Flags.ROUNDS_ACTIVATIONS | Flags.FINE_SCALES
     descriptor = Sm90().layout(experts_problem(**layer.weights(), options=options)).descriptor
-    assert descriptor.encode() == [1, 3, 256, 256, 192, 3, 3, *swiglu_oai]
+    assert descriptor == Descriptor(KernelFamily.SM90_W8A8, 3, 256, 256, 192, activation, flags)
     descriptor = Sm90().layout(weight_problem(layer.w2, Options())).descriptor
-    assert descriptor.encode() == [1, 3, 256, 192, 0, 0, 0, *silu]
+    assert descriptor == Descriptor(
+        KernelFamily.SM90_W8A8, 3, 256, 192, 0, Activation("silu"), Flags.ROUNDS_ACTIVATIONS
+    )
     layer = random_layer(3, 256, 192, "fp8_group", w2_kind="nvfp4")
     descriptor = Sm90().layout(experts_problem(**layer.weights(), options=options)).descriptor
-    assert descriptor.encode() == [1, 3, 256, 256, 192, 3, 9, *swiglu_oai, 2, 4, 4, 1]
+    family, decoders_and_periods = KernelFamily.SM90_WEIGHT_ONLY, (2, 4, 4, 1)
+    assert descriptor == Descriptor(family, 3, 256, 256, 192, activation, Flags.BATCH_INVARIANT, decoders_and_periods)
+    assert Descriptor.decode(descriptor.encode()) == descriptor

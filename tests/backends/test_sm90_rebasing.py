@@ -14,7 +14,7 @@ from cases import E4M3, SM90, VIEWS, Target, int32, random_batch, random_layer, 
 from fp8moe import QTensor
 from fp8moe.backends.sm90 import rebasing
 from fp8moe.backends.sm90.rebasing import Rebasing
-from fp8moe.spec.descriptor import Descriptor, Flags
+from fp8moe.spec.descriptor import Descriptor, Flags, KernelFamily
 from fp8moe.spec.problem import Options, experts_problem
 from memory import Temporaries, contents
 from oracle import assert_close
@@ -34,8 +34,8 @@ def dump_codes(source, *arguments):
 def described_hopper(machine):
     machine()
     with torch.library._scoped_library("fp8moe", "IMPL") as library:
-        library.impl("_sm90_pack", pack_row_major, "CPU")
-        library.impl("_sm80_pack", dump_codes, "CPU")
+        library.impl("_w8a8_pack", pack_row_major, "CPU")
+        library.impl("_weight_only_pack", dump_codes, "CPU")
         yield Target("sm90", "cpu")
 
 
@@ -79,7 +79,11 @@ def spoiled(weight, expert, row):
 
 
 def flags(prepared):
-    return Descriptor.decode(prepared.descriptor()).flags
+    return Descriptor.decode(prepared.descriptor()).flags & ~Flags.ROUNDS_ACTIVATIONS
+
+
+def is_w8a8(prepared):
+    return Descriptor.decode(prepared.descriptor()).family is KernelFamily.SM90_W8A8
 
 
 def reported_error(prepared):
@@ -187,7 +191,7 @@ def test_the_limit(hopper, lost, is_rebased):
     codes = torch.zeros(4, 64)
     codes[:, :32], codes[2, 32 : 32 + lost] = ONE + 3 * 8, ONE
     packed = hopper.prepare_weight(mxfp8(codes, [[127, 117]] * 4))
-    assert (Flags.WEIGHT_ONLY not in flags(packed)) == is_rebased
+    assert is_w8a8(packed) == is_rebased
     assert reported_error(packed) == pytest.approx(lost**0.5 * 2.158e-5, rel=0.06)
 
 
@@ -208,7 +212,7 @@ def test_rows_too_far_below_their_experts_largest_get_the_exact_kernels(hopper, 
     codes, exponents = torch.full((2, 32), ONE), torch.tensor([[254], [254 - gap]])
     pieces = [mxfp8(codes[i : i + 1], exponents[i : i + 1]) for i in range(2)] if joined else mxfp8(codes, exponents)
     packed = hopper.prepare_weight(pieces)
-    assert (Flags.WEIGHT_ONLY not in flags(packed), reported_error(packed)) == (is_rebased, 0 if is_rebased else 1)
+    assert (is_w8a8(packed), reported_error(packed)) == (is_rebased, 0 if is_rebased else 1)
 
 
 def test_a_bad_row_beside_another_format_is_refused(hopper):
@@ -280,7 +284,7 @@ def test_the_pack_op_decides_alike(hopper, is_bad):
     weight = random_weight(2, 40, 64, "mxfp8")
     weight = hopper.put(spoiled(weight, 1, 1) if is_bad else weight)
     (packed, descriptor), expected = pack_by_op([weight]), hopper.prepare_weight(weight)
-    assert (Flags.WEIGHT_ONLY in flags(expected)) == is_bad
+    assert is_w8a8(expected) != is_bad
     assert (descriptor.tolist(), contents(packed)) == (expected.descriptor(), contents(expected.tensors()))
 
 
@@ -307,7 +311,7 @@ def test_a_layer_against_the_oracle(is_bad, hidden, intermediate, pair):
     layer = random_layer(4, hidden, intermediate, "mxfp8", pair=pair, biases=("w13", "w2"), device="cuda")
     layer = dataclasses.replace(layer, w2=spoiled(layer.w2, 1, 1)) if is_bad else layer
     experts, bound = SM90.prepare(layer), oracle.WEIGHT_ONLY_LAYER if is_bad else oracle.FP8_LAYER
-    assert flags(experts) == (Flags.WEIGHT_ONLY if is_bad else Flags.NONE)
+    assert is_w8a8(experts) != is_bad and flags(experts) == Flags.NONE
     for tokens in (2, 40, 500):
         x, weights, ids = random_batch(layer, tokens, device="cuda")
         assert_close(run_fused(SM90, experts, x, weights, ids), oracle.fused_moe(x, layer, weights, ids), bound)
@@ -321,6 +325,6 @@ def test_a_gemm_on_quantized_rows_is_tight(gain):
     values[1, 5] = 0
     weight, counts = fp8moe.quantize(values * gain, "mxfp8"), int32([3, 140])
     packed, x = SM90.prepare_weight(weight), fp8moe.quantize(random_tokens(143, 1000).float() / gain, "fp8_group")
-    assert Flags.WEIGHT_ONLY not in flags(packed)
+    assert is_w8a8(packed)
     y = fp8moe.grouped_gemm(SM90.put(x), packed, SM90.put(counts))
     assert_close(y, oracle.grouped_gemm(x, weight, counts), oracle.TIGHT)

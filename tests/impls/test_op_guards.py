@@ -6,6 +6,7 @@ import torch
 import fp8moe
 from cases import int32, random_batch, random_layer, random_tokens, random_weight
 from fp8moe.spec.activation import KINDS
+from fp8moe.spec.descriptor import FIELDS, KernelFamily
 
 OPS = torch.ops.fp8moe
 EXPERTS, TOKENS, WIDTH = 4, 5, 256
@@ -103,8 +104,9 @@ def test_a_damaged_descriptor(target):
     fields = call["descriptor"]
     for length in range(min(len(fields), 12)):
         assert_refused("fused_moe", call, "descriptor", descriptor=fields[:length])
-    assert_refused("fused_moe", call, "descriptor", descriptor=[*fields[:5], len(KINDS), *fields[6:]])
-    assert_refused("fused_moe", call, "descriptor", descriptor=[*fields[:4], -WIDTH, *fields[5:]])
+    for name, value in (("activation", len(KINDS)), ("family", len(KernelFamily)), ("intermediate_size", -WIDTH)):
+        place = FIELDS.index(name)
+        assert_refused("fused_moe", call, "descriptor", descriptor=[*fields[:place], value, *fields[place + 1 :]])
 
 
 @pytest.mark.parametrize("name", RUN_OPS)

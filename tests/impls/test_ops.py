@@ -5,6 +5,7 @@ import torch
 
 import fp8moe
 from cases import REFERENCE, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
+from fp8moe.spec.descriptor import KernelFamily
 from oracle import assert_same_bits, pieces
 
 OPS = torch.ops.fp8moe
@@ -99,7 +100,9 @@ def test_a_gpu_descriptor_never_runs_in_python():
     packed = REFERENCE.prepare_weight(random_weight(1, 64, 64))
     x = random_tokens(2, 64)
     with pytest.raises(RuntimeError, match="the sm90 back end cannot run this call"):
-        OPS.grouped_gemm(x, None, packed.tensors(), [1, *packed.descriptor()[1:]], int32([2]), x, None)
+        OPS.grouped_gemm(
+            x, None, packed.tensors(), [KernelFamily.SM90_W8A8, *packed.descriptor()[1:]], int32([2]), x, None
+        )
 
 
 @pytest.mark.compile

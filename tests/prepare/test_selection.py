@@ -18,7 +18,7 @@ from fp8moe.formats import table
 from fp8moe.prepare import selection
 from fp8moe.runtime import binary
 from fp8moe.runtime.binary import _MAJORS_WITH_MACHINE_CODE
-from fp8moe.spec.descriptor import Flags
+from fp8moe.spec.descriptor import Flags, KernelFamily
 from fp8moe.spec.problem import Options, experts_problem, weight_problem
 from machines import HEALTHY, SHARED_KB
 from oracle import TIGHT, assert_close
@@ -45,7 +45,7 @@ def build_with(setup_py, monkeypatch):
         monkeypatch.setattr(setup_py, "notify", print)
         monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch_list)
         macro = setup_py.arch_macro(setup_py.selected_archs("nvcc")).partition("=")[2]
-        return binary.Build.decode([13000, 13000, *map(int, re.findall(r"-?\d+", macro))])
+        return binary.Build.decode([13000, 13000, 0, *map(int, re.findall(r"-?\d+", macro))])
 
     return build
 
@@ -66,11 +66,11 @@ def runs(backend):
 
 @pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel", "fp8_tensor", "e8m0", "block32"])
 @pytest.mark.parametrize("weight_only", [None, False])
-def test_hopper_gets_sm90s_fp8_kernels(machine, kind, weight_only):
+def test_hopper_gets_sm90s_w8a8_kernels(machine, kind, weight_only):
     machine()
     case = problem(kind, weight_only=weight_only)
     descriptor = selection.choose(case, "auto").layout(case).descriptor
-    assert descriptor.backend == "sm90" and Flags.WEIGHT_ONLY not in descriptor.flags
+    assert descriptor.family is KernelFamily.SM90_W8A8 and descriptor.rounds_activations
     assert "with FP8 activations" in explain(case)
 
 
@@ -88,7 +88,7 @@ def test_hopper_gets_sm90s_weight_only_kernels_and_says_why(machine, kind, w2_ki
     machine()
     case = problem(kind, w2_kind=w2_kind, weight_only=weight_only)
     layout, on_sm80 = selection.choose(case, "auto").layout(case), selection.choose(case, "sm80").layout(case)
-    assert (layout.descriptor.backend, layout.descriptor.flags) == ("sm90", Flags.WEIGHT_ONLY)
+    assert (layout.descriptor.family, layout.descriptor.flags) == (KernelFamily.SM90_WEIGHT_ONLY, Flags.NONE)
     assert (layout.tensors, layout.descriptor.extra) == (on_sm80.tensors, on_sm80.descriptor.extra[1:])
     assert f"weight-only wgmma kernels with 16-bit activations, because {why}" in explain(case)
 

@@ -11,7 +11,7 @@ from fp8moe.backends.reference import Reference
 from fp8moe.backends.triton.backend import variants_for
 from fp8moe.prepare import probes, self_check
 from fp8moe.runtime import ops
-from fp8moe.spec.descriptor import Descriptor, Flags
+from fp8moe.spec.descriptor import Descriptor
 from fp8moe.spec.problem import Options, experts_problem
 from oracle import assert_close
 from wrong import Faulty, crash, lose_a_few_codes, misplace_an_expert, write_nan
@@ -77,7 +77,7 @@ def test_plain_weights_are_covered_too(candidates):
 
 def test_only_a_single_matrix_is_tried_on_linear(candidates, monkeypatch):
     def lose_the_bias(x, x_scale, packed, descriptor, bias, out, workspace):
-        is_on_trial = Flags.ROUND_ACTIVATIONS in Descriptor.decode(descriptor).flags
+        is_on_trial = Descriptor.decode(descriptor).rounds_activations
         linear(x, x_scale, packed, descriptor, None if is_on_trial else bias, out, workspace)
 
     candidates()
@@ -165,8 +165,9 @@ def test_the_small_problem_runs_the_same_kernels(machine, kind, options):
 def test_rounding_to_fp8_stays_well_inside_the_limit(kind, shape):
     layer = random_layer(kind=kind, **shape)
     options = Options(layer.activation, weight_only=False)
-    probe = probes.probe_like(experts_problem(**layer.weights(), options=options))
-    assert 0.02 < self_check.worst_error(Reference(), probe) < 0.7 * self_check.error_limit(Reference(), options)
+    problem = experts_problem(**layer.weights(), options=options)
+    error = self_check.worst_error(Reference(), probes.probe_like(problem))
+    assert 0.02 < error < 0.7 * self_check.error_limit(Reference(), problem)
 
 
 @pytest.mark.large

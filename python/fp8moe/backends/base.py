@@ -1,4 +1,4 @@
-"""What dispatch needs from a back end."""
+"""What preparing needs from a back end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fp8moe.spec.descriptor import Descriptor
+from fp8moe.runtime import binary, device
+from fp8moe.spec.descriptor import Descriptor, KernelFamily
 from fp8moe.spec.problem import Problem
 
 
@@ -39,6 +40,10 @@ class Packing:
 class Backend(Protocol):
     name: str
 
+    @property
+    def families(self) -> tuple[KernelFamily, ...]:
+        """Those that its descriptors name."""
+
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
         """Everything that keeps this back end from taking the problem, each with its remedy."""
 
@@ -60,3 +65,11 @@ class Backend(Protocol):
 
 def native_workspace_bytes(descriptor: Descriptor, tokens: int, top_k: int) -> int:
     return int(torch.ops.fp8moe._workspace_bytes.default(descriptor.encode(), tokens, top_k))
+
+
+def family_refusals(gpu: device.Gpu, family: KernelFamily) -> list[str]:
+    """A developer's build may have only some families."""
+    build = binary.describe()
+    if gpu.is_imagined or isinstance(build, str) or not build.omitted_families >> family & 1:
+        return []
+    return [f"the {family.label} kernels were left out of this build; rebuild fp8moe without FP8MOE_FAMILIES"]

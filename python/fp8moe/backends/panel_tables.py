@@ -9,7 +9,7 @@ tile is 256 consecutive rows. Per-row tables are in tile order, [E, tiles * 256]
     row_scale    a further factor for each row, where there are per-row scales
     bias         if given
 
-For sm90, MXFP8 has fp8_channel's shapes here, and its values must come from `sm90_rebasing`.
+For sm90, MXFP8 has fp8_channel's shapes here, and its values must come from `sm90.rebasing`.
 """
 
 from collections.abc import Sequence
@@ -20,12 +20,12 @@ from torch import Tensor
 from fp8moe.backends.base import TensorSpec
 from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import decode_scale, floor_to_power_of_two
-from fp8moe.formats.table import ceil_div
+from fp8moe.formats.table import GROUP, ceil_div
 from fp8moe.spec.problem import Matrix
 
 PANEL_ROWS = 128
 PANELS = 2
-K_BLOCK = 128
+K_BLOCK = GROUP
 FINE_K_BLOCK = 32
 COARSE_ENTRY = 4  # floats: 16 bytes, the least that a bulk copy moves
 _SCALED_ALONG_K = ("fp8_block", "fp8_group")

@@ -15,12 +15,13 @@ from fp8moe.formats import QTensor, from_storage
 from fp8moe.formats.minifloats import decode_scale
 from fp8moe.formats.table import FORMATS
 from fp8moe.reference.expert import Network
-from fp8moe.spec.descriptor import Descriptor, Flags
+from fp8moe.spec.descriptor import Descriptor, Flags, KernelFamily
 from fp8moe.spec.problem import Matrix, Problem
 
 
 class Reference:
     name = "reference"
+    families = (KernelFamily.REFERENCE,)
 
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
         reasons = []
@@ -42,14 +43,14 @@ class Reference:
             extra.append(len(matrix.pieces))
             for piece in matrix.pieces:
                 extra += [list(FORMATS).index(piece.format), piece.block[0]]
-        flags = Flags.ROUND_ACTIVATIONS if self.rounds_activations(problem) else Flags.NONE
+        flags = Flags.ROUNDS_ACTIVATIONS if self.rounds_activations(problem) else Flags.NONE
         absent = (problem.matrices[0].experts, 0)
         specs = (TensorSpec(absent if t is None else tuple(t.shape), dtype) for t, dtype in _sources(problem))
-        return Layout(problem.descriptor(self.name, flags, extra), tuple(specs))
+        return Layout(problem.descriptor(KernelFamily.REFERENCE, flags, extra), tuple(specs))
 
     def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
         layout = self.layout(problem)
-        activations = "rounded to FP8" if Flags.ROUND_ACTIVATIONS in layout.descriptor.flags else "not rounded"
+        activations = "rounded to FP8" if Flags.ROUNDS_ACTIVATIONS in layout.descriptor.flags else "not rounded"
         summary = f"plain torch in float32, for checking and not for speed; activations are {activations}"
         return Packing(layout, summary, functools.partial(_pack, problem))
 
@@ -87,16 +88,14 @@ def unpack(packed: Sequence[Tensor], descriptor: Descriptor) -> Network:
 
     mismatch = f"packed: expected the tensors packed with this descriptor, got {len(packed)} others"
     try:
-        names = ("w13", "w2") if descriptor.intermediate else ("weight",)
+        names = ("w13", "w2") if descriptor.intermediate_size else ("weight",)
         matrices = [Matrix(name, tuple([piece() for _ in range(next(extra))]), optional()) for name in names]
     except StopIteration:
         raise ValueError(mismatch) from None
     first, last = matrices[0], matrices[-1]
-    sizes = (first.experts, last.rows, first.columns, last.columns if descriptor.intermediate else 0)
-    described = (descriptor.experts, descriptor.output_width, descriptor.input_width, descriptor.intermediate)
+    sizes = (first.experts, last.rows, first.columns, last.columns if descriptor.intermediate_size else 0)
+    described = (descriptor.experts, descriptor.output_width, descriptor.input_width, descriptor.intermediate_size)
     if sizes != described or next(tensors, None) is not None:
         raise ValueError(mismatch)
-    flags = descriptor.flags
-    return Network(
-        (*matrices,), descriptor.activation, Flags.ROUND_ACTIVATIONS in flags, Flags.BATCH_INVARIANT in flags
-    )
+    batch_invariant = Flags.BATCH_INVARIANT in descriptor.flags
+    return Network((*matrices,), descriptor.activation, descriptor.rounds_activations, batch_invariant)

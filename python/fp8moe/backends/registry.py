@@ -8,10 +8,12 @@ from fp8moe.backends.triton.backend import Triton
 from fp8moe.spec.arguments import check_batch_size
 from fp8moe.spec.descriptor import Descriptor
 
-_FASTEST_FIRST: tuple[Backend, ...] = (Sm90(), Triton(), Sm80(), Reference())
+REFERENCE = Reference()
+_FASTEST_FIRST: tuple[Backend, ...] = (Sm90(), Triton(), Sm80(), REFERENCE)
 BACKENDS = {backend.name: backend for backend in _FASTEST_FIRST}
+OWNERS = {family: backend for backend in _FASTEST_FIRST for family in backend.families}
 
 
 def workspace_bytes(descriptor: Descriptor, tokens: int, top_k: int) -> int:
     check_batch_size(tokens, top_k)
-    return BACKENDS[descriptor.backend].workspace_bytes(descriptor, tokens, top_k)
+    return OWNERS[descriptor.family].workspace_bytes(descriptor, tokens, top_k)

@@ -8,10 +8,10 @@ import functools
 import torch
 
 from fp8moe.backends import base
-from fp8moe.backends.base import Layout, Packing
+from fp8moe.backends.base import Layout, Packing, family_refusals
 from fp8moe.backends.weight_only import packing
 from fp8moe.runtime import binary, device
-from fp8moe.spec.descriptor import Descriptor, Flags
+from fp8moe.spec.descriptor import Descriptor, Flags, KernelFamily
 from fp8moe.spec.problem import Problem
 
 _LEAST_SHARED_KB = 99
@@ -20,6 +20,7 @@ _PANEL_SLABS = 1  # each warp streams a slab of its own
 
 class Sm80:
     name = "sm80"
+    families = (KernelFamily.SM80,)
 
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
         reasons = _machine_refusals(problem.device) + packing.refusals(problem)
@@ -35,7 +36,7 @@ class Sm80:
 
     def layout(self, problem: Problem) -> Layout:
         extra = [device.accepted_gpu(problem.device).shared_bytes, *packing.descriptor_fields(problem)]
-        return Layout(problem.descriptor(self.name, Flags.NONE, extra), packing.tensor_specs(problem))
+        return Layout(problem.descriptor(KernelFamily.SM80, Flags.NONE, extra), packing.tensor_specs(problem))
 
     def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
         decoders = packing.describe_decoders(problem, ", and its tiles stop at 64 tokens")
@@ -52,7 +53,7 @@ def _machine_refusals(where: torch.device) -> list[str]:
         return [f"it runs on an NVIDIA GPU, and the weights are on {where}"]
     if gpu.arch < binary.OLDEST_ARCH:
         return [f"it needs capability 8.0 (an A100) or later, and {device.identify(where)}"]
-    reasons = binary.portable_build_refusals(gpu)
+    reasons = binary.portable_build_refusals(gpu) or family_refusals(gpu, KernelFamily.SM80)
     if gpu.shared_bytes < _LEAST_SHARED_KB * 1024:
         reasons.append(
             f"it needs a GPU with {_LEAST_SHARED_KB} KB of shared memory a block, and {device.identify(where)} "

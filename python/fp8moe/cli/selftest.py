@@ -30,15 +30,14 @@ def run(arguments: argparse.Namespace) -> int:
     results: list[str] = []
     notes: list[str] = []
     # All are made first, since a kernel's fault would stop any later use of the GPU.
-    cases_of = {
-        backend: [*_cases(backend, where)] for name, backend in registry.BACKENDS.items() if name != "reference"
-    }
+    checked = (backend for backend in registry.BACKENDS.values() if backend is not registry.REFERENCE)
+    cases_of = {backend: [*_cases(backend, where)] for backend in checked}
     plainest = probes.random_problem(probes.layer_probe("fp8_block", Options(), where))
     for backend, cases in cases_of.items():
         if not cases:
             notes += [f"not {backend.name}: {reason}" for reason in backend.refusals(plainest, forced=True)]
         for weights, activations, layer, probe, problem in cases:
-            limit = self_check.error_limit(backend, probe.options)
+            limit = self_check.error_limit(backend, problem)
             error, result, cause = _check(backend, probe, problem, limit)
             report.print_row(_WIDTHS, [backend.name, weights, activations, layer, error, str(limit), result])
             results.append(result)
@@ -63,7 +62,7 @@ def _cases(backend: Backend, where: torch.device) -> Iterator[tuple[str, str, st
 
 
 def _check(backend: Backend, probe: probes.Probe, problem: Problem, limit: float) -> tuple[str, str, Exception | None]:
-    """Kernels that cannot be compiled are no failure, as dispatch passes over them."""
+    """Kernels that cannot be compiled are no failure, as preparing passes over them."""
     try:
         backend.load_kernels(problem)
     except Exception as cause:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8moe.backends import reference
+from fp8moe.backends import reference, registry
 from fp8moe.backends.triton.backend import launch_gemm
 from fp8moe.reference import layers
 from fp8moe.reference.expert import Network
@@ -17,11 +17,11 @@ from fp8moe.spec.descriptor import Descriptor
 
 def _unpack(packed: Sequence[Tensor], encoded: Sequence[int], is_layer: bool) -> tuple[Network, Descriptor]:
     descriptor = Descriptor.decode(encoded)
-    if descriptor.backend != reference.Reference.name:
+    if (owner := registry.OWNERS[descriptor.family]) is not registry.REFERENCE:
         build = binary.describe()
         reason = build if isinstance(build, str) else "it takes CUDA tensors only"
-        raise RuntimeError(f"descriptor: the {descriptor.backend} back end cannot run this call: {reason}")
-    if bool(descriptor.intermediate) != is_layer:
+        raise RuntimeError(f"descriptor: the {owner.name} back end cannot run this call: {reason}")
+    if bool(descriptor.intermediate_size) != is_layer:
         expected, got = ("pack_experts", "pack_weight") if is_layer else ("pack_weight", "pack_experts")
         raise ValueError(f"descriptor: expected one from {expected}, got one from {got}")
     return reference.unpack(packed, descriptor), descriptor

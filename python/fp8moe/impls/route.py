@@ -11,7 +11,6 @@ from fp8moe.runtime.checks import FLOAT_DTYPES, VALUE_DTYPES, check_choice, chec
 from fp8moe.spec.arguments import MAX_TOP_K
 from fp8moe.spec.problem import MAX_EXPERTS
 
-# In the order of the enums in csrc/route/arguments.h.
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 GROUP_SCORES = ("max", "top2_sum")
 

@@ -25,7 +25,7 @@ def choose(problem: Problem, requested: str) -> Backend:
 def choose_for(gpu: device.Gpu | None, problem: Problem) -> Backend:
     """What `gpu`, or else the CPU, would get for weights that are on the meta device."""
     with device.imagine(gpu):
-        return choose(problem, "auto" if gpu else "reference")
+        return choose(problem, "auto" if gpu else registry.REFERENCE.name)
 
 
 def choose_checked(problem: Problem, requested: str) -> Backend:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8moe.backends.base import Backend
-from fp8moe.backends.reference import Reference
+from fp8moe.backends.registry import REFERENCE
 from fp8moe.prepare import probes
 from fp8moe.prepare.probes import EXPERTS, Probe, Random, random_problem
 from fp8moe.runtime import device, ops
@@ -38,7 +38,7 @@ def examine(backend: Backend, problem: Problem) -> str | None:
 
 def _find_failure(backend: Backend, problem: Problem) -> str | None:
     gpu = device.describe(problem.device)
-    if gpu is None or backend.name == "reference":
+    if gpu is None or backend is REFERENCE:
         return None
     try:
         backend.load_kernels(problem)
@@ -49,7 +49,7 @@ def _find_failure(backend: Backend, problem: Problem) -> str | None:
         if "out of memory" in str(failure):  # that says nothing of the kernels, so it must not be remembered
             raise
         return f"its kernels do not work on {gpu}: {type(failure).__name__}: {failure}"
-    limit = error_limit(backend, problem.options)
+    limit = error_limit(backend, problem)
     if error <= limit:
         return None
     return (
@@ -62,17 +62,17 @@ _MEAN_ROWS = (3, 20, 48, 150)  # of an expert: between them they reach each back
 _CROWD = 20_000  # rows: enough for each of a large GPU's persistent programs to take several tiles of any size
 
 
-def error_limit(backend: Backend, options: Options) -> float:
+def error_limit(backend: Backend, problem: Problem) -> float:
     """Well above what rounding the activations costs. Reading a wrong scale or row costs about 1."""
-    if options.fp4_activations:
+    if problem.options.fp4_activations:
         return 0.45
-    return 0.02 if options.weight_only or backend.name == "sm80" else 0.15
+    return 0.15 if backend.rounds_activations(problem) else 0.02
 
 
 @torch.inference_mode()
 def worst_error(backend: Backend, probe: Probe) -> float:
     """The largest relative error of any result row, against the reference on the CPU. It may be NaN."""
-    exact = _results(Reference(), probe._replace(options=Options(probe.options.activation), device=torch.device("cpu")))
+    exact = _results(REFERENCE, probe._replace(options=Options(probe.options.activation), device=torch.device("cpu")))
     errors = [
         ((got.cpu().float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).max()
         for got, expected in zip(_results(backend, probe), exact, strict=True)
@@ -87,7 +87,7 @@ def _results(backend: Backend, probe: Probe) -> Iterator[Tensor]:
     packing = backend.plan(problem)
     packed, descriptor = packing.layout.allocate(probe.device), packing.layout.descriptor
     packing.write(packed)
-    calls = (_masked_layer, _routed_layer) if descriptor.intermediate else (_gemm, _crowded_gemm)
+    calls = (_masked_layer, _routed_layer) if descriptor.intermediate_size else (_gemm, _crowded_gemm)
     for rows in _MEAN_ROWS:
         x = random.normal(EXPERTS, rows, descriptor.input_width).to(probe.device, torch.bfloat16)
         yield from (call(x, packed, descriptor) for call in calls)

@@ -26,13 +26,14 @@ class Build:
     driver_version: int
     archs: tuple[int, ...]  # with machine code, as 10 * major + minor
     ptx_archs: tuple[int, ...] = ()
+    omitted_families: int = 0  # a bit for each kernel family that the binary lacks
 
     @classmethod
     def decode(cls, values: Sequence[int]) -> "Build":
         """setup.py lists an arch again, negated, when it ships PTX too."""
-        runtime_version, driver_version, *archs = values
+        runtime_version, driver_version, omitted_families, *archs = values
         machine_code, ptx = tuple(arch for arch in archs if arch > 0), tuple(-arch for arch in archs if arch < 0)
-        return cls(runtime_version, driver_version, machine_code, ptx)
+        return cls(runtime_version, driver_version, machine_code, ptx, omitted_families)
 
     @property
     def targets(self) -> str:

@@ -62,11 +62,11 @@ _SCHEMAS = {
         "(Tensor logits, Tensor? bias, int scoring, bool renormalize, int groups, int top_groups, int group_score, "
         "float scale, Tensor(a!) topk_weights, Tensor(b!) topk_ids) -> ()"
     ),
-    "_sm80_pack": (
+    "_weight_only_pack": (
         "(Tensor source, Tensor? scale, int scale_height, int scale_width, int decoder, int first_row, int gate_rows, "
         "int panel_slabs, Tensor(a!) data, Tensor(b!) row_scale) -> ()"
     ),
-    "_sm90_pack": "(Tensor source, Tensor(a!) packed) -> ()",
+    "_w8a8_pack": "(Tensor source, Tensor(a!) packed) -> ()",
     "_triton_gemm": (
         "(Tensor codes, Tensor swizzled_scales, int mainloop, int tile_rows, int most_programs, int stream, "
         "int[] words) -> ()"

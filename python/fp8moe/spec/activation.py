@@ -16,7 +16,7 @@ class Kind:
     defaults: dict[str, float | None] = field(default_factory=dict)  # of the options that it takes
 
 
-# A kind's position is its number in a descriptor. The binary expects the gated ones first.
+# The gated kinds come first, so that a kernel tells them by one comparison.
 KINDS = {
     "silu": Kind(True, {"limit": None}),
     "gelu": Kind(True),

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8moe.formats import QTensor, format_and_block
 from fp8moe.runtime.checks import FLOAT_DTYPES, check_flag, check_shape, check_tensor, shape_error
 from fp8moe.spec.activation import Activation
-from fp8moe.spec.descriptor import Descriptor, Flags
+from fp8moe.spec.descriptor import Descriptor, Flags, KernelFamily
 
 MAX_EXPERTS = 2048
 
@@ -84,13 +84,13 @@ class Problem:
     def device(self) -> torch.device:
         return self.matrices[0].device
 
-    def descriptor(self, backend: str, flags: Flags, extra: Sequence[int] = ()) -> Descriptor:
+    def descriptor(self, family: KernelFamily, flags: Flags, extra: Sequence[int] = ()) -> Descriptor:
         first, last = self.matrices[0], self.matrices[-1]
         intermediate = last.columns if len(self.matrices) == 2 else 0
         if self.options.batch_invariant:
             flags |= Flags.BATCH_INVARIANT
         activation = self.options.activation
-        return Descriptor(backend, first.experts, last.rows, first.columns, intermediate, activation, flags, (*extra,))
+        return Descriptor(family, first.experts, last.rows, first.columns, intermediate, activation, flags, (*extra,))
 
     def __str__(self) -> str:
         place = "" if self.device.type == "meta" else f" on {self.device}"

@@ -1,9 +1,9 @@
 """The Hopper back end, which has two families of wgmma kernels.
 
-FP8 weights times FP8 activations: each matrix packs as five tensors, its bytes, in the order that the binary chooses,
-and the four of `panel_tables`. MXFP8 is re-based on the way.
+W8A8: each matrix packs as five tensors, its bytes, in the order that the binary chooses, and the four of
+`panel_tables`. MXFP8 is re-based on the way.
 
-Any weights times 16-bit activations: the operand is that of `weight_only`.
+Weight-only, W8A16 and W4A16: the operand is that of `weight_only`.
 """
 
 import functools
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from fp8moe.backends import base, panel_tables
-from fp8moe.backends.base import Layout, Packing, TensorSpec
+from fp8moe.backends.base import Layout, Packing, TensorSpec, family_refusals
 from fp8moe.backends.sm90.rebasing import ERROR_LIMIT, REBASED_FORMAT, Rebasing, needs_rebasing
 from fp8moe.backends.weight_only import packing
 from fp8moe.backends.weight_only.decoders import SLAB_ROWS
 from fp8moe.formats.table import round_up
 from fp8moe.runtime import binary, device
 from fp8moe.runtime.checks import either
-from fp8moe.spec.descriptor import Descriptor, Flags
+from fp8moe.spec.descriptor import Descriptor, Flags, KernelFamily
 from fp8moe.spec.problem import Matrix, Problem
 
 _ARCH = 90
@@ -33,7 +33,7 @@ _REBASING = "re-basing MXFP8 to one scale a row"
 
 
 class Forced(NamedTuple):
-    """For tests and tuning. Appended to a descriptor, it overrides csrc/sm90/strategy.h in the fields not left -1."""
+    """For tests and tuning. Appended to a descriptor, it overrides the chosen strategy in the fields not left -1."""
 
     is_small_batch: int = -1
     tile_rows: int = -1
@@ -45,11 +45,13 @@ class Forced(NamedTuple):
 
 class Sm90:
     name = "sm90"
+    families = (KernelFamily.SM90_W8A8, KernelFamily.SM90_WEIGHT_ONLY)
 
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
-        reasons = _machine_refusals(problem.device)
         if why_weight_only(problem):
-            reasons += packing.refusals(problem)
+            reasons = _machine_refusals(problem.device, KernelFamily.SM90_WEIGHT_ONLY) + packing.refusals(problem)
+        else:
+            reasons = _machine_refusals(problem.device, KernelFamily.SM90_W8A8)
         if problem.options.fp4_activations:
             reasons.append("Hopper has no FP4 tensor cores; pass fp4_activations=False")
         return reasons
@@ -88,13 +90,13 @@ class Sm90:
         return base.native_workspace_bytes(descriptor, tokens, top_k)
 
 
-def _machine_refusals(where: torch.device) -> list[str]:
+def _machine_refusals(where: torch.device, family: KernelFamily) -> list[str]:
     gpu = device.describe(where)
     if gpu is None:
         return [f"it runs on a Hopper GPU, and the weights are on {where}"]
     if gpu.capability != divmod(_ARCH, 10):
         return [f"it needs capability 9.0 (an H100 or H200), and {device.identify(where)}"]
-    return binary.build_refusals(gpu, "9.0", _ARCH)
+    return binary.build_refusals(gpu, "9.0", _ARCH) or family_refusals(gpu, family)
 
 
 def why_weight_only(problem: Problem) -> str | None:
@@ -109,7 +111,7 @@ def why_weight_only(problem: Problem) -> str | None:
 
 
 def _weight_only_layout(problem: Problem) -> Layout:
-    descriptor = problem.descriptor(Sm90.name, Flags.WEIGHT_ONLY, packing.descriptor_fields(problem))
+    descriptor = problem.descriptor(KernelFamily.SM90_WEIGHT_ONLY, Flags.NONE, packing.descriptor_fields(problem))
     return Layout(descriptor, packing.tensor_specs(problem))
 
 
@@ -122,7 +124,8 @@ def _weight_only_packing(problem: Problem, why: str) -> Packing:
 def _w8a8_layout(problem: Problem) -> Layout:
     fine = _uses_fine_scales(problem)
     specs = [spec for m in problem.matrices for spec in (_data_spec(m), *panel_tables.table_specs(m, fine))]
-    return Layout(problem.descriptor(Sm90.name, Flags.FINE_SCALES if fine else Flags.NONE), tuple(specs))
+    flags = Flags.ROUNDS_ACTIVATIONS | (Flags.FINE_SCALES if fine else Flags.NONE)
+    return Layout(problem.descriptor(KernelFamily.SM90_W8A8, flags), tuple(specs))
 
 
 def _w8a8_packing(problem: Problem, rebasing: Rebasing) -> Packing:
@@ -160,7 +163,7 @@ def _pack_w8a8(problem: Problem, rebasing: Rebasing, packed: Sequence[Tensor]) -
 
 
 def _pack_part(matrix: Matrix, part: int, rebasing: Rebasing, target: Tensor) -> None:
-    pack = torch.ops.fp8moe._sm90_pack.default
+    pack = torch.ops.fp8moe._w8a8_pack.default
     first, last = part * matrix.part_rows, (part + 1) * matrix.part_rows
     sources = [
         (piece, slice(max(first, start) - start, min(last, end) - start))

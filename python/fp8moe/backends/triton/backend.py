@@ -1,6 +1,6 @@
 """The back end for Blackwell and Ada: Triton GEMMs between the binary's plan, quantize and combine kernels.
 
-The operand is that of `triton_packing`. The descriptor's extra integers are each matrix's mainloop, and then the token
+The operand is that of `packing`. The descriptor's extra integers are each matrix's mainloop, and then the token
 tiles that a call may use.
 """
 
@@ -8,12 +8,12 @@ import functools
 from typing import Any
 
 from fp8moe.backends import base, panel_tables
-from fp8moe.backends.base import Layout, Packing
+from fp8moe.backends.base import Layout, Packing, family_refusals
 from fp8moe.backends.triton import packing, variants
 from fp8moe.backends.triton.variants import FP8, FP8_FINE, MAINLOOPS, MXFP4, MXFP8, NVFP4, Mainloop, Variant
 from fp8moe.runtime import binary, device
 from fp8moe.runtime.checks import either
-from fp8moe.spec.descriptor import Descriptor, Flags
+from fp8moe.spec.descriptor import Descriptor, Flags, KernelFamily
 from fp8moe.spec.problem import Matrix, Problem
 
 _ADA, _HOPPER = 89, 90
@@ -31,6 +31,7 @@ _SUMMARIES = {
 
 class Triton:
     name = "triton"
+    families = (KernelFamily.TRITON,)
 
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
         return _machine_refusals(problem, forced) + _format_refusals(problem)
@@ -51,8 +52,11 @@ class Triton:
 
     def layout(self, problem: Problem) -> Layout:
         mainloops = _mainloops(problem)
-        flags = Flags.STAGED_INTERMEDIATE if len(mainloops) == 2 and not _fuses_quantizing(mainloops) else Flags.NONE
-        descriptor = problem.descriptor(self.name, flags, [*map(MAINLOOPS.index, mainloops), *_token_tiles(problem)])
+        flags = Flags.ROUNDS_ACTIVATIONS
+        if len(mainloops) == 2 and not _fuses_quantizing(mainloops):
+            flags |= Flags.STAGED_INTERMEDIATE
+        extra = [*map(MAINLOOPS.index, mainloops), *_token_tiles(problem)]
+        descriptor = problem.descriptor(KernelFamily.TRITON, flags, extra)
         return Layout(descriptor, packing.tensor_specs(problem, mainloops))
 
     def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
@@ -88,7 +92,7 @@ def _machine_refusals(problem: Problem, forced: bool) -> list[str]:
         return [f"it needs capability {either(arch / 10 for arch in _ARCHS)}, and {device.identify(problem.device)}"]
     if gpu.arch == _HOPPER and not forced:
         return ['on Hopper it is for checking, as the other back ends are faster; pass backend="triton" to run it']
-    reasons = binary.portable_build_refusals(gpu)
+    reasons = binary.portable_build_refusals(gpu) or family_refusals(gpu, KernelFamily.TRITON)
     if gpu.arch == _ADA and any(mainloop.scale_width for mainloop in _mainloops(problem)):
         reasons.append(f"{gpu} has no block-scaled tensor cores, so it takes the fp8_* formats only")
     return reasons

@@ -9,12 +9,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fp8moe.backends.triton.arguments import GROUPS, Activation, Plan, Results, Tokens, Weights
+from fp8moe.backends.panel_tables import PANEL_ROWS
+from fp8moe.backends.triton.arguments import GROUPS, Tokens, field_types
 from fp8moe.backends.triton.kernel.gemm import grouped_gemm
 from fp8moe.backends.triton.variants import NVFP4, Mainloop, Variant
 from fp8moe.runtime.device import Gpu
 
-PANEL_ROWS = 128
 WARPS = 8
 TENSOR_MEMORY_COLUMNS = 512
 
@@ -32,14 +32,15 @@ def _signature(variant: Variant, arch: int) -> dict[str, Any]:
     mainloop = variant.mainloop
     weight, token = ("fp8e4nv" if bits == 8 else "u8" for bits in (mainloop.weight_bits, mainloop.token_bits))
     scale = "fp32" if not mainloop.scale_width else "fp8e4nv" if mainloop == NVFP4 else "u8"
+    result = "fp8e4nv" if variant.quantizes else "i16"
+
+    def types_of(group: type) -> list[str]:
+        return [each.format(token=token, scale=scale, result=result) for each in field_types(group).values()]
+
     return {
         "codes": f"tensordesc<{weight}{codes_box(mainloop)}>" if arch >= 90 else f"*{weight}",
         "swizzled_scales": f"tensordesc<{scale}{scales_box(mainloop)}>" if mainloop.scale_width else "i32",
-        "plan": Plan("*i32", "*i32", "*i32", "*fp32", "i32"),
-        "tokens": Tokens(f"*{token}", f"*{scale}", "*fp32", "*i32", "*fp32", "i32", "i64", "i64"),
-        "weights": Weights("*fp32", "*i32", "*fp32", "*fp32", "i32", "i32", "i32", "i32", "i32"),
-        "results": Results("*fp8e4nv" if variant.quantizes else "*i16", f"*{scale}", "i32", "i32", "i32"),
-        "activation": Activation(*["i32"] * len(Activation._fields)),
+        **{group.__name__.lower(): group(*types_of(group)) for group in GROUPS},
     }
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fp8moe.backends.panel_tables import PANEL_ROWS, PANELS
 from fp8moe.formats.table import GROUP, MX_GROUP, NVFP4_GROUP
 from fp8moe.runtime.device import Gpu
 
@@ -21,7 +22,6 @@ class Mainloop(NamedTuple):
         return self.depth * self.weight_bits // 8
 
 
-# The binary knows these by their positions.
 FP8, FP8_FINE, MXFP8, MXFP4, NVFP4 = MAINLOOPS = (
     Mainloop("fp8", GROUP, 8, 8, 0),
     Mainloop("fp8_fine", 32, 8, 8, 0),
@@ -32,7 +32,7 @@ FP8, FP8_FINE, MXFP8, MXFP4, NVFP4 = MAINLOOPS = (
 
 
 SMALL, MEDIUM, LARGE = 16, 64, 128  # tokens in a tile
-_WEIGHT_ROWS = 256
+_WEIGHT_ROWS = PANELS * PANEL_ROWS
 _SCALE_BYTES = 2048  # room for a step's scales
 _EPILOGUE_BYTES = 512  # for each token
 _MOST_STAGES = 5

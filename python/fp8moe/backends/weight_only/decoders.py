@@ -28,7 +28,7 @@ MXFP8 = Decoder("mxfp8", 2048 + 64, ("mxfp8",))
 NVFP4 = Decoder("nvfp4", 1024 + 128, ("nvfp4",))
 MXFP4 = Decoder("mxfp4", 1024 + 64, ("mxfp4",))
 
-# The binary knows a decoder by its position. Of two that take the same formats, the faster comes first.
+# Of two that take the same formats, the faster comes first.
 DECODERS = (FP8, FP8_BLOCKS, FP8_ROW_BLOCKS, MXFP8, NVFP4, MXFP4)
 FLOAT_GRIDS = (FP8_BLOCKS, FP8_ROW_BLOCKS)
 BYTE_ROW_SCALES = (MXFP8, MXFP4)

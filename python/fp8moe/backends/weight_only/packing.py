@@ -1,6 +1,6 @@
 """The operand of the kernels that decode weights in registers: sm80's, and sm90's weight-only family.
 
-Each matrix packs as three tensors: its blocks, in the order that the binary chooses, and the two of `sm80_tables`.
+Each matrix packs as three tensors: its blocks, in the order that the binary chooses, and the two of `tables`.
 The descriptor holds (decoder, scale period) for each matrix.
 """
 
@@ -81,7 +81,7 @@ def _pack_blocks(
     matrix: Matrix, decoder: Decoder, experts: slice, panel_slabs: int, data: Tensor, row_scale: Tensor
 ) -> None:
     for piece, start, _ in matrix.spans():
-        torch.ops.fp8moe._sm80_pack.default(
+        torch.ops.fp8moe._weight_only_pack.default(
             piece.data.view(torch.uint8)[experts],
             tables.block_scales(piece, decoder, experts),
             *decoders.grid_cell(piece),

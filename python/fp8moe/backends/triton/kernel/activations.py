@@ -15,13 +15,13 @@ _SILU, _GELU, _GELU_TANH = _numbers("silu", "gelu", "gelu_tanh")
 _SWIGLU_OAI, _SWIGLUSTEP, _SITU, _RELU2 = _numbers("swiglu_oai", "swiglustep", "situ", "relu2")
 _SILU_NO_MUL, _GELU_NO_MUL, _GELU_TANH_NO_MUL = _numbers("silu_no_mul", "gelu_no_mul", "gelu_tanh_no_mul")
 _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
-_INFINITY_BITS = tl.constexpr(0x7F800000)
+INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 @triton.jit
 def activate_with_gate(gate: tl.tensor, up: tl.tensor, activation: arguments.Activation) -> tl.tensor:
     limit = _float(activation.limit)
-    if activation.limit != _INFINITY_BITS:
+    if activation.limit != INFINITY_BITS:
         up = tl.clamp(up, -limit, limit, _KEEP_NAN)
         if activation.kind != _SWIGLUSTEP:
             gate = tl.minimum(gate, limit, _KEEP_NAN)
@@ -36,7 +36,7 @@ def activate_with_gate(gate: tl.tensor, up: tl.tensor, activation: arguments.Act
     elif activation.kind == _SWIGLUSTEP:
         activated = tl.minimum(gate * _sigmoid_of_scaled(gate, 1.0), limit, _KEEP_NAN) * up
     elif activation.kind == _SITU:
-        if activation.up_softcap != _INFINITY_BITS:
+        if activation.up_softcap != INFINITY_BITS:
             up = _soft_cap(up, _float(activation.up_softcap))
         activated = _soft_cap(gate, _float(activation.gate_softcap)) * _sigmoid_of_scaled(gate, 1.0) * up
     else:
@@ -47,7 +47,7 @@ def activate_with_gate(gate: tl.tensor, up: tl.tensor, activation: arguments.Act
 @triton.jit
 def activate(up: tl.tensor, activation: arguments.Activation) -> tl.tensor:
     if activation.kind == _RELU2:
-        if activation.up_softcap != _INFINITY_BITS:
+        if activation.up_softcap != INFINITY_BITS:
             up = _soft_cap(up, _float(activation.up_softcap))
         activated = up * tl.maximum(up, 0.0, _KEEP_NAN)
     elif activation.kind == _SILU_NO_MUL:

@@ -4,10 +4,8 @@ import triton
 import triton.language as tl
 
 from fp8moe.backends.triton import arguments
-from fp8moe.backends.triton.kernel.activations import activate, activate_with_gate
+from fp8moe.backends.triton.kernel.activations import INFINITY_BITS, activate, activate_with_gate
 from fp8moe.backends.triton.kernel.mainloops import PANEL, VECTOR_BYTES, is_present, load_optional
-
-_INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 @triton.jit
@@ -92,5 +90,5 @@ def _quantize_mx(values: tl.tensor) -> tl.tuple:
     largest = tl.max(tl.abs(blocks), 2).to(tl.int32, bitcast=True)
     exponents = tl.maximum((largest + 0x1FFFFF >> 23) - 8, 1)
     # Conversion saturates, so an infinite value is made NaN.
-    inverses = tl.where(largest < _INFINITY_BITS, 254 - exponents << 23, 0).to(tl.float32, bitcast=True)
+    inverses = tl.where(largest < INFINITY_BITS, 254 - exponents << 23, 0).to(tl.float32, bitcast=True)
     return (blocks * inverses[:, :, None]).reshape(values.shape).to(tl.float8e4nv), exponents.to(tl.uint8)

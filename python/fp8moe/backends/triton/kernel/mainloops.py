@@ -6,10 +6,12 @@ An MMA's left operand needs 64 or 128 rows. Tokens LEAD, and take that side, if 
 import triton
 import triton.language as tl
 
+from fp8moe.backends import panel_tables
 from fp8moe.backends.triton import arguments
+from fp8moe.formats import table
 
-PANEL = tl.constexpr(128)
-GROUP = tl.constexpr(128)
+PANEL = tl.constexpr(panel_tables.PANEL_ROWS)
+GROUP = tl.constexpr(table.GROUP)
 VECTOR_BYTES = tl.constexpr(16)
 
 
