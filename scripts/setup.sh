@@ -12,14 +12,22 @@ peers=(
   matplotlib                 # draws the plots
 )
 
-# set_up [NEED...]: find or set up a Python that also has each NEED, leave its path in $python, and build in place.
-set_up() {
+# find_python [NEED...]: find or set up a Python that also has each NEED, and leave its path in $python.
+find_python() {
   if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
     echo "fp8moe: needs Python 3.10 or later as python3 on PATH." >&2
     exit 1
   fi
   python=$(python3 scripts/environment.py "$@")
   export PYTHONPATH="$PWD/python${PYTHONPATH:+:$PYTHONPATH}"
+}
+
+build_kernels() {
   # Each arch takes minutes, so build for this machine's GPUs. With none, or with the variable empty, all are built.
   TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST-native} "$python" setup.py --quiet build_ext --inplace
+}
+
+set_up() {
+  find_python "$@"
+  build_kernels
 }
