@@ -18,25 +18,28 @@ from typing import NamedTuple
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-
-class Arch(NamedTuple):
-    target: str  # what follows sm_ and compute_ in nvcc's -gencode
-    sources: tuple[str, ...]
+# What follows sm_ and compute_ in nvcc's -gencode. The code for X.0 runs on every X.Y, so a major version has one arch.
+ARCHS = {"8.0": "80", "9.0": "90a", "10.0": "100", "12.0": "120"}
 
 
-PORTABLE_SOURCES = tuple(f"csrc/{part}/**/*.cu" for part in ("quant", "route", "plan", "dequant", "sm80", "triton"))
+class Sources(NamedTuple):
+    """Each .cu file is compiled once, with machine code for every selected arch that is listed here."""
 
-# A source is compiled once, with machine code for every selected arch that lists it.
-# The code for X.0 runs on every X.Y, so there is one arch for each major version.
-ARCHS = {
-    "8.0": Arch("80", PORTABLE_SOURCES),
-    "9.0": Arch("90a", (*PORTABLE_SOURCES, "csrc/sm90/**/*.cu")),
-    "10.0": Arch("100", PORTABLE_SOURCES),
-    "12.0": Arch("120", PORTABLE_SOURCES),
+    folders: tuple[str, ...]  # in csrc/
+    archs: tuple[str, ...] = tuple(ARCHS)
+
+
+SHARED_SOURCES = Sources(("quant", "route", "plan", "dequant"))
+# The kernel families. Each also has csrc/bindings/<family>.cpp, which registers it.
+FAMILIES = {
+    "sm90_w8a8": Sources(("sm90/common", "sm90/w8a8"), ("9.0",)),
+    "sm90_weight_only": Sources(("sm90/common", "sm90/weight_only"), ("9.0",)),
+    "sm80": Sources(("sm80",)),
+    "triton": Sources(("triton",)),
 }
 
 # The names that torch accepts in TORCH_CUDA_ARCH_LIST.
-ARCH_FAMILIES = {
+ARCH_NAMES = {
     "Maxwell": ("5.0", "5.2"),
     "Pascal": ("6.0", "6.1"),
     "Volta": ("7.0",),
@@ -47,8 +50,6 @@ ARCH_FAMILIES = {
     "Blackwell": ("10.0", "10.3", "12.0", "12.1"),
 }
 
-BINDING_SOURCES = "csrc/bindings/*.cpp"
-SM90_BINDINGS = "csrc/bindings/sm90*.cpp"
 BUILD_DIR = Path("build/kernels")
 
 COMMON_FLAGS = ("-std=c++20", "-O3", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden,-fvisibility-inlines-hidden,-Wall")
@@ -119,12 +120,12 @@ def requested_archs(arch_list: str) -> dict[str, bool]:
     requested: dict[str, bool] = {}
     for entry in entries or ARCHS:
         name = entry.removesuffix("+PTX")
-        if name not in ARCH_FAMILIES and not re.fullmatch(r"\d+\.\d[af]?", name):
+        if name not in ARCH_NAMES and not re.fullmatch(r"\d+\.\d[af]?", name):
             raise SystemExit(
                 f"fp8moe: cannot read {entry!r} in TORCH_CUDA_ARCH_LIST={arch_list!r}. Expected native, or "
                 "entries such as 8.0, 9.0a, 8.0+PTX or Hopper, separated by spaces or semicolons."
             )
-        for arch in map(serving_arch, ARCH_FAMILIES.get(name, (name.rstrip("af"),))):
+        for arch in map(serving_arch, ARCH_NAMES.get(name, (name.rstrip("af"),))):
             requested[arch] = requested.get(arch, False) or name != entry
     return requested
 
@@ -159,21 +160,34 @@ def arch_macro(archs: dict[str, bool]) -> str:
     return "-DFP8MOE_ARCHS=" + r"\,".join(numbers).replace(".", "")  # nvcc splits an option at an unescaped comma
 
 
+def selected_families(archs: dict[str, bool]) -> list[str]:
+    """Those in FP8MOE_FAMILIES, or else all, that have code for one of `archs`."""
+    requested = re.findall(r"[^\s,;]+", os.environ.get("FP8MOE_FAMILIES", ""))
+    able = [name for name, sources in FAMILIES.items() if archs.keys() & sources.archs]
+    if unable := [name for name in requested if name not in able]:
+        raise SystemExit(
+            f"fp8moe: cannot build {', '.join(unable)} in FP8MOE_FAMILIES. "
+            f"The families for {', '.join(archs)} are {', '.join(able)}."
+        )
+    return [name for name in able if name in requested or not requested]
+
+
+def gencode_flags(arch: str, with_ptx: bool) -> list[str]:
+    target = ARCHS[arch]
+    return [f"-gencode=arch=compute_{target},code={kind}_{target}" for kind in ("sm", "compute")[: 1 + with_ptx]]
+
+
 def compile_flags(archs: dict[str, bool]) -> dict[Path, list[str]]:
     """Every source file, with its flags."""
+    families = selected_families(archs)
     flags: dict[Path, list[str]] = {}
-    for capability, with_ptx in archs.items():
-        target, patterns = ARCHS[capability]
-        codes = [f"sm_{target}", f"compute_{target}"] if with_ptx else [f"sm_{target}"]
-        gencodes = [f"-gencode=arch=compute_{target},code={code}" for code in codes]
-        for source in (source for pattern in patterns for source in Path().glob(pattern)):
-            flags.setdefault(source, [*COMMON_FLAGS, *KERNEL_FLAGS]).extend(gencodes)
+    for sources in (SHARED_SOURCES, *(FAMILIES[name] for name in families)):
+        gencodes = [flag for arch in archs if arch in sources.archs for flag in gencode_flags(arch, archs[arch])]
+        files = (file for folder in sources.folders for file in Path("csrc", folder).rglob("*.cu"))
+        flags |= {file: [*COMMON_FLAGS, *KERNEL_FLAGS, *gencodes] for file in files}
+    omitted = FAMILIES.keys() - families
+    bindings = (file for file in Path("csrc/bindings").glob("*.cpp") if file.stem not in omitted)
     binding_flags = [*COMMON_FLAGS, *STABLE_ABI_FLAGS, arch_macro(archs), "-isystem", str(torch_dir() / "include")]
-    bindings = set(Path().glob(BINDING_SOURCES))
-    if "9.0" in archs:
-        binding_flags.append("-DFP8MOE_WITH_SM90")
-    else:
-        bindings -= set(Path().glob(SM90_BINDINGS))
     return flags | dict.fromkeys(bindings, binding_flags)
 
 

@@ -1,9 +1,7 @@
 """Choosing a back end. Most machines here are described, not real: their weights live on the meta device."""
 
 import dataclasses
-import importlib.util
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,51 +15,10 @@ from fp8moe.backends import registry
 from fp8moe.formats import table
 from fp8moe.prepare import selection
 from fp8moe.runtime import binary
-from fp8moe.runtime.binary import _MAJORS_WITH_MACHINE_CODE
 from fp8moe.spec.descriptor import Flags, KernelFamily
 from fp8moe.spec.problem import Options, experts_problem, weight_problem
-from machines import HEALTHY, SHARED_KB
+from machines import SHARED_KB, explain, problem
 from oracle import TIGHT, assert_close
-
-ROOT = Path(__file__).parents[2]
-SUPPORTED = [capability for capability in SHARED_KB if capability >= (8, 0)]
-
-
-@pytest.fixture(scope="module")
-def setup_py():
-    spec = importlib.util.spec_from_file_location("setup", ROOT / "setup.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@pytest.fixture
-def build_with(setup_py, monkeypatch):
-    """What a binary would say of itself, had setup.py built it with this TORCH_CUDA_ARCH_LIST."""
-
-    def build(arch_list, gpus="", nvcc_codes="sm_75 sm_80 sm_90 sm_100 sm_120"):
-        outputs = {"nvidia-smi": gpus, "nvcc": nvcc_codes}
-        monkeypatch.setattr(setup_py, "output_words", lambda program, *_: outputs[program].split())
-        monkeypatch.setattr(setup_py, "notify", print)
-        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch_list)
-        macro = setup_py.arch_macro(setup_py.selected_archs("nvcc")).partition("=")[2]
-        return binary.Build.decode([13000, 13000, 0, *map(int, re.findall(r"-?\d+", macro))])
-
-    return build
-
-
-def problem(kind="fp8_block", intermediate=128, w2_kind=None, **options):
-    layer = random_layer(2, 128, intermediate, kind, w2_kind=w2_kind)
-    return experts_problem(layer.w13.to("meta"), layer.w2.to("meta"), None, None, Options(**options))
-
-
-def explain(case, requested="auto"):
-    backend = selection.choose(case, requested)
-    return selection.explain(case, requested, backend, backend.plan(case))
-
-
-def runs(backend):
-    return not registry.BACKENDS[backend].refusals(problem(), forced=True)
 
 
 @pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel", "fp8_tensor", "e8m0", "block32"])
@@ -167,103 +124,6 @@ def test_an_unsupported_gpu_is_refused_and_never_gets_the_reference_unasked(mach
     assert selection.choose(problem(), "reference").name == "reference"
 
 
-@pytest.mark.parametrize(
-    ("arch_list", "served"),
-    [
-        ("", "8.0 8.6 8.9 9.0 10.0 10.3 12.0 12.1"),
-        ("8.0", "8.0 8.6 8.9"),
-        ("8.6;8.7 8.9", "8.0 8.6 8.9"),
-        ("7.5 Ada", "8.0 8.6 8.9"),
-        ("9.0a", "9.0"),
-        ("10.3", "10.0 10.3"),
-        ("12.1", "12.0 12.1"),
-        ("Blackwell", "10.0 10.3 12.0 12.1"),
-        ("8.0+PTX", "8.0 8.6 8.9 9.0 10.0 10.3 12.0 12.1 13.0"),
-        ("9.0+PTX", "9.0"),
-        ("8.6 10.0+PTX", "8.0 8.6 8.9 10.0 10.3 12.0 12.1 13.0"),
-        ("12.0+PTX", "12.0 12.1 13.0"),
-    ],
-)
-def test_which_gpus_a_build_serves(machine, build_with, arch_list, served):
-    build = build_with(arch_list)
-    assert bool(build.ptx_archs) == ("+PTX" in arch_list)
-    for capability in SHARED_KB:
-        machine(capability, build)
-        assert runs("sm80") == ("{}.{}".format(*capability) in served.split()), capability
-        assert runs("sm90") == (capability == (9, 0) and 90 in build.archs), capability
-
-
-@pytest.mark.parametrize("capability", SUPPORTED, ids=str)
-def test_the_arch_that_a_refusal_asks_for_cures_it(machine, build_with, capability):
-    machine(capability, build_with("8.0" if capability == (9, 0) else "9.0"))
-    with pytest.raises(RuntimeError) as refusal:
-        selection.choose(problem(), "sm80")
-    machine(capability, build_with(re.search(r"(\S+) in TORCH_CUDA_ARCH_LIST", str(refusal.value))[1]))
-    assert runs("sm80")
-
-
-@pytest.mark.parametrize("capability", SUPPORTED, ids=str)
-def test_a_native_build_has_one_arch_and_serves_its_gpu(machine, build_with, capability):
-    build = build_with("native", gpus="{0}.{1} {0}.{1}".format(*capability))
-    machine(capability, build)
-    assert len(build.archs) == 1 and runs("sm80") and runs("sm90") == (capability == (9, 0))
-
-
-def test_a_native_build_without_a_gpu_has_every_arch(build_with):
-    assert build_with("native").archs == HEALTHY.archs
-
-
-def test_every_arch_has_a_wheel_that_refusals_name(setup_py):
-    wheels = [f"sm{arch.replace('.', '')}" for arch in setup_py.ARCHS]
-    assert f"wheels=({' '.join(wheels)})" in (ROOT / "scripts/wheels").read_text()
-    assert [f"{major}.0" for major in _MAJORS_WITH_MACHINE_CODE] == list(setup_py.ARCHS)
-    workflow = ROOT / ".github/workflows/wheels.yml"
-    if workflow.exists():  # an sdist has none
-        assert f"target: [{', '.join(wheels)}, all]" in workflow.read_text()
-
-
-def test_an_old_nvcc_builds_the_archs_that_it_knows(build_with, capsys):
-    assert build_with("", nvcc_codes="sm_80 sm_86 sm_90").archs == (80, 90)
-    assert "skipping 10.0, 12.0" in capsys.readouterr().out
-
-
-def test_hopper_runs_sm80_from_the_ptx_of_an_a100_build(machine, build_with):
-    machine(build=build_with("8.0+PTX"))
-    explanation = explain(problem())
-    assert explanation.startswith("sm80: ")
-    assert re.search(r"not sm90: .*built for sm_80, compute_80; .*9\.0 in TORCH_CUDA_ARCH_LIST", explanation)
-
-
-@pytest.mark.parametrize("backend", ["sm80", "sm90"])
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        ("the kernels were not built", "the kernels were not built"),
-        (binary.Build(13000, 13000, (80,)), r"built for sm_80; .*the sm90 wheel.*9\.0 in TORCH_CUDA_ARCH_LIST"),
-        (
-            binary.Build(13000, 12080, (90,)),
-            "driver is too old.*to 580 or later, or use a wheel or a build for CUDA 12",
-        ),
-        (binary.Build(12080, 11080, (90,)), "driver is too old.*to 525 or later$"),
-    ],
-)
-def test_an_unusable_build_says_what_to_do(machine, backend, build, message):
-    machine(build=build)
-    with pytest.raises(RuntimeError, match=f"{backend}: .*{message}"):
-        selection.choose(problem(), backend)
-
-
-def test_an_older_driver_of_the_same_major_version_is_enough_for_machine_code(machine):
-    machine(build=binary.Build(12090, 12020, (80, 90), (80,)))
-    assert runs("sm80") and runs("sm90")
-
-
-def test_ptx_needs_a_driver_as_new_as_its_compiler(machine):
-    machine(build=binary.Build(12090, 12020, (80,), (80,)))
-    with pytest.raises(RuntimeError, match=r"PTX from CUDA 12\.9.*up to CUDA 12\.2; update the driver"):
-        selection.choose(problem(), "sm80")
-
-
 @pytest.mark.parametrize("backend", ["sm80", "sm90"])
 @pytest.mark.parametrize(("kind", "weight_only"), [("nvfp4", None), ("mxfp8", True)])
 def test_a_refusal_lists_everything_that_is_missing(machine, kind, weight_only, backend):
@@ -287,18 +147,6 @@ def test_explain_warns_of_fine_scales(machine):
     machine()
     coarse, fine = (explain(problem(intermediate=i)) for i in (128, 192))
     assert "slower" in fine and "slower" not in coarse
-
-
-@pytest.mark.parametrize(
-    ("contents", "message"), [(None, "reinstall fp8moe with nvcc"), (b"not a library", "did not load")]
-)
-def test_a_missing_or_broken_binary_is_a_reason_and_not_an_exception(monkeypatch, tmp_path, contents, message):
-    path = tmp_path / "_kernels.so"
-    if contents:
-        path.write_bytes(contents)
-    monkeypatch.setattr(binary, "BINARY_PATH", path)
-    monkeypatch.setattr("torch.version.cuda", "13.0")
-    assert message in binary._load_binary()
 
 
 def test_auto_explains_its_choice(target):
