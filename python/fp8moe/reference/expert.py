@@ -1,6 +1,5 @@
 """One expert's arithmetic, in float32."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fp8moe.formats.quantization import quantize
-from fp8moe.spec.activation import OPTIONS, Activation
+from fp8moe.spec.activation import KINDS, OPTIONS, Activation, soft_cap
 from fp8moe.spec.arguments import join_tokens
 from fp8moe.spec.problem import Matrix
 
@@ -17,34 +16,7 @@ def activate(projected: Tensor, activation: Activation) -> Tensor:
     gate, up = projected.chunk(2, -1) if activation.gated else (projected, projected)
     options = OPTIONS | activation.options
     limit = options["limit"]
-    up = _soft_cap(up.clamp(-limit, limit), options["up_softcap"])
-    match activation.kind:
-        case "silu":
-            return functional.silu(gate.clamp(max=limit)) * up
-        case "gelu":
-            return functional.gelu(gate) * up
-        case "gelu_tanh":
-            return functional.gelu(gate, approximate="tanh") * up
-        case "swiglu_oai":
-            gate = gate.clamp(max=limit)
-            return gate * torch.sigmoid(options["alpha"] * gate) * (up + options["beta"])
-        case "swiglustep":
-            return functional.silu(gate).clamp(max=limit) * up
-        case "situ":
-            return _soft_cap(gate, options["gate_softcap"]) * torch.sigmoid(gate) * up
-        case "relu2":
-            return up.relu().square()
-        case "silu_no_mul":
-            return functional.silu(up)
-        case "gelu_no_mul":
-            return functional.gelu(up)
-        case "gelu_tanh_no_mul":
-            return functional.gelu(up, approximate="tanh")
-    raise NotImplementedError(f"the reference has no formula for the activation {activation.kind}")
-
-
-def _soft_cap(values: Tensor, cap: float) -> Tensor:
-    return values if cap == math.inf else cap * torch.tanh(values / cap)
+    return KINDS[activation.kind].formula(gate, soft_cap(up.clamp(-limit, limit), options["up_softcap"]), options)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,11 @@
 """The function between an expert's two GEMMs."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+
+from torch import Tensor
+from torch.nn.functional import gelu, silu
 
 from fp8moe.runtime.checks import check_choice, check_number, check_positive
 
@@ -10,24 +14,41 @@ OPTIONS = {"limit": math.inf, "alpha": 1.0, "beta": 0.0, "gate_softcap": math.in
 _LARGEST = 1e18  # a value over such a cap is still a normal float32
 
 
+Values = Mapping[str, float]  # of every option
+
+
 @dataclass(frozen=True)
 class Kind:
     gated: bool
+    formula: Callable[[Tensor, Tensor, Values], Tensor]  # of the gate, and of `up` once it is clamped and capped
     defaults: dict[str, float | None] = field(default_factory=dict)  # of the options that it takes
+
+
+def soft_cap(values: Tensor, cap: float) -> Tensor:
+    return values if cap == math.inf else cap * (values / cap).tanh()
+
+
+def _swiglu_oai(gate: Tensor, up: Tensor, options: Values) -> Tensor:
+    gate = gate.clamp(max=options["limit"])
+    return gate * (options["alpha"] * gate).sigmoid() * (up + options["beta"])
+
+
+def _situ(gate: Tensor, up: Tensor, options: Values) -> Tensor:
+    return soft_cap(gate, options["gate_softcap"]) * gate.sigmoid() * up
 
 
 # The gated kinds come first, so that a kernel tells them by one comparison.
 KINDS = {
-    "silu": Kind(True, {"limit": None}),
-    "gelu": Kind(True),
-    "gelu_tanh": Kind(True),
-    "swiglu_oai": Kind(True, {"limit": 7.0, "alpha": 1.702, "beta": 1.0}),
-    "swiglustep": Kind(True, {"limit": 7.0}),
-    "situ": Kind(True, {"gate_softcap": 4.0, "up_softcap": 25.0}),
-    "relu2": Kind(False, {"up_softcap": None}),
-    "silu_no_mul": Kind(False),
-    "gelu_no_mul": Kind(False),
-    "gelu_tanh_no_mul": Kind(False),
+    "silu": Kind(True, lambda gate, up, options: silu(gate.clamp(max=options["limit"])) * up, {"limit": None}),
+    "gelu": Kind(True, lambda gate, up, _: gelu(gate) * up),
+    "gelu_tanh": Kind(True, lambda gate, up, _: gelu(gate, approximate="tanh") * up),
+    "swiglu_oai": Kind(True, _swiglu_oai, {"limit": 7.0, "alpha": 1.702, "beta": 1.0}),
+    "swiglustep": Kind(True, lambda gate, up, options: silu(gate).clamp(max=options["limit"]) * up, {"limit": 7.0}),
+    "situ": Kind(True, _situ, {"gate_softcap": 4.0, "up_softcap": 25.0}),
+    "relu2": Kind(False, lambda gate, up, _: up.relu().square(), {"up_softcap": None}),
+    "silu_no_mul": Kind(False, lambda gate, up, _: silu(up)),
+    "gelu_no_mul": Kind(False, lambda gate, up, _: gelu(up)),
+    "gelu_tanh_no_mul": Kind(False, lambda gate, up, _: gelu(up, approximate="tanh")),
 }
 
 
