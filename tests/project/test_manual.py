@@ -18,6 +18,7 @@ from fp8moe import Activation, QTensor
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+SOURCE_FOLDERS = ("python", "csrc", "tests", "bench", "scripts")
 HUB_NAME = "Qwen/Qwen3-30B-A3B-FP8"
 MODEL_ERROR = {"cpu": 0.025, "cuda": 0.15}  # of the logits. A GPU may round activations to FP8
 FENCE = r"^ *```(?P<language>[^\n]*)\n(?P<code>.*?)^ *```$"
@@ -247,3 +248,12 @@ def test_links_resolve(page):
         if not target.exists() or (anchor and anchor not in read(target)[0]):
             broken.append(link)
     assert not broken
+
+
+@pytest.mark.parametrize("page", ["docs/building.md", "docs/kernels.md"])
+def test_the_sources_that_a_page_names_exist(page):
+    named = set(re.findall(r"`(\w[\w./]*(?:\.(?:py|h|cuh?|cpp)|/))`", (ROOT / page).read_text()))
+    sources = [f"{path}{'/' * path.is_dir()}" for top in SOURCE_FOLDERS for path in (ROOT / top).glob("**/*")]
+    sources += [f"{path}{'/' * path.is_dir()}" for path in ROOT.iterdir()]
+    missing = {name for name in named if not any(source.endswith(f"/{name}") for source in sources)}
+    assert named and not {name for name in missing if not name.startswith(("build/", "dist/"))}
