@@ -92,6 +92,8 @@ def formats() -> list[str]:
         for name, f in table.FORMATS.items()
     }
     return [
+        constants(mx_width=table.MX_GROUP, nvfp4_width=table.NVFP4_GROUP),
+        constants(swizzle_rows=table.SWIZZLE_ROWS, swizzle_columns=table.SWIZZLE_COLUMNS),
         enum("CodeType", (codes.name for codes in minifloats.CODE_TYPES)),
         enum("Rounding", table.ROUNDINGS),
         enum("Format", table.FORMATS),
@@ -114,8 +116,10 @@ def descriptors() -> list[str]:
 def triton_kernel() -> list[str]:
     numbers = variants.Mainloop._fields[1:]
     groups = {group.__name__: triton_arguments.field_types(group) for group in triton_arguments.GROUPS}
+    if list(groups["Activation"]) != ["kind", *activation.OPTIONS]:
+        raise SystemExit("generate_abi: the Triton kernel's Activation must have the fields of OPTIONS, in their order")
     return [
-        constants(panel_rows=panel_tables.PANEL_ROWS, min_tile_rows=variants.SMALL),
+        constants(min_tile_rows=variants.SMALL, no_activation=triton_arguments.NO_ACTIVATION),
         enum("Mainloop", (mainloop.name for mainloop in variants.MAINLOOPS)),
         traits("Mainloop", dict.fromkeys(numbers, "int"), {each.name: each[1:] for each in variants.MAINLOOPS}),
         *(
@@ -133,12 +137,12 @@ def word_for(triton_type: str) -> str:
 
 def header() -> str:
     limits = constants(max_experts=problem.MAX_EXPERTS, max_top_k=arguments.MAX_TOP_K)
-    groups = constants(group=table.GROUP, mx_width=table.MX_GROUP, nvfp4_width=table.NVFP4_GROUP)
-    swizzle = constants(swizzle_rows=table.SWIZZLE_ROWS, swizzle_columns=table.SWIZZLE_COLUMNS)
+    sizes = constants(group=table.GROUP, panel_rows=panel_tables.PANEL_ROWS)
     blocks = constants(slab_rows=decoders.SLAB_ROWS, chunk=decoders.CHUNK_COLUMNS)
     parts = [
         OPENING,
-        namespace("fp8moe", limits, groups, swizzle, *activations(), *formats(), *descriptors()),
+        namespace("fp8moe", limits, sizes, *activations(), *descriptors()),
+        namespace("fp8moe::quant", *formats()),
         namespace("fp8moe::route", enum("Scoring", route.SCORINGS), enum("GroupScore", route.GROUP_SCORES)),
         namespace("fp8moe::dequant", blocks, enum("DecoderId", (decoder.name for decoder in decoders.DECODERS))),
         namespace("fp8moe::triton", *triton_kernel()),

@@ -1,4 +1,4 @@
-// What a back end gives the ops, whether it is in this library or in Python.
+// What a kernel family gives the ops, and how the library calls back into Python.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -27,7 +27,7 @@ struct RouterOutput {
   bool weight_on_input;
 };
 
-struct NativeBackend {
+struct FamilyOps {
   void (*fused_moe)(const Operands&, const RouterOutput&);
   void (*masked_moe)(const Operands&, const Tensor& counts);
   void (*grouped_gemm)(const Operands&, const Tensor& counts);
@@ -35,10 +35,8 @@ struct NativeBackend {
   int64_t (*workspace_bytes)(const Descriptor&, int64_t tokens, int64_t top_k);
 };
 
-extern const NativeBackend kSm80Backend;
-extern const NativeBackend kSm90W8a8Backend;
-extern const NativeBackend kSm90WeightOnlyBackend;
-extern const NativeBackend kTritonBackend;
+// Each family's file calls this as the library loads, so that a build may leave any of them out. Returns true.
+bool register_family(KernelFamily family, const FamilyOps& ops);
 
 // Calls an op that Python implements, and that returns nothing.
 template <class... Arguments>

@@ -63,6 +63,6 @@ void pack(const Tensor& source, const std::optional<Tensor>& scale, int64_t scal
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fp8moe, CUDA, library) { library.impl("_sm80_pack", TORCH_BOX(&pack)); }
+STABLE_TORCH_LIBRARY_IMPL(fp8moe, CUDA, library) { library.impl("_weight_only_pack", TORCH_BOX(&pack)); }
 
 }  // namespace fp8moe::bindings

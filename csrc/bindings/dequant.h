@@ -9,11 +9,7 @@ namespace fp8moe::bindings {
 constexpr int kWeightOnlyTensors = 3;  // of a matrix: its blocks, row scales and biases
 constexpr int kMatrixFields = 2;       // of the descriptor: its decoder and scale period
 
-inline dequant::DecoderId decoder_of(int64_t id) {
-  constexpr int kLast = int(dequant::DecoderId::kMxfp4);
-  require(id >= 0 && id <= kLast, "expected a decoder from 0 to ", kLast, ", got ", id);
-  return dequant::DecoderId(id);
-}
+inline dequant::DecoderId decoder_of(int64_t id) { return member_of<dequant::DecoderId>("decoder", id); }
 
 inline bool has_row_exponents(dequant::DecoderId id) {
   return dequant::with_decoder(id,

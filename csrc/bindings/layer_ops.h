@@ -136,7 +136,7 @@ struct LayerOps {
     return decltype(Call::workspace)(call_shape(layer, tokens, top_k), nullptr).bytes();
   }
 
-  static constexpr NativeBackend kBackend{fused_moe, masked_moe, grouped_gemm, linear, workspace_bytes};
+  static constexpr FamilyOps kOps{fused_moe, masked_moe, grouped_gemm, linear, workspace_bytes};
 
  private:
   static void run_counted(const Operands& operands, const Tensor& given_counts, const Batch& batch) {

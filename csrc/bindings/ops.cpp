@@ -11,73 +11,80 @@ using Tensors = std::vector<Tensor>;
 using Integers = std::vector<int64_t>;
 using OptionalTensor = std::optional<Tensor>;
 
-// Null for a back end that Python runs.
-const NativeBackend* native_backend(const Descriptor& descriptor) {
-  if (descriptor.backend == Backend::kSm80) return &kSm80Backend;
-  if (descriptor.backend == Backend::kTriton) return &kTritonBackend;
-#ifdef FP8MOE_WITH_SM90
-  if (descriptor.backend == Backend::kSm90) return descriptor.weight_only ? &kSm90WeightOnlyBackend : &kSm90W8a8Backend;
-#endif
-  require(descriptor.backend != Backend::kSm90, "descriptor: it is for the sm90 back end, which this build lacks");
-  return nullptr;
+constinit std::array<const FamilyOps*, member_count(KernelFamily{})> families{};
+
+// Null for the reference, which Python runs.
+const FamilyOps* family_of(const Descriptor& descriptor) {
+  const FamilyOps* family = families[int(descriptor.family)];
+  require(family || descriptor.family == KernelFamily::kReference,
+          "descriptor: it is for a kernel family that this build lacks");
+  return family;
 }
 
 void fused_moe(const Tensor& x, const OptionalTensor& x_scale, const Tensors& packed, const Integers& fields,
                const Tensor& topk_weights, const Tensor& topk_ids, const OptionalTensor& expert_map,
                double output_scale, bool weight_on_input, const Tensor& out, const OptionalTensor& workspace) {
   const Descriptor descriptor = Descriptor::parse(fields);
-  const NativeBackend* backend = native_backend(descriptor);
-  if (!backend) {
+  const FamilyOps* family = family_of(descriptor);
+  if (!family) {
     return call_python("fp8moe::_fused_moe_python", x, x_scale, packed, fields, topk_weights, topk_ids, expert_map,
                        output_scale, weight_on_input, out, workspace);
   }
-  backend->fused_moe({x, x_scale, packed, descriptor, out, workspace},
-                     {topk_weights, topk_ids, expert_map, float(output_scale), weight_on_input});
+  family->fused_moe({x, x_scale, packed, descriptor, out, workspace},
+                    {topk_weights, topk_ids, expert_map, float(output_scale), weight_on_input});
 }
 
 void masked_moe(const Tensor& x, const OptionalTensor& x_scale, const Tensors& packed, const Integers& fields,
                 const Tensor& counts, const Tensor& out, const OptionalTensor& workspace) {
   const Descriptor descriptor = Descriptor::parse(fields);
-  const NativeBackend* backend = native_backend(descriptor);
-  if (!backend) {
+  const FamilyOps* family = family_of(descriptor);
+  if (!family) {
     return call_python("fp8moe::_masked_moe_python", x, x_scale, packed, fields, counts, out, workspace);
   }
-  backend->masked_moe({x, x_scale, packed, descriptor, out, workspace}, counts);
+  family->masked_moe({x, x_scale, packed, descriptor, out, workspace}, counts);
 }
 
 void grouped_gemm(const Tensor& x, const OptionalTensor& x_scale, const Tensors& packed, const Integers& fields,
                   const Tensor& counts, const Tensor& out, const OptionalTensor& workspace) {
   const Descriptor descriptor = Descriptor::parse(fields);
-  const NativeBackend* backend = native_backend(descriptor);
-  if (!backend) {
+  const FamilyOps* family = family_of(descriptor);
+  if (!family) {
     return call_python("fp8moe::_grouped_gemm_python", x, x_scale, packed, fields, counts, out, workspace);
   }
-  backend->grouped_gemm({x, x_scale, packed, descriptor, out, workspace}, counts);
+  family->grouped_gemm({x, x_scale, packed, descriptor, out, workspace}, counts);
 }
 
 void linear(const Tensor& x, const OptionalTensor& x_scale, const Tensors& packed, const Integers& fields,
             const OptionalTensor& bias, const Tensor& out, const OptionalTensor& workspace) {
   const Descriptor descriptor = Descriptor::parse(fields);
-  const NativeBackend* backend = native_backend(descriptor);
-  if (!backend) return call_python("fp8moe::_linear_python", x, x_scale, packed, fields, bias, out, workspace);
-  backend->linear({x, x_scale, packed, descriptor, out, workspace}, bias);
+  const FamilyOps* family = family_of(descriptor);
+  if (!family) return call_python("fp8moe::_linear_python", x, x_scale, packed, fields, bias, out, workspace);
+  family->linear({x, x_scale, packed, descriptor, out, workspace}, bias);
 }
 
 int64_t workspace_bytes(const Integers& fields, int64_t tokens, int64_t top_k) {
   const Descriptor descriptor = Descriptor::parse(fields);
-  const NativeBackend* backend = native_backend(descriptor);
-  require(backend, "descriptor: expected one for the sm80, sm90 or triton back end");
-  return backend->workspace_bytes(descriptor, tokens, top_k);
+  const FamilyOps* family = family_of(descriptor);
+  require(family, "descriptor: expected one for a GPU back end");
+  return family->workspace_bytes(descriptor, tokens, top_k);
 }
 
-// The CUDA version of this build, the driver's (0 without one), then the compiled archs.
+// The CUDA version of this build, the driver's (0 without one), a bit for each family that is not here, and then
+// the compiled archs.
 Integers build_info() {
   int driver = 0;
   cudaDriverGetVersion(&driver);
-  return {CUDART_VERSION, driver, FP8MOE_ARCHS};
+  int64_t omitted = 0;
+  for (size_t family = 0; family < families.size(); ++family) omitted |= int64_t{!families[family]} << family;
+  return {CUDART_VERSION, driver, omitted, FP8MOE_ARCHS};
 }
 
 }  // namespace
+
+bool register_family(KernelFamily family, const FamilyOps& ops) {
+  families[int(family)] = &ops;
+  return true;
+}
 
 STABLE_TORCH_LIBRARY_IMPL(fp8moe, CUDA, library) {
   library.impl("fused_moe", TORCH_BOX(&fused_moe));

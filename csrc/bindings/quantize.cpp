@@ -10,6 +10,7 @@ namespace {
 using namespace quant;
 using torch::stable::accelerator::DeviceGuard;
 using OptionalTensor = std::optional<Tensor>;
+using OptionalInt = std::optional<int64_t>;
 
 bool has_aligned_pieces(const Source& source, int element_bytes) {
   const Stack& values = source.values;
@@ -23,11 +24,24 @@ bool has_aligned_pieces(const Source& source, int element_bytes) {
          steps_evenly(source.extent.matrices, values.matrix_stride);
 }
 
-// One scale covers height x width values.
-Source source_of(const Tensor& values, const OptionalTensor& scale, const OptionalTensor& global_scale, int64_t height,
-                 int64_t width) {
+Element element_for(CodeType codes) {
+  switch (codes) {
+    case CodeType::kE4m3:
+      return Element::kE4m3;
+    case CodeType::kE2m1:
+      return Element::kE2m1;
+  }
+  throw std::logic_error("fp8moe: no kernel reads this type of code");
+}
+
+// `code_type` is absent for floats. One scale covers height x width values.
+Source source_of(const Tensor& values, OptionalInt code_type, const OptionalTensor& scale,
+                 const OptionalTensor& global_scale, int64_t height, int64_t width) {
   const int device = values.get_device_index();
   Source source{.values = stack_of("values", values, device, Element::kE2m1)};
+  require(code_type ? source.values.type == element_for(member_of<CodeType>("code_type", *code_type))
+                    : !source.is_quantized(),
+          "code_type: it is not that of values, which are ", values.scalar_type());
   require(values.numel() > 0, "values: expected no empty dimension, got ", shape_of(values));
   const int64_t columns = values.size(2) * (source.values.type == Element::kE2m1 ? 2 : 1);
   const Extent& extent = source.extent = {count_of("matrices", values.size(0)), count_of("N", values.size(1)),
@@ -50,44 +64,39 @@ Source source_of(const Tensor& values, const OptionalTensor& scale, const Option
   return source;
 }
 
-Shape scales_shape(Format format, const Extent& extent, bool swizzles) {
-  if (format == Format::kFp8Tensor) return {extent.matrices};
-  if (format == Format::kFp8Channel) return {extent.matrices, extent.rows, 1};
-  const bool is_mx = format == Format::kMxfp8 || format == Format::kMxfp4;
-  const int width = is_mx ? kMxWidth : format == Format::kNvfp4 ? kNvfp4Width : kGroup;
-  const int64_t columns = ceil_div(extent.columns, width);
+Shape scales_shape(const FormatTraits& format, const Extent& extent, bool swizzles) {
+  if (format.scale_rows == 0) return {extent.matrices};
+  const int64_t columns = format.scale_columns ? ceil_div(extent.columns, format.scale_columns) : 1;
   if (swizzles) return {extent.matrices, swizzled_bytes(extent.rows, columns)};
-  return {extent.matrices, ceil_div(extent.rows, format == Format::kFp8Block ? kGroup : 1), columns};
+  return {extent.matrices, ceil_div(extent.rows, format.scale_rows), columns};
 }
 
 // With `is_given`, fp8_tensor's scales or nvfp4's global scales are in their output already.
-void quantize(const Tensor& values, const OptionalTensor& scale, const OptionalTensor& global_scale, int64_t height,
-              int64_t width, int64_t format_id, int64_t rounding_id, bool is_given, const Tensor& codes,
-              const Tensor& scales, const OptionalTensor& global_scales) {
-  require(format_id >= 0 && format_id <= int(Format::kMxfp4), "format: there is none numbered ", format_id);
-  require(rounding_id >= 0 && rounding_id <= int(Rounding::kFloor), "rounding: expected 0 to 2, got ", rounding_id);
+void quantize(const Tensor& values, OptionalInt code_type, const OptionalTensor& scale,
+              const OptionalTensor& global_scale, int64_t height, int64_t width, int64_t format_id, int64_t rounding_id,
+              bool is_given, const Tensor& codes, const Tensor& scales, const OptionalTensor& global_scales) {
   const int device = values.get_device_index();
-  const Format format = Format(format_id);
-  const bool is_fp4 = format == Format::kNvfp4 || format == Format::kMxfp4;
-  const bool has_byte_scales = is_fp4 || format == Format::kMxfp8;
-  QuantizeParams params{.source = source_of(values, scale, global_scale, height, width),
+  const Format format = member_of<Format>("format", format_id);
+  const FormatTraits traits = traits_of(format);
+  const int values_per_byte = 8 / traits.code_bits;
+  QuantizeParams params{.source = source_of(values, code_type, scale, global_scale, height, width),
                         .format = format,
-                        .rounding = Rounding(rounding_id),
-                        .swizzles = has_byte_scales && scales.dim() == 2};
+                        .rounding = member_of<Rounding>("rounding", rounding_id),
+                        .swizzles = traits.has_byte_scales && scales.dim() == 2};
   const Extent& extent = params.source.extent;
-  require(!is_fp4 || extent.columns % 2 == 0, "values: expected an even K, got ", extent.columns);
+  require(extent.columns % values_per_byte == 0, "values: expected an even K, got ", extent.columns);
   const std::initializer_list<ScalarType> bytes{ScalarType::Byte, ScalarType::Float8_e4m3fn}, floats{ScalarType::Float};
   params.codes = vectors_of<uint8_t>("codes", codes, device, bytes,
-                                     {extent.matrices, extent.rows, extent.columns / (is_fp4 ? 2 : 1)});
-  params.scales = vectors_of<void>("scales", scales, device, has_byte_scales ? bytes : floats,
-                                   scales_shape(format, extent, params.swizzles));
+                                     {extent.matrices, extent.rows, extent.columns / values_per_byte});
+  params.scales = vectors_of<void>("scales", scales, device, traits.has_byte_scales ? bytes : floats,
+                                   scales_shape(traits, extent, params.swizzles));
 
   const DeviceGuard guard(device);
   const Stream stream = current_stream(device);
   OptionalTensor maxima;
-  if (format == Format::kFp8Tensor || format == Format::kNvfp4) {
-    require(format == Format::kFp8Tensor || global_scales, "global_scales: expected a tensor for nvfp4, got None");
-    const Tensor& matrix_scales = format == Format::kFp8Tensor ? scales : *global_scales;
+  if (traits.has_matrix_scale) {
+    require(!traits.has_global_scale || global_scales, "global_scales: expected a tensor for this format, got None");
+    const Tensor& matrix_scales = traits.has_global_scale ? *global_scales : scales;
     const Shape shape{extent.matrices};
     params.matrix_scales = vectors_of<float>("global_scales", matrix_scales, device, floats, shape);
     if (!is_given) {
@@ -102,11 +111,11 @@ void quantize(const Tensor& values, const OptionalTensor& scale, const OptionalT
   launch_quantize_groups(params, stream);
 }
 
-void dequantize(const Tensor& values, const OptionalTensor& scale, const OptionalTensor& global_scale, int64_t height,
-                int64_t width, const Tensor& out) {
+void dequantize(const Tensor& values, OptionalInt code_type, const OptionalTensor& scale,
+                const OptionalTensor& global_scale, int64_t height, int64_t width, const Tensor& out) {
   const int device = values.get_device_index();
   require_type("values", values, device, {ScalarType::Float8_e4m3fn, ScalarType::Byte});
-  const Source source = source_of(values, scale, global_scale, height, width);
+  const Source source = source_of(values, code_type, scale, global_scale, height, width);
   void* const output = vectors_of<void>("out", out, device, {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half},
                                         {source.extent.matrices, source.extent.rows, source.extent.columns});
   const DeviceGuard guard(device);

@@ -51,7 +51,7 @@ T* vectors_of(const char* name, const Tensor& tensor, int device, std::initializ
 }
 
 inline int64_t swizzled_bytes(int64_t rows, int64_t columns) {
-  return round_up(rows, quant::kTileRows) * round_up(columns, quant::kTileColumns);
+  return round_up(rows, quant::kSwizzleRows) * round_up(columns, quant::kSwizzleColumns);
 }
 
 // `scale` is [matrices, rows / height, columns], or [matrices, bytes] if it is swizzled.
@@ -66,7 +66,7 @@ inline quant::ScaleGrid scale_grid(const Tensor& scale, int device, int64_t matr
   require_shape("scale", scale, {matrices, swizzled_bytes(rows, columns)});
   require(scale.stride(1) == 1, "scale: expected swizzled bytes to be contiguous, got stride ", scale.stride(1));
   const quant::Stack bytes{scale.data_ptr(), scale.stride(0), 0, 1, element_of(scale, quant::Element::kE8m0)};
-  return {bytes, Divisor(1), uint32_t(ceil_div(columns, quant::kTileColumns))};
+  return {bytes, Divisor(1), uint32_t(ceil_div(columns, quant::kSwizzleColumns))};
 }
 
 }  // namespace fp8moe::bindings

@@ -35,7 +35,7 @@ Groups groups_of(int experts, int64_t groups, int64_t top_groups, int64_t group_
   const int count = within("groups", groups, 1, experts);
   require(experts % count == 0, "groups: expected a divisor of ", experts, ", got ", count);
   return {count, experts / count, within("top_groups", top_groups, 1, count),
-          GroupScore(within("group_score", group_score, 0, int(GroupScore::kTop2Sum)))};
+          member_of<GroupScore>("group_score", group_score)};
 }
 
 void route_tokens(const Tensor& logits, const std::optional<Tensor>& bias, int64_t scoring, bool renormalize,
@@ -48,7 +48,7 @@ void route_tokens(const Tensor& logits, const std::optional<Tensor>& bias, int64
                      .token_stride = logits.stride(0),
                      .tokens = within("tokens", logits.size(0), 0, INT32_MAX),
                      .experts = within("experts", logits.size(1), 1, kMaxExperts),
-                     .scoring = Scoring(within("scoring", scoring, 0, int(Scoring::kSqrtSoftplus))),
+                     .scoring = member_of<Scoring>("scoring", scoring),
                      .renormalizes = renormalize,
                      .scale = float(scale)};
   params.groups = groups_of(params.experts, groups, top_groups, group_score);

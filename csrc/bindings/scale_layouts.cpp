@@ -17,16 +17,16 @@ SwizzleParams swizzle_params(const Tensor& plain, const Tensor& swizzled, int64_
                        .matrices = count_of("matrices", plain.size(0)),
                        .rows = count_of("rows", plain.size(1)),
                        .columns = count_of("cols", plain.size(2))};
-  params.row_blocks = count_of("padded rows", params.rows + spare_rows) / kTileRows;
+  params.row_blocks = count_of("padded rows", params.rows + spare_rows) / kSwizzleRows;
   params.swizzled =
       vectors_of<uint8_t>("swizzled", swizzled, device, {ScalarType::Byte},
-                          {params.matrices, swizzled_bytes(params.row_blocks * kTileRows, params.columns)});
+                          {params.matrices, swizzled_bytes(params.row_blocks * kSwizzleRows, params.columns)});
   return params;
 }
 
 template <void (*kLaunch)(const SwizzleParams&, Stream)>
 void move_scales(const Tensor& plain, const Tensor& swizzled) {
-  const SwizzleParams params = swizzle_params(plain, swizzled, kTileRows - 1);
+  const SwizzleParams params = swizzle_params(plain, swizzled, kSwizzleRows - 1);
   const DeviceGuard guard(plain.get_device_index());
   if (plain.numel() > 0) kLaunch(params, current_stream(plain.get_device_index()));
 }
@@ -38,7 +38,7 @@ void swizzle_experts(const Tensor& plain, const Tensor& counts, const Tensor& sw
   const int device = plain.get_device_index();
   require_type("counts", counts, device, {ScalarType::Int});
   require(counts.dim() == 1 && counts.is_contiguous(), "counts: expected a contiguous vector, got ", shape_of(counts));
-  const SwizzleParams params = swizzle_params(plain, swizzled, counts.numel() * (kTileRows - 1));
+  const SwizzleParams params = swizzle_params(plain, swizzled, counts.numel() * (kSwizzleRows - 1));
   require(params.matrices == 1, "plain: expected one matrix, got ", params.matrices);
   const Shape shape{counts.numel() + 1};
   int* const swizzled_starts = vectors_of<int>("starts", starts, device, {ScalarType::Int}, shape);

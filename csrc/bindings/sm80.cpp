@@ -85,8 +85,8 @@ struct Call : CallBase<Workspace> {
   }
 };
 
-}  // namespace
+const bool kIsRegistered = register_family(KernelFamily::kSm80, LayerOps<Call>::kOps);
 
-const NativeBackend kSm80Backend = LayerOps<Call>::kBackend;
+}  // namespace
 
 }  // namespace fp8moe::bindings

@@ -25,8 +25,7 @@ struct HopperCall : CallBase<Workspace> {
     const Descriptor& layer = operands.descriptor;
     const sm90::Problem problem{shape, batch.expert_rows, batch.id_limit, layer.batch_invariant, multiprocessors,
                                 family};
-    require(forced.empty() || forced.size() == sm90::kForcedFields, "descriptor: it is not one of the sm90 back end");
-    strategy = forced.empty() ? choose_strategy(problem) : force_strategy(problem, forced.first<sm90::kForcedFields>());
+    strategy = forced.empty() ? choose_strategy(problem) : force_strategy(problem, struct_from<ForcedStrategy>(forced));
     params.activation = layer.activation;
     params.intermediate = workspace.intermediate;
     params.output = shape.routes ? workspace.expert_outputs : StripRows{this->out.half_rows()};

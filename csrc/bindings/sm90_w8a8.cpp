@@ -139,10 +139,10 @@ void pack(const Tensor& source, const Tensor& packed) {
   launch_pack(params, current_stream(device));
 }
 
+const bool kIsRegistered = register_family(KernelFamily::kSm90W8a8, LayerOps<Call>::kOps);
+
 }  // namespace
 
-const NativeBackend kSm90W8a8Backend = LayerOps<Call>::kBackend;
-
-STABLE_TORCH_LIBRARY_IMPL(fp8moe, CUDA, library) { library.impl("_sm90_pack", TORCH_BOX(&pack)); }
+STABLE_TORCH_LIBRARY_IMPL(fp8moe, CUDA, library) { library.impl("_w8a8_pack", TORCH_BOX(&pack)); }
 
 }  // namespace fp8moe::bindings

@@ -75,8 +75,8 @@ struct Call : HopperCall<Workspace, LayerParams> {
   }
 };
 
-}  // namespace
+const bool kIsRegistered = register_family(KernelFamily::kSm90WeightOnly, LayerOps<Call>::kOps);
 
-const NativeBackend kSm90WeightOnlyBackend = LayerOps<Call>::kBackend;
+}  // namespace
 
 }  // namespace fp8moe::bindings

@@ -35,6 +35,14 @@ void require(bool holds, const Parts&... message) {
   throw std::invalid_argument(text.str());
 }
 
+// `name` is the argument that holds its number.
+template <class Enum>
+Enum member_of(const char* name, int64_t number) {
+  constexpr int kCount = member_count(Enum{});
+  require(number >= 0 && number < kCount, name, ": expected a number from 0 to ", kCount - 1, ", got ", number);
+  return Enum(number);
+}
+
 inline Shape shape_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   return {sizes.begin(), sizes.end()};

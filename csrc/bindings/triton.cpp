@@ -3,7 +3,6 @@
 #include "bindings/backend.h"
 #include "bindings/layer_ops.h"
 #include "common/launch.cuh"
-#include "quant/arguments.h"
 #include "triton/tiles.h"
 #include "triton/workspace.h"
 
@@ -15,37 +14,6 @@ using namespace fp8moe::triton;
 constexpr int kTensors = 6;        // of a matrix: codes, swizzled scales, block_scale, scale_row, row_scale and bias
 constexpr int kGroupsToSplit = 2;  // the least of K that is worth a program
 
-// These are the groups of python/fp8moe/kernels/arguments.py, field for field. Each field is one 64-bit word.
-struct KernelArguments {
-  struct {
-    const RasterGroup* raster_groups;
-    const int* tile_count;
-    int* arrivals;
-    float* partials;
-    int64_t most_splits;
-  } plan;
-  struct Tokens {
-    const void* codes;
-    const void* scales;
-    const float* factors;
-    const int* gather;
-    const float* input_weight;
-    int64_t stride, scale_row_stride, scale_group_stride;
-  } tokens;
-  struct {
-    const void *block_scale, *scale_row, *row_scale, *bias;
-    int64_t scale_rows, rows, is_gated, column_tiles, groups;
-  } weights;
-  struct Results {
-    void* data;
-    void* scales;
-    int64_t stride, width, is_fp16;
-  } results;
-  struct {
-    int64_t kind = -1, limit, alpha, beta, gate_softcap, up_softcap;
-  } activation;
-};
-
 struct Gemm {
   Mainloop mainloop;
   int first_tensor;
@@ -54,7 +22,7 @@ struct Gemm {
   KernelArguments arguments;
 };
 
-KernelArguments::Tokens tokens_of(const Fp8Rows& rows) {
+TokensArguments tokens_of(const Fp8Rows& rows) {
   return {.codes = rows.data,
           .scales = rows.scale,
           .stride = rows.stride / kVectorBytes,
@@ -62,8 +30,11 @@ KernelArguments::Tokens tokens_of(const Fp8Rows& rows) {
           .scale_group_stride = rows.scale_group_stride};
 }
 
-KernelArguments::Results results_in(const HalfRows& rows) {
-  return {rows.data, nullptr, rows.stride / kLaneValues, rows.width / kLaneValues, rows.type == Scalar::kFp16};
+ResultsArguments results_in(const HalfRows& rows) {
+  return {.data = rows.data,
+          .stride = rows.stride / kLaneValues,
+          .width = rows.width / kLaneValues,
+          .is_fp16 = rows.type == Scalar::kFp16};
 }
 
 Fp8Rows as_groups(const BlockScaledRows& rows) {
@@ -71,9 +42,9 @@ Fp8Rows as_groups(const BlockScaledRows& rows) {
           rows.width};
 }
 
-KernelArguments::Tokens tokens_of(const BlockScaledRows& rows, Mainloop mainloop, bool has_factors) {
+TokensArguments tokens_of(const BlockScaledRows& rows, Mainloop mainloop, bool has_factors) {
   if (has_float_scales(mainloop)) return tokens_of(as_groups(rows));
-  const int bytes = mainloop == Mainloop::kNvfp4 ? rows.width / 2 : rows.width;
+  const int bytes = rows.width / (8 / traits_of(mainloop).token_bits);
   return {.codes = rows.codes,
           .scales = rows.scales,
           .factors = has_factors || mainloop == Mainloop::kNvfp4 ? rows.factors : nullptr,
@@ -95,9 +66,8 @@ QuantizeJobs within_counts(QuantizeJobs jobs, const CountParams& count) {
 
 Mainloop mainloop_of(const Descriptor& layer, size_t matrix) {
   const size_t matrices = layer.intermediate_size > 0 ? kGemms : 1;
-  require(layer.extra.size() > matrices && layer.extra[matrix] >= 0 && layer.extra[matrix] <= int(Mainloop::kNvfp4),
-          "descriptor: expected one made by a pack op");
-  return Mainloop(layer.extra[matrix]);
+  require(layer.extra.size() > matrices, "descriptor: expected one made by a pack op");
+  return member_of<Mainloop>("descriptor's mainloop", layer.extra[matrix]);
 }
 
 CallShape needs_of(const Operands& operands, const Batch& batch) {
@@ -181,26 +151,29 @@ struct Call : CallBase<Workspace> {
     const bool is_float = has_float_scales(gemm.mainloop), is_fine = gemm.mainloop == Mainloop::kFp8Fine;
     const int64_t groups = ceil_div(depth, kGroup), tiles = ceil_div(outputs, is_gated ? kPanelRows : kTileColumns);
     const int64_t rows = is_gated ? tiles * kPanelRows + outputs : outputs, columns = tiles * kTileColumns;
-    const bool is_fp4 = gemm.mainloop == Mainloop::kMxfp4 || gemm.mainloop == Mainloop::kNvfp4;
-    const int64_t group_bytes = is_fp4 ? kGroup / 2 : kGroup;
-    const int64_t group_scales = kGroup / (gemm.mainloop == Mainloop::kNvfp4 ? quant::kNvfp4Width : quant::kMxWidth);
+    const MainloopTraits traits = traits_of(gemm.mainloop);
+    const int64_t group_bytes = kGroup * traits.weight_bits / 8,
+                  group_scales = is_float ? 0 : kGroup / traits.scale_width;
     const int64_t scale_rows = is_fine ? packed[gemm.first_tensor + 2].size(1) : tiles;
     table(0, ScalarType::Byte, groups * rows * group_bytes, false);
     const Tensor& codes = packed[gemm.first_tensor];
     require_packed(gemm.first_tensor, codes.dim() == 4 && codes.size(2) == rows);  // a transposed weight has as many
     table(1, ScalarType::Byte, groups * columns * group_scales, is_float);
-    gemm.arguments.weights = {table(2, ScalarType::Float, scale_rows * groups * 4, !is_float),
-                              table(3, ScalarType::Int, columns, !is_fine),
-                              table(4, ScalarType::Float, columns, true),
-                              table(5, ScalarType::Float, columns, true),
-                              scale_rows,
-                              rows,
-                              is_gated,
-                              tiles,
-                              groups};
-    gemm.arguments.plan = {params.plan.raster_groups, params.plan.tile_count,
-                           params.plan.counters + index * kMaxPrograms, workspace.partials,
-                           shape.splits_k ? groups / kGroupsToSplit : 1};
+    gemm.arguments.weights = {.block_scale = table(2, ScalarType::Float, scale_rows * groups * 4, !is_float),
+                              .scale_row = table(3, ScalarType::Int, columns, !is_fine),
+                              .row_scale = table(4, ScalarType::Float, columns, true),
+                              .bias = table(5, ScalarType::Float, columns, true),
+                              .scale_rows = scale_rows,
+                              .rows = rows,
+                              .is_gated = is_gated,
+                              .column_tiles = tiles,
+                              .groups = groups};
+    gemm.arguments.plan = {.raster_groups = params.plan.raster_groups,
+                           .tile_count = params.plan.tile_count,
+                           .arrivals = params.plan.counters + index * kMaxPrograms,
+                           .partials = workspace.partials,
+                           .most_splits = shape.splits_k ? groups / kGroupsToSplit : 1};
+    gemm.arguments.activation = {.kind = kNoActivation};
   }
 
   void connect_input(const std::optional<Tensor>& x_scale) {
@@ -218,16 +191,16 @@ struct Call : CallBase<Workspace> {
   void connect_gemms(const Activation& activation) {
     auto& [first, second] = params.gemms;
     const BlockScaledRows& intermediate = workspace.intermediate;
-    const auto bits = [](float value) { return std::bit_cast<int>(value); };
-    first.arguments.activation = {int(activation.kind),  bits(activation.limit),        bits(activation.alpha),
-                                  bits(activation.beta), bits(activation.gate_softcap), bits(activation.up_softcap)};
+    const auto bits = std::bit_cast<std::array<int, sizeof(Activation) / sizeof(int)>>(activation);
+    first.arguments.activation = struct_from<ActivationArguments>(std::vector<int64_t>(bits.begin(), bits.end()));
     second.arguments.tokens = tokens_of(intermediate, second.mainloop, false);
     if (shape.stages_intermediate) {
       first.arguments.results = results_in(workspace.staged);
       for_intermediate = quantize_jobs(second.mainloop, workspace.staged, intermediate, shape.rows());
     } else {
-      first.arguments.results = {intermediate.codes, intermediate.scales, intermediate.width / kVectorBytes,
-                                 intermediate.width / kVectorBytes};
+      const int vectors = intermediate.width / kVectorBytes;
+      first.arguments.results = {
+          .data = intermediate.codes, .scales = intermediate.scales, .stride = vectors, .width = vectors};
     }
   }
 
@@ -239,7 +212,7 @@ struct Call : CallBase<Workspace> {
   }
 
   void launch_gemm(Gemm& gemm) {
-    gemm.arguments.tokens.gather = gemm.gather, gemm.arguments.tokens.input_weight = gemm.input_weight;
+    gemm.arguments.tokens.token_of_row = gemm.gather, gemm.arguments.tokens.weight_of_row = gemm.input_weight;
     const auto words = std::bit_cast<std::array<int64_t, sizeof(KernelArguments) / sizeof(int64_t)>>(gemm.arguments);
     const int64_t token_tiles = max_token_tiles(shape.rows(), shape.experts, params.plan.tile_rows);
     const int64_t items =
@@ -250,8 +223,8 @@ struct Call : CallBase<Workspace> {
   }
 };
 
-}  // namespace
+const bool kIsRegistered = register_family(KernelFamily::kTriton, LayerOps<Call>::kOps);
 
-const NativeBackend kTritonBackend = LayerOps<Call>::kBackend;
+}  // namespace
 
 }  // namespace fp8moe::bindings

@@ -50,7 +50,7 @@ FP8MOE_DEVICE void activate(const Activation& activation, float (&gate)[kCount],
       u = ptx::max_or_nan(ptx::min_or_nan(u, limit), -limit);
     });
   }
-  static_assert(kActivationKinds == 10, "each kind needs a case, and a default would cost registers");
+  static_assert(member_count(ActivationKind{}) == 10, "each kind needs a case, and a default would cost registers");
   switch (activation.kind) {
     case ActivationKind::kSwigluOai:
       for_each([&](float&, float& u) { u += activation.beta; });

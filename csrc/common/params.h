@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "generated/abi.h"
 #include "ptx/base.h"
 
 struct CUstream_st;
@@ -11,9 +12,6 @@ namespace fp8moe {
 
 using Stream = CUstream_st*;
 
-constexpr int kMaxExperts = 2048;
-constexpr int kMaxTopK = 32;
-constexpr int kGroup = 128;                    // values along K that share an activation scale
 constexpr int kVectorBytes = 16;               // kernels move rows in aligned pieces of this size
 constexpr int kLaneValues = kVectorBytes / 2;  // one such piece of 16-bit values
 constexpr int kGemms = 2;                      // of a layer
@@ -60,34 +58,6 @@ struct Fp8Rows {
   uint32_t scale_group_stride;
   uint32_t stride;
   int width;
-};
-
-enum class ActivationKind : int {
-  kSilu,
-  kGelu,
-  kGeluTanh,
-  kSwigluOai,
-  kSwiglustep,
-  kSitu,
-  kRelu2,
-  kSiluNoMul,
-  kGeluNoMul,
-  kGeluTanhNoMul,
-};
-
-constexpr int kActivationKinds = 10;
-constexpr int kGatedKinds = 6;  // they come first
-
-// A limit or a cap is infinity when there is none.
-struct Activation {
-  ActivationKind kind;
-  float limit;
-  float alpha;
-  float beta;
-  float gate_softcap;
-  float up_softcap;
-
-  constexpr bool is_gated() const { return int(kind) < kGatedKinds; }
 };
 
 // Consecutive token tiles of one expert. They run together, so that the expert's weights leave memory once and its

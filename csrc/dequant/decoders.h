@@ -12,8 +12,6 @@
 
 namespace fp8moe::dequant {
 
-enum class DecoderId : int { kFp8, kFp8Blocks, kFp8RowBlocks, kMxfp8, kNvfp4, kMxfp4 };
-
 enum class Scaling { kNone, kFloat, kExponent, kE4m3 };
 
 constexpr int exponent_bias(Scalar type) { return type == Scalar::kBf16 ? 127 : 15; }

@@ -13,10 +13,8 @@
 
 namespace fp8moe::dequant {
 
-constexpr int kSlabRows = 32;
 constexpr int kRowGroups = 8;
 constexpr int kGroupRows = kSlabRows / kRowGroups;
-constexpr int kChunk = 64;
 constexpr int kStep = 16;  // columns of one MMA
 constexpr int kSteps = kChunk / kStep;
 constexpr int kWarpVectorBytes = 32 * kVectorBytes;

@@ -10,11 +10,7 @@ constexpr int kMaxExperts = 2048;
 constexpr int kMaxTopK = 32;
 
 constexpr int kGroup = 128;
-constexpr int kMxWidth = 32;
-constexpr int kNvfp4Width = 16;
-
-constexpr int kSwizzleRows = 128;
-constexpr int kSwizzleColumns = 4;
+constexpr int kPanelRows = 128;
 
 enum class ActivationKind : int {
   kSilu,
@@ -40,57 +36,6 @@ struct Activation {
   float up_softcap;
   constexpr bool is_gated() const { return int(kind) < 6; }
 };
-
-enum class CodeType : int {
-  kE4m3,
-  kE2m1,
-};
-constexpr int member_count(CodeType) { return 2; }
-
-enum class Rounding : int {
-  kNone,
-  kUp,
-  kFloor,
-};
-constexpr int member_count(Rounding) { return 3; }
-
-enum class Format : int {
-  kFp8Tensor,
-  kFp8Channel,
-  kFp8Group,
-  kFp8Block,
-  kMxfp8,
-  kNvfp4,
-  kMxfp4,
-};
-constexpr int member_count(Format) { return 7; }
-
-// One scale covers scale_rows x scale_columns values, where 0 is the whole axis.
-struct FormatTraits {
-  int code_bits;
-  int scale_rows;
-  int scale_columns;
-  bool has_byte_scales;
-  bool has_matrix_scale;
-  bool has_global_scale;
-};
-constexpr FormatTraits kFormatTraits[] = {
-    // fp8_tensor
-    {8, 0, 0, false, true, false},
-    // fp8_channel
-    {8, 1, 0, false, false, false},
-    // fp8_group
-    {8, 1, 128, false, false, false},
-    // fp8_block
-    {8, 128, 128, false, false, false},
-    // mxfp8
-    {8, 1, 32, true, false, false},
-    // nvfp4
-    {4, 1, 16, true, true, true},
-    // mxfp4
-    {4, 1, 32, true, false, false},
-};
-constexpr FormatTraits traits_of(Format id) { return kFormatTraits[int(id)]; }
 
 enum class KernelFamily : int {
   kReference,
@@ -144,6 +89,67 @@ struct ForcedStrategy {
 
 }  // namespace fp8moe
 
+namespace fp8moe::quant {
+
+constexpr int kMxWidth = 32;
+constexpr int kNvfp4Width = 16;
+
+constexpr int kSwizzleRows = 128;
+constexpr int kSwizzleColumns = 4;
+
+enum class CodeType : int {
+  kE4m3,
+  kE2m1,
+};
+constexpr int member_count(CodeType) { return 2; }
+
+enum class Rounding : int {
+  kNone,
+  kUp,
+  kFloor,
+};
+constexpr int member_count(Rounding) { return 3; }
+
+enum class Format : int {
+  kFp8Tensor,
+  kFp8Channel,
+  kFp8Group,
+  kFp8Block,
+  kMxfp8,
+  kNvfp4,
+  kMxfp4,
+};
+constexpr int member_count(Format) { return 7; }
+
+// One scale covers scale_rows x scale_columns values, where 0 is the whole axis.
+struct FormatTraits {
+  int code_bits;
+  int scale_rows;
+  int scale_columns;
+  bool has_byte_scales;
+  bool has_matrix_scale;
+  bool has_global_scale;
+};
+constexpr FormatTraits kFormatTraits[] = {
+    // fp8_tensor
+    {8, 0, 0, false, true, false},
+    // fp8_channel
+    {8, 1, 0, false, false, false},
+    // fp8_group
+    {8, 1, 128, false, false, false},
+    // fp8_block
+    {8, 128, 128, false, false, false},
+    // mxfp8
+    {8, 1, 32, true, false, false},
+    // nvfp4
+    {4, 1, 16, true, true, true},
+    // mxfp4
+    {4, 1, 32, true, false, false},
+};
+constexpr FormatTraits traits_of(Format id) { return kFormatTraits[int(id)]; }
+
+}  // namespace fp8moe::quant
+
 namespace fp8moe::route {
 
 enum class Scoring : int {
@@ -180,8 +186,8 @@ constexpr int member_count(DecoderId) { return 6; }
 
 namespace fp8moe::triton {
 
-constexpr int kPanelRows = 128;
 constexpr int kMinTileRows = 16;
+constexpr int kNoActivation = -1;
 
 enum class Mainloop : int {
   kFp8,

@@ -10,13 +10,6 @@ constexpr int kPieceValues = kLaneValues;  // a lane handles a row in pieces of 
 
 enum class Element : int { kBf16, kFp16, kFp32, kE8m0, kE4m3, kE2m1 };
 
-// In the order of Python's FORMATS and ROUNDINGS.
-enum class Format : int { kFp8Tensor, kFp8Channel, kFp8Group, kFp8Block, kMxfp8, kNvfp4, kMxfp4 };
-enum class Rounding : int { kNone, kUp, kFloor };
-
-constexpr int kMxWidth = 32;
-constexpr int kNvfp4Width = 16;
-
 // Nothing is empty. Rows and pieces are counted in 32 bits, and addresses in 64.
 struct Extent {
   uint32_t matrices;

@@ -1,4 +1,6 @@
 // Quantizes to the formats whose scales cover a few neighbours in a row: fp8_group, MX and NVFP4. Warps work alone.
+#include <stdexcept>
+
 #include "quant/steps.cuh"
 
 namespace fp8moe::quant {
@@ -24,9 +26,9 @@ FP8MOE_DEVICE void write_scale(const QuantizeParams& params, uint32_t matrix, Pl
   const bool is_padding = place.row >= extent.rows || group >= groups;
   auto* const scales = static_cast<typename Scaling::Stored*>(params.scales);
   if constexpr (std::is_same_v<Walk, SwizzleWalk>) {
-    const uint32_t tiles = ceil_div(groups, kTileColumns), row_blocks = ceil_div(extent.rows, kTileRows);
+    const uint32_t tiles = ceil_div(groups, kSwizzleColumns), row_blocks = ceil_div(extent.rows, kSwizzleRows);
     const int64_t offset = int64_t{matrix} * row_blocks * tiles * kTileBytes + swizzled_offset(place.row, group, tiles);
-    if (group / kTileColumns < tiles) scales[offset] = is_padding ? 0 : scale;
+    if (group / kSwizzleColumns < tiles) scales[offset] = is_padding ? 0 : scale;
   } else if (!is_padding) {
     scales[(int64_t{matrix} * extent.rows + place.row) * groups + group] = scale;
   }
@@ -87,7 +89,8 @@ void launch_quantize_groups(const QuantizeParams& params, Stream stream) {
   if (params.format == Format::kMxfp8) return launch_groups<MxScaling<Fp8>>(params, stream);
   if (params.format == Format::kMxfp4) return launch_groups<MxScaling<Fp4>>(params, stream);
   if (params.format == Format::kNvfp4) return launch_groups<Nvfp4Scaling>(params, stream);
-  launch_groups<FloatScaling>(params, stream);
+  if (params.format == Format::kFp8Group) return launch_groups<FloatScaling>(params, stream);
+  throw std::logic_error("fp8moe: no kernel quantizes to this format");
 }
 
 }  // namespace fp8moe::quant

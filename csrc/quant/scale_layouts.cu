@@ -19,7 +19,7 @@ struct LineWalk {
   Blocks blocks;
 
   explicit LineWalk(const SwizzleParams& params)
-      : tiles(ceil_div(params.columns, kTileColumns)),
+      : tiles(ceil_div(params.columns, kSwizzleColumns)),
         blocks(params.matrices, ceil_div(checked_count(int64_t{params.row_blocks} * tiles.value() * kTileLines,
                                                        "runs of 16 scales in a matrix"),
                                          kThreads)) {}
@@ -27,7 +27,7 @@ struct LineWalk {
   FP8MOE_DEVICE Line own_line() const {
     const uint32_t index = blocks.in_matrix(blockIdx.x) * kThreads + threadIdx.x;
     return {blocks.matrix(blockIdx.x), first_row_of_sector(index / 2 / tiles) + index % 2,
-            index / 2 % tiles * kTileColumns};
+            index / 2 % tiles * kSwizzleColumns};
   }
 
   FP8MOE_DEVICE uint4* swizzled(const SwizzleParams& params, const Line& line) const {
@@ -44,7 +44,7 @@ FP8MOE_DEVICE void for_each_scale(const SwizzleParams& params, const LineWalk::L
 #pragma unroll
   for (int word = 0; word < kLineRows; ++word) {
 #pragma unroll
-    for (int byte = 0; byte < kTileColumns; ++byte) {
+    for (int byte = 0; byte < kSwizzleColumns; ++byte) {
       const uint32_t row = line.row + word * kTileLines, column = line.column + byte;
       if (row >= end_row || column >= params.columns) continue;
       visit(word, byte, params.plain.row_start(line.matrix, row) + column * params.plain.column_stride);
@@ -66,7 +66,7 @@ FP8MOE_DEVICE uint32_t locate(const ExpertRows& experts, LineWalk::Line& line) {
 
 __global__ __launch_bounds__(kThreads, 4) void swizzle_kernel(SwizzleParams params, ExpertRows experts, LineWalk walk) {
   LineWalk::Line line = walk.own_line();
-  if (line.row / kTileRows >= params.row_blocks) return;
+  if (line.row / kSwizzleRows >= params.row_blocks) return;
   uint4* const target = walk.swizzled(params, line);
   const uint32_t end_row = experts.swizzled_starts ? locate(experts, line) : params.rows;
   uint32_t words[kLineRows] = {};
@@ -104,7 +104,7 @@ __global__ __launch_bounds__(32, 1) void expert_starts_kernel(ExpertRows experts
     const int expert = first + threadIdx.x;
     const uint32_t count = expert < experts.experts ? max(experts.counts[expert], 0) : 0;
     const uint32_t end = running_sum(count, plain, rows), end_before = __shfl_up_sync(~0u, end, 1);
-    const uint32_t padded = round_up(end - (threadIdx.x == 0 ? plain : end_before), kTileRows);
+    const uint32_t padded = round_up(end - (threadIdx.x == 0 ? plain : end_before), kSwizzleRows);
     const uint32_t swizzled_end = running_sum(padded, swizzled, INT32_MAX);
     if (expert < experts.experts) {
       experts.plain_starts[expert + 1] = end;

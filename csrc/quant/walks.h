@@ -111,7 +111,7 @@ struct RowBlockWalk {
   explicit RowBlockWalk(const Extent& extent)
       : strips(ceil_div(extent.pieces, kStripPieces)),
         blocks(extent.matrices,
-               checked_count(int64_t{ceil_div(extent.rows, kTileRows)} * kRowBlockWarps * strips.value(),
+               checked_count(int64_t{ceil_div(extent.rows, kSwizzleRows)} * kRowBlockWarps * strips.value(),
                              "warps in a matrix") /
                    (kThreads / 32)) {}
 };

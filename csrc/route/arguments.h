@@ -5,10 +5,6 @@
 
 namespace fp8moe::route {
 
-// python/fp8moe/route_impl.py lists both in the same order.
-enum class Scoring : int { kSoftmax, kSigmoid, kSqrtSoftplus };
-enum class GroupScore : int { kMax, kTop2Sum };
-
 // A float for each expert. `stride` counts values.
 struct ExpertValues {
   const void* data;

@@ -5,14 +5,9 @@
 
 namespace fp8moe::triton {
 
-// In the order of Python's MAINLOOPS.
-enum class Mainloop : int { kFp8, kFp8Fine, kMxfp8, kMxfp4, kNvfp4 };
+constexpr bool has_float_scales(Mainloop mainloop) { return traits_of(mainloop).scale_width == 0; }
 
-constexpr bool has_float_scales(Mainloop mainloop) { return mainloop <= Mainloop::kFp8Fine; }
-
-constexpr int kPanelRows = 128;
 constexpr int kTileColumns = 2 * kPanelRows;
-constexpr int kMinTileRows = 16;  // the only tile that splits K
 constexpr int kMaxPrograms = 512;
 
 // Contiguous MXFP8 or NVFP4 rows with plain scales. `width` is whole groups, padded with zeros.

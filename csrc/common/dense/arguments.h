@@ -12,15 +12,7 @@ struct DenseOutput {
   Bias bias;
 };
 
-// For tests and tuning. A field that is not -1 overrides the schedule's own choice, as far as the call allows.
-struct ForcedDense {
-  int64_t is_dense = -1;
-  int64_t most_tile_rows = -1;
-  int64_t splits = -1;
-  int64_t log2_parts = -1;  // sm80
-  int64_t stages = -1;      // sm90
-};
-
+// A field of ForcedDense that is not -1 overrides the schedule's own choice, as far as the call allows.
 constexpr int forced_or(int64_t forced, int chosen, int least, int most) {
   return std::clamp<int64_t>(forced < 0 ? chosen : forced, least, most);
 }

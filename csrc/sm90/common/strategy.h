@@ -2,7 +2,6 @@
 #pragma once
 
 #include <bit>
-#include <span>
 
 #include "common/workspace.h"
 #include "sm90/common/schedule.h"
@@ -87,21 +86,19 @@ constexpr Strategy choose_strategy(const Problem& problem) {
   return strategy;
 }
 
-constexpr int kForcedFields = 6;
-
 // Overrides each field for which `forced` is not -1, as far as the call allows. Tests and bench/strategies.py use this.
-constexpr Strategy force_strategy(const Problem& problem, std::span<const int64_t, kForcedFields> forced) {
+constexpr Strategy force_strategy(const Problem& problem, const ForcedStrategy& forced) {
   Strategy strategy = choose_strategy(problem);
   const Strategy most = what_is_possible(problem);
-  const auto force = [&]<class T>(int index, T Strategy::* field, int64_t least) {
-    if (forced[index] >= 0) strategy.*field = T(std::clamp<int64_t>(forced[index], least, most.*field));
+  const auto force = [&]<class T>(int64_t value, T Strategy::* field, int64_t least) {
+    if (value >= 0) strategy.*field = T(std::clamp<int64_t>(value, least, most.*field));
   };
-  force(0, &Strategy::is_small_batch, 0);
-  force(1, &Strategy::tile_rows, kMinTileRows);
-  force(2, &Strategy::cluster, 1);
-  force(3, &Strategy::leaving_ctas, 0);
-  force(4, &Strategy::discards_rows, 0);
-  force(5, &Strategy::prefetches, 0);
+  force(forced.is_small_batch, &Strategy::is_small_batch, 0);
+  force(forced.tile_rows, &Strategy::tile_rows, kMinTileRows);
+  force(forced.cluster, &Strategy::cluster, 1);
+  force(forced.leaving_ctas, &Strategy::leaving_ctas, 0);
+  force(forced.discards_rows, &Strategy::discards_rows, 0);
+  force(forced.prefetches, &Strategy::prefetches, 0);
   strategy.tile_rows = problem.family.tiles_are_powers_of_two ? std::bit_floor(unsigned(strategy.tile_rows))
                                                               : strategy.tile_rows / kMinTileRows * kMinTileRows;
   if (strategy.tile_rows < kWideRows) strategy.cluster = 1;

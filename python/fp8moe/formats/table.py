@@ -14,7 +14,7 @@ from fp8moe.runtime.checks import (
 
 DEFAULT_BLOCK = (128, 128)
 BLOCKS = (DEFAULT_BLOCK, (64, 64), (32, 32))
-GROUP, MX_GROUP, NVFP4_GROUP = 128, 32, 16  # values along K that share a scale
+GROUP, MX_GROUP, NVFP4_GROUP = 128, 32, 16  # values along K that share a scale; FP8 tokens have GROUP
 ROUNDINGS = (None, "up", "floor")
 SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
 

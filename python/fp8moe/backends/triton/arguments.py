@@ -14,6 +14,8 @@ TokenCodes = Annotated[Any, "*{token}"]
 Scales = Annotated[Any, "*{scale}"]
 Values = Annotated[Any, "*{result}"]
 
+NO_ACTIVATION = -1
+
 
 class Plan(NamedTuple):
     raster_groups: Ints  # for each token tile: its group's expert, first row, rows and first tile
@@ -57,7 +59,7 @@ class Results(NamedTuple):
 
 
 class Activation(NamedTuple):
-    kind: Int  # its position in `activation.KINDS`, or -1 for none
+    kind: Int  # its position in `activation.KINDS`, or NO_ACTIVATION
     limit: Int  # this and the rest are the bits of floats
     alpha: Int
     beta: Int

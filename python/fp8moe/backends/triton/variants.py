@@ -31,7 +31,7 @@ FP8, FP8_FINE, MXFP8, MXFP4, NVFP4 = MAINLOOPS = (
 )
 
 
-SMALL, MEDIUM, LARGE = 16, 64, 128  # tokens in a tile
+SMALL, MEDIUM, LARGE = 16, 64, 128  # tokens in a tile. Only the small one splits K
 _WEIGHT_ROWS = PANELS * PANEL_ROWS
 _SCALE_BYTES = 2048  # room for a step's scales
 _EPILOGUE_BYTES = 512  # for each token

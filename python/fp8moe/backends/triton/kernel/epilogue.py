@@ -7,6 +7,8 @@ from fp8moe.backends.triton import arguments
 from fp8moe.backends.triton.kernel.activations import INFINITY_BITS, activate, activate_with_gate
 from fp8moe.backends.triton.kernel.mainloops import PANEL, VECTOR_BYTES, is_present, load_optional
 
+_NO_ACTIVATION = tl.constexpr(arguments.NO_ACTIVATION)
+
 
 @triton.jit
 def finish_tile(
@@ -39,7 +41,7 @@ def finish_tile(
     if weights.is_gated != 0:
         first = activate_with_gate(first, second, activation)
     else:
-        if activation.kind >= 0:
+        if activation.kind != _NO_ACTIVATION:
             first, second = activate(first, activation), activate(second, activation)
         panel = 2 * column_tile
         _store(second, results, first_row, row_count, panel + 1, FORMAT, QUANTIZES)
