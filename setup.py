@@ -51,6 +51,7 @@ ARCH_NAMES = {
 }
 
 BUILD_DIR = Path("build/kernels")
+NVCC_VARIABLES = ("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 COMMON_FLAGS = ("-std=c++20", "-O3", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden,-fvisibility-inlines-hidden,-Wall")
 # No fast math: flushing subnormals would change what quantizes to zero.
@@ -195,10 +196,17 @@ def ninja_words(*words: str) -> str:
     return shlex.join(words).replace("$", "$$")
 
 
+def compile_command(nvcc: str) -> list[str]:
+    """ccache does not know nvcc's variables, and would mix up their objects. Spelled out, they make ninja rebuild."""
+    if settings := [f"{name}={os.environ[name]}" for name in NVCC_VARIABLES if os.environ.get(name)]:
+        return ["env", *settings, nvcc]
+    return [ccache, nvcc] if (ccache := shutil.which("ccache")) else [nvcc]
+
+
 def ninja_script(nvcc: str, archs: dict[str, bool], library: Path) -> str:
     """nvcc drives the host code and the link too, since it knows where its own headers and runtime are."""
-    compiler = [ccache, nvcc] if (ccache := shutil.which("ccache")) else [nvcc]
-    steps = [NINJA_RULES.format(build_dir=BUILD_DIR, nvcc=ninja_words(nvcc), compiler=ninja_words(*compiler))]
+    compiler = ninja_words(*compile_command(nvcc))
+    steps = [NINJA_RULES.format(build_dir=BUILD_DIR, nvcc=ninja_words(nvcc), compiler=compiler)]
     objects = []
     for source, flags in sorted(compile_flags(archs).items()):
         objects.append(f"{BUILD_DIR / source}.o")

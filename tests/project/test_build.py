@@ -184,3 +184,14 @@ def test_a_family_that_was_left_out_is_passed_over(machine):
     explanation = explain(problem("nvfp4"))
     assert explanation.startswith("sm80: ")
     assert "not sm90: the sm90_weight_only kernels were left out of this build" in explanation
+
+
+def test_ccache_is_used_unless_nvcc_has_settings_that_it_cannot_see(setup_py, monkeypatch):
+    for name in setup_py.NVCC_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("shutil.which", lambda program: None)
+    assert setup_py.compile_command("nvcc") == ["nvcc"]
+    monkeypatch.setattr("shutil.which", lambda program: f"/bin/{program}")
+    assert setup_py.compile_command("nvcc") == ["/bin/ccache", "nvcc"]
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-lineinfo")
+    assert setup_py.compile_command("nvcc") == ["env", "NVCC_APPEND_FLAGS=-lineinfo", "nvcc"]
