@@ -1,7 +1,7 @@
 """Time sm90's own choice of tile and strategy against the others that it has compiled.
 
-Each alternative changes one choice of csrc/sm90/strategy.h. A cell is the chosen time over the best one, and names the
-best alternative where that is over 2% faster. A small kernel stands between calls, and its time is taken off.
+Each alternative changes one choice of csrc/sm90/common/strategy.h. A cell is the chosen time over the best one, and
+names the best alternative where that is over 2% faster. A small kernel stands between calls, and its time is taken off.
 """
 
 import argparse

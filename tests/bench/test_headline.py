@@ -1,4 +1,4 @@
-"""bench/report.py: the docs hold what the committed results say, and results become the right figures."""
+"""bench/headline.py: the docs hold what the committed results say, and results become the right figures."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-import report
+import headline
 from sections import SECTIONS
 
 SETUP = {"gpu": "Test <GPU>", "driver": "500", "torch": "2", "triton": "3", "vllm": "4"}
@@ -57,24 +57,24 @@ def made_up(tmp_path):
     """Each generated file's text by its name, with lines joined."""
     for folder in ("bench/results", "docs"):
         (tmp_path / folder).mkdir(parents=True)
-    for page in report.PAGES:
-        shutil.copy(report.ROOT / page, tmp_path / page)
+    for page in headline.PAGES:
+        shutil.copy(headline.ROOT / page, tmp_path / page)
     for name, record in MADE_UP.items():
         (tmp_path / f"bench/results/{name}.json").write_text(json.dumps(SETUP | record))
-    return {path.name: text.replace("\n", " ") for path, text in report.generate(tmp_path).items()}
+    return {path.name: text.replace("\n", " ") for path, text in headline.generate(tmp_path).items()}
 
 
 def test_the_docs_hold_the_committed_results():
-    files = report.generate(report.ROOT)
+    files = headline.generate(headline.ROOT)
     stale = [path.name for path, text in files.items() if not path.exists() or path.read_text("utf-8") != text]
-    assert not stale, "run python bench/report.py"
+    assert not stale, "run python bench/headline.py"
 
 
 def test_every_section_is_in_a_page_and_every_result_is_used():
-    pages = "".join((report.ROOT / page).read_text("utf-8") for page in report.PAGES)
+    pages = "".join((headline.ROOT / page).read_text("utf-8") for page in headline.PAGES)
     assert sorted(re.findall(r"<!--/([\w-]+)-->", pages)) == sorted(SECTIONS)
     used = {file for _, files in SECTIONS.values() for file in files}
-    assert {path.stem for path in report.ROOT.glob("bench/results/*")} <= used
+    assert {path.stem for path in headline.ROOT.glob("bench/results/*")} <= used
 
 
 @pytest.mark.parametrize(
