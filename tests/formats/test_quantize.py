@@ -199,3 +199,11 @@ def test_loading_experts_needs_scratch_for_one():
 def test_experts_that_do_not_stack_are_refused(matrices, experts, error, message):
     with pytest.raises(error, match=f"^{message}"):
         quantize_experts(matrices, "mxfp8", device="cpu", experts=experts)
+
+
+def test_a_saved_qtensor_names_the_module_that_every_release_has(tmp_path):
+    weight = quantize(torch.randn(4, 64), "nvfp4")
+    torch.save(weight, tmp_path / "weight.pt")
+    assert torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "weight.pt") == ["fp8moe.formats.QTensor"]
+    with torch.serialization.safe_globals([QTensor]):
+        assert torch.equal(torch.load(tmp_path / "weight.pt").dequantize(), weight.dequantize())

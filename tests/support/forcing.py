@@ -1,4 +1,4 @@
-"""Runs sm90 with a forced strategy (csrc/sm90/strategy.h), for either family of kernels."""
+"""Runs sm90 with a forced strategy (csrc/sm90/common/strategy.h), for either family of kernels."""
 
 import torch
 
