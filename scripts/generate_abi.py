@@ -9,11 +9,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "python"))
 
-from fp8moe.backends import panel_tables  # noqa: E402
+from fp8moe.backends import panel_tables, sm80  # noqa: E402
 from fp8moe.backends.sm90.backend import Forced  # noqa: E402
 from fp8moe.backends.triton import arguments as triton_arguments  # noqa: E402
 from fp8moe.backends.triton import variants  # noqa: E402
-from fp8moe.backends.weight_only import decoders  # noqa: E402
+from fp8moe.backends.weight_only import decoders, packing, tables  # noqa: E402
 from fp8moe.formats import minifloats, table  # noqa: E402
 from fp8moe.impls import route  # noqa: E402
 from fp8moe.spec import activation, arguments, descriptor, problem  # noqa: E402
@@ -135,16 +135,31 @@ def word_for(triton_type: str) -> str:
     return "const void*" if triton_type.startswith("*") else "int64_t"
 
 
+def weight_only_kernels() -> list[str]:
+    return [
+        constants(slab_rows=decoders.SLAB_ROWS, chunk=decoders.CHUNK_COLUMNS),
+        constants(row_groups=tables.ROW_GROUPS, group_rows=tables.THREAD_ROWS),
+        enum("DecoderId", (decoder.name for decoder in decoders.DECODERS)),
+        struct("MatrixFields", (f"int64_t {field}" for field in packing.MatrixFields._fields)),
+    ]
+
+
 def header() -> str:
-    limits = constants(max_experts=problem.MAX_EXPERTS, max_top_k=arguments.MAX_TOP_K)
-    sizes = constants(group=table.GROUP, panel_rows=panel_tables.PANEL_ROWS)
-    blocks = constants(slab_rows=decoders.SLAB_ROWS, chunk=decoders.CHUNK_COLUMNS)
+    shared = [
+        constants(max_experts=problem.MAX_EXPERTS, max_top_k=arguments.MAX_TOP_K, group=table.GROUP),
+        constants(panel_rows=panel_tables.PANEL_ROWS, panels=panel_tables.PANELS),
+        "// The floats that a block of K has in either kind of scale table.\n"
+        + constants(block_scales=panel_tables.COARSE_ENTRY),
+        "// Consecutive token tiles of one expert, which run together. common/raster_groups.h cuts them.\n"
+        + struct("alignas(16) RasterGroup", (f"int {field}" for field in triton_arguments.RASTER_GROUP)),
+    ]
     parts = [
         OPENING,
-        namespace("fp8moe", limits, sizes, *activations(), *descriptors()),
+        namespace("fp8moe", *shared, *activations(), *descriptors()),
         namespace("fp8moe::quant", *formats()),
         namespace("fp8moe::route", enum("Scoring", route.SCORINGS), enum("GroupScore", route.GROUP_SCORES)),
-        namespace("fp8moe::dequant", blocks, enum("DecoderId", (decoder.name for decoder in decoders.DECODERS))),
+        namespace("fp8moe::dequant", *weight_only_kernels()),
+        namespace("fp8moe::sm80", constants(small_shared_bytes=sm80.LEAST_SHARED_KB * 1024)),
         namespace("fp8moe::triton", *triton_kernel()),
     ]
     return "\n\n".join(parts) + "\n"

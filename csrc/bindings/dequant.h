@@ -7,7 +7,7 @@
 namespace fp8moe::bindings {
 
 constexpr int kWeightOnlyTensors = 3;  // of a matrix: its blocks, row scales and biases
-constexpr int kMatrixFields = 2;       // of the descriptor: its decoder and scale period
+constexpr int kMatrixFields = sizeof(dequant::MatrixFields) / sizeof(int64_t);
 
 inline dequant::DecoderId decoder_of(int64_t id) { return member_of<dequant::DecoderId>("decoder", id); }
 
@@ -39,7 +39,8 @@ inline PackedMatrix packed_matrix(const Operands& operands, int gemm, std::span<
   const auto table = [&](int index, ScalarType type, int64_t per_slab, bool is_optional) {
     return packed_table(operands, first + index, type, shape.slabs * per_slab, is_optional);
   };
-  const DecoderId decoder = decoder_of(fields[matrix * kMatrixFields]);
+  const auto own = struct_from<MatrixFields>(fields.subspan(matrix * kMatrixFields, kMatrixFields));
+  const DecoderId decoder = decoder_of(own.decoder);
   const bool has_exponents = has_row_exponents(decoder);
   const Tensor& row_scale = operands.packed[first + 1];
   const int groups = !has_exponents && row_scale.dim() == 4 && row_scale.size(2) == 1 ? 1 : kRowGroups;
@@ -48,7 +49,7 @@ inline PackedMatrix packed_matrix(const Operands& operands, int gemm, std::span<
            .row_scale = table(1, has_exponents ? ScalarType::Byte : ScalarType::Float, groups * kGroupRows, false),
            .bias = static_cast<const float*>(table(2, ScalarType::Float, kSlabRows, true)),
            .row_scale_groups = groups,
-           .scale_period = int(fields[matrix * kMatrixFields + 1]),
+           .scale_period = int(own.scale_period),
            .decoder = decoder},
           shape};
 }

@@ -17,7 +17,9 @@ std::span<const int64_t> matrix_fields(const Descriptor& layer) {
   return layer.extra.first(fields);
 }
 
-int code_bits(int64_t decoder) {
+// Of the first matrix.
+int code_bits(std::span<const int64_t> fields) {
+  const int64_t decoder = struct_from<dequant::MatrixFields>(fields.first(kMatrixFields)).decoder;
   return dequant::with_decoder(decoder_of(decoder), []<class Decoder>(Decoder) { return Decoder::Codes::kBits; });
 }
 
@@ -31,7 +33,7 @@ struct Call : HopperCall<Workspace, LayerParams> {
 
   Call(const Operands& operands, const Batch& batch, const CallShape& needs, std::span<const int64_t> fields)
       : HopperCall(operands, batch, needs, operands.descriptor.extra.subspan(fields.size()),
-                   family_for(needs, code_bits(fields[0]))),
+                   family_for(needs, code_bits(fields))),
         tokens(operands, shape, workspace.input) {
     params.input = tokens.rows;
     const int first_gemm = shape.intermediate_size > 0 ? 0 : 1;

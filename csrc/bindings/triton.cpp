@@ -159,7 +159,7 @@ struct Call : CallBase<Workspace> {
     const Tensor& codes = packed[gemm.first_tensor];
     require_packed(gemm.first_tensor, codes.dim() == 4 && codes.size(2) == rows);  // a transposed weight has as many
     table(1, ScalarType::Byte, groups * columns * group_scales, is_float);
-    gemm.arguments.weights = {.block_scale = table(2, ScalarType::Float, scale_rows * groups * 4, !is_float),
+    gemm.arguments.weights = {.block_scale = table(2, ScalarType::Float, scale_rows * groups * kBlockScales, !is_float),
                               .scale_row = table(3, ScalarType::Int, columns, !is_fine),
                               .row_scale = table(4, ScalarType::Float, columns, true),
                               .bias = table(5, ScalarType::Float, columns, true),

@@ -60,15 +60,6 @@ struct Fp8Rows {
   int width;
 };
 
-// Consecutive token tiles of one expert. They run together, so that the expert's weights leave memory once and its
-// tokens stay in L2.
-struct alignas(16) RasterGroup {
-  int expert;
-  int first_row;
-  int rows;
-  int first_tile;
-};
-
 // What the planning kernel leaves for the GEMMs.
 struct Plan {
   RasterGroup* raster_groups;  // for each token tile, the raster group that it belongs to

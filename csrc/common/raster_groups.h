@@ -1,4 +1,5 @@
-// Cuts an expert's rows into token tiles, and its tiles into raster groups.
+// Cuts an expert's rows into token tiles, and its tiles into raster groups. A group's tiles run together, so that the
+// expert's weights leave memory once and its tokens stay in L2.
 #pragma once
 
 #include <algorithm>

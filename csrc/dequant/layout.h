@@ -13,8 +13,6 @@
 
 namespace fp8moe::dequant {
 
-constexpr int kRowGroups = 8;
-constexpr int kGroupRows = kSlabRows / kRowGroups;
 constexpr int kStep = 16;  // columns of one MMA
 constexpr int kSteps = kChunk / kStep;
 constexpr int kWarpVectorBytes = 32 * kVectorBytes;

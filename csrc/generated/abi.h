@@ -8,9 +8,21 @@ namespace fp8moe {
 
 constexpr int kMaxExperts = 2048;
 constexpr int kMaxTopK = 32;
-
 constexpr int kGroup = 128;
+
 constexpr int kPanelRows = 128;
+constexpr int kPanels = 2;
+
+// The floats that a block of K has in either kind of scale table.
+constexpr int kBlockScales = 4;
+
+// Consecutive token tiles of one expert, which run together. common/raster_groups.h cuts them.
+struct alignas(16) RasterGroup {
+  int expert;
+  int first_row;
+  int rows;
+  int first_tile;
+};
 
 enum class ActivationKind : int {
   kSilu,
@@ -172,6 +184,9 @@ namespace fp8moe::dequant {
 constexpr int kSlabRows = 32;
 constexpr int kChunk = 64;
 
+constexpr int kRowGroups = 8;
+constexpr int kGroupRows = 4;
+
 enum class DecoderId : int {
   kFp8,
   kFp8Blocks,
@@ -182,7 +197,18 @@ enum class DecoderId : int {
 };
 constexpr int member_count(DecoderId) { return 6; }
 
+struct MatrixFields {
+  int64_t decoder;
+  int64_t scale_period;
+};
+
 }  // namespace fp8moe::dequant
+
+namespace fp8moe::sm80 {
+
+constexpr int kSmallSharedBytes = 101376;
+
+}  // namespace fp8moe::sm80
 
 namespace fp8moe::triton {
 

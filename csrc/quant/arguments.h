@@ -10,6 +10,9 @@ constexpr int kPieceValues = kLaneValues;  // a lane handles a row in pieces of 
 
 enum class Element : int { kBf16, kFp16, kFp32, kE8m0, kE4m3, kE2m1 };
 
+static_assert(member_count(CodeType{}) == 2,
+              "a new type of code needs an Element, and cases in readers.cuh, to_floats.cu and bindings/quantize.cpp");
+
 // Nothing is empty. Rows and pieces are counted in 32 bits, and addresses in 64.
 struct Extent {
   uint32_t matrices;

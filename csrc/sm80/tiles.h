@@ -17,7 +17,6 @@ constexpr int kThreads = 32 * kWarps;
 constexpr int kTokenRowBytes = 2 * kChunk;
 
 constexpr int kA100SharedBytes = 163 << 10;
-constexpr int kSmallSharedBytes = 99 << 10;
 constexpr int kReservedSharedBytes = 1 << 10;  // by CUDA, for each CTA
 constexpr int kHeaderBytes = 256;              // of shared memory, ahead of the stages
 

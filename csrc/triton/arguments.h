@@ -7,7 +7,7 @@ namespace fp8moe::triton {
 
 constexpr bool has_float_scales(Mainloop mainloop) { return traits_of(mainloop).scale_width == 0; }
 
-constexpr int kTileColumns = 2 * kPanelRows;
+constexpr int kTileColumns = kPanels * kPanelRows;
 constexpr int kMaxPrograms = 512;
 
 // Contiguous MXFP8 or NVFP4 rows with plain scales. `width` is whole groups, padded with zeros.

@@ -47,7 +47,7 @@ def layer_problem(kind, w2_kind=None, **options):
     return experts_problem(layer.w13.to("meta"), layer.w2.to("meta"), None, None, options)
 
 
-def variants_that_dispatch_picks():
+def variants_in_use():
     layers = [
         layer_problem(*kinds, batch_invariant=invariant)
         for kinds in itertools.product(KINDS, KINDS)
@@ -83,7 +83,7 @@ def test_the_check_for_races_follows_branches():
 @pytest.mark.parametrize("capability", NATIVE, ids=str)
 def test_every_variant_is_native_and_fits(machine, capability):
     machine(capability)
-    picked, native = variants_that_dispatch_picks(), NATIVE[capability]
+    picked, native = variants_in_use(), NATIVE[capability]
     assert len(picked) <= 25
     # Only MXFP4 on sm_120 is left out. The next test has it.
     assert {variant.mainloop.name for variant in picked} - native.keys() == (
@@ -104,7 +104,7 @@ def test_every_variant_is_native_and_fits(machine, capability):
 
 def test_a_compilation_that_fails_in_a_thread_is_tried_again_alone(machine, monkeypatch):
     machine((8, 9))
-    variant, compile_variant = variants_that_dispatch_picks()[0], compiling.compile_variant
+    variant, compile_variant = variants_in_use()[0], compiling.compile_variant
 
     def fails_in_threads(*arguments):
         if threading.current_thread() is not threading.main_thread():
@@ -120,7 +120,7 @@ def test_it_compiles_where_triton_is_told_to_keep_only_binaries(machine, monkeyp
     machine((8, 9))
     monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", "1")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    variant, gpu = variants_that_dispatch_picks()[0], fp8moe.runtime.device.describe("meta")
+    variant, gpu = variants_in_use()[0], fp8moe.runtime.device.describe("meta")
     compiling.compile_all([variant], gpu)
     assert compiling.compile_checked(variant, gpu).asm["cubin"]
     assert triton.knobs.compilation.store_binary_only

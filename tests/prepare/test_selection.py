@@ -13,6 +13,7 @@ import oracle
 from cases import FORMATS, TRITON, Target, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
 from fp8moe.backends import registry
 from fp8moe.formats import table
+from fp8moe.integrations.serving import with_one_layout
 from fp8moe.prepare import selection
 from fp8moe.runtime import binary
 from fp8moe.spec.descriptor import Flags, KernelFamily
@@ -201,3 +202,20 @@ def test_fork_after_import_with_no_compiler_and_no_jit(target):
     command = [sys.executable, "-c", FORK_AFTER_IMPORT, target.backend, target.device, str(target.weight_only)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "backend", "weight_only"),
+    [
+        ((9, 0), "mxfp8", "auto", True),
+        ((9, 0), "mxfp8", "triton", None),
+        ((9, 0), "fp8_block", "auto", None),
+        ((10, 0), "mxfp8", "auto", None),
+    ],
+)
+def test_only_a_layout_that_values_choose_is_fixed_for_an_engines_ranks(
+    machine, capability, kind, backend, weight_only
+):
+    machine(capability)
+    options = with_one_layout(random_weight(2, 64, 128, kind).to("meta"), backend=backend)
+    assert (options["backend"], options.get("weight_only")) == (backend, weight_only)

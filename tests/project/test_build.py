@@ -6,11 +6,15 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
+from fp8moe import QTensor
+from fp8moe.backends import registry
 from fp8moe.prepare import selection
 from fp8moe.runtime import binary
 from fp8moe.runtime.binary import _MAJORS_WITH_MACHINE_CODE
 from fp8moe.spec.descriptor import KernelFamily
+from fp8moe.spec.problem import Options, weight_problem
 from machines import HEALTHY, SHARED_KB, SUPPORTED, explain, problem, runs
 
 ROOT = Path(__file__).parents[2]
@@ -195,3 +199,13 @@ def test_ccache_is_used_unless_nvcc_has_settings_that_it_cannot_see(setup_py, mo
     assert setup_py.compile_command("nvcc") == ["/bin/ccache", "nvcc"]
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "-lineinfo")
     assert setup_py.compile_command("nvcc") == ["env", "NVCC_APPEND_FLAGS=-lineinfo", "nvcc"]
+
+
+def test_values_that_need_a_family_which_was_left_out_are_refused(machine):
+    machine(build=dataclasses.replace(HEALTHY, omitted_families=1 << KernelFamily.SM90_WEIGHT_ONLY))
+    # Re-basing would flush each row's second block to zero.
+    codes, exponents = torch.ones(4, 64).to(torch.float8_e4m3fn), torch.tensor([[127, 117]] * 4, dtype=torch.uint8)
+    codes[:, 1:32] = 0
+    weight = QTensor(codes, exponents, "mxfp8")
+    with pytest.raises(ValueError, match=r"needs its weight-only kernels.*left out of this build"):
+        registry.BACKENDS["sm90"].plan(weight_problem(weight, Options()))

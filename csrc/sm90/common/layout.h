@@ -7,7 +7,6 @@
 
 namespace fp8moe::sm90 {
 
-constexpr int kPanels = 2;  // of a tile
 constexpr int kTileColumns = kPanels * kPanelRows;
 constexpr int kSwizzleRows = 8;
 

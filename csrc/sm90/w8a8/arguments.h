@@ -12,8 +12,6 @@ struct Tiling {
   static constexpr bool kStagesEpilogue = true;
 };
 
-constexpr int kBlockScales = 4;  // floats that a block of K has in either kind of scale table
-
 // Tables "by column" are [experts, tiles, 256], in the order of a tile's two panels.
 struct Weights {
   const uint8_t* data;

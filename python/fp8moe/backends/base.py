@@ -50,11 +50,14 @@ class Backend(Protocol):
     def rounds_activations(self, problem: Problem) -> bool:
         """Whether it multiplies in 8 or 4 bits, as far as is known without the values."""
 
+    def values_choose_layout(self, problem: Problem) -> bool:
+        """Whether other weights of these shapes and formats might pack differently."""
+
     def load_kernels(self, problem: Problem) -> None:
         """Compiles the kernels that are not in the binary, and raises if they cannot serve the GPU."""
 
     def layout(self, problem: Problem) -> Layout:
-        """For callers that have no values. Raises where the values would decide."""
+        """For callers that have no values. Raises where the values would choose."""
 
     def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
         """May read the values, which have passed validation. Keeps the `current` layout if it can hold them."""

@@ -34,6 +34,9 @@ class Reference:
     def rounds_activations(self, problem: Problem) -> bool:
         return problem.options.weight_only is False
 
+    def values_choose_layout(self, problem: Problem) -> bool:
+        return False
+
     def load_kernels(self, problem: Problem) -> None:
         pass
 

@@ -14,7 +14,7 @@ from fp8moe.runtime import binary, device
 from fp8moe.spec.descriptor import Descriptor, Flags, KernelFamily
 from fp8moe.spec.problem import Problem
 
-_LEAST_SHARED_KB = 99
+LEAST_SHARED_KB = 99
 _PANEL_SLABS = 1  # each warp streams a slab of its own
 
 
@@ -29,6 +29,9 @@ class Sm80:
         return reasons
 
     def rounds_activations(self, problem: Problem) -> bool:
+        return False
+
+    def values_choose_layout(self, problem: Problem) -> bool:
         return False
 
     def load_kernels(self, problem: Problem) -> None:
@@ -54,9 +57,9 @@ def _machine_refusals(where: torch.device) -> list[str]:
     if gpu.arch < binary.OLDEST_ARCH:
         return [f"it needs capability 8.0 (an A100) or later, and {device.identify(where)}"]
     reasons = binary.portable_build_refusals(gpu) or family_refusals(gpu, KernelFamily.SM80)
-    if gpu.shared_bytes < _LEAST_SHARED_KB * 1024:
+    if gpu.shared_bytes < LEAST_SHARED_KB * 1024:
         reasons.append(
-            f"it needs a GPU with {_LEAST_SHARED_KB} KB of shared memory a block, and {device.identify(where)} "
+            f"it needs a GPU with {LEAST_SHARED_KB} KB of shared memory a block, and {device.identify(where)} "
             f"with {gpu.shared_bytes // 1024} KB"
         )
     return reasons

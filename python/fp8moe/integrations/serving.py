@@ -9,6 +9,8 @@ from torch import Tensor
 from fp8moe.checkpoint.detection import detect
 from fp8moe.formats import QTensor
 from fp8moe.formats.quantization import quantize
+from fp8moe.prepare import selection
+from fp8moe.spec.problem import Options, weight_problem
 
 
 def _quantize(weight: Tensor) -> QTensor:
@@ -45,3 +47,10 @@ def read_weights(
 
     pieces = zip(data.split(rows, -2), split(scale), split(global_scale), strict=True)
     return [detect(*parts, [(block[0], block[1])] if block else []) for parts in pieces]
+
+
+def with_one_layout(weight: QTensor, *, backend: str = "auto", **options: Any) -> dict[str, Any]:
+    """The options, changed so that no value decides the layout. Ranks that trade experts need the same one."""
+    problem = weight_problem(weight, Options(**options))
+    values_choose = selection.choose(problem, backend).values_choose_layout(problem)
+    return {"backend": backend, **options} | ({"weight_only": True} if values_choose else {})

@@ -59,13 +59,16 @@ class Sm90:
     def rounds_activations(self, problem: Problem) -> bool:
         return why_weight_only(problem) is None
 
+    def values_choose_layout(self, problem: Problem) -> bool:
+        return not why_weight_only(problem) and needs_rebasing(problem) and not packing.refusals(problem)
+
     def load_kernels(self, problem: Problem) -> None:
         pass
 
     def layout(self, problem: Problem) -> Layout:
         if why_weight_only(problem):
             return _weight_only_layout(problem)
-        if needs_rebasing(problem) and not packing.refusals(problem):
+        if self.values_choose_layout(problem):
             raise RuntimeError(
                 f"sm90 chooses a layout for {problem} by the error that {_REBASING} adds, so it needs the values, and "
                 "fake tensors have none; pack outside torch.compile and torch.export, or pass weight_only=True"
@@ -75,7 +78,7 @@ class Sm90:
     def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
         if why := why_weight_only(problem):
             return _weight_only_packing(problem, why)
-        refusals = packing.refusals(problem)
+        refusals = _weight_only_refusals(problem)
         if not refusals and current == _weight_only_layout(problem):
             return _weight_only_packing(problem, "the weights that were first prepared needed them")
         rebasing = Rebasing(problem)
@@ -97,6 +100,11 @@ def _machine_refusals(where: torch.device, family: KernelFamily) -> list[str]:
     if gpu.capability != divmod(_ARCH, 10):
         return [f"it needs capability 9.0 (an H100 or H200), and {device.identify(where)}"]
     return binary.build_refusals(gpu, "9.0", _ARCH) or family_refusals(gpu, family)
+
+
+def _weight_only_refusals(problem: Problem) -> list[str]:
+    gpu = device.describe(problem.device)
+    return (family_refusals(gpu, KernelFamily.SM90_WEIGHT_ONLY) if gpu else []) + packing.refusals(problem)
 
 
 def why_weight_only(problem: Problem) -> str | None:

@@ -15,10 +15,11 @@ Scales = Annotated[Any, "*{scale}"]
 Values = Annotated[Any, "*{result}"]
 
 NO_ACTIVATION = -1
+RASTER_GROUP = ("expert", "first_row", "rows", "first_tile")  # as the plan writes it
 
 
 class Plan(NamedTuple):
-    raster_groups: Ints  # for each token tile: its group's expert, first row, rows and first tile
+    raster_groups: Ints  # a RASTER_GROUP for each token tile
     tile_count: Ints
     arrivals: Ints  # zeroed; one for each tile that is split along K
     partials: Floats  # a tile of accumulators for each program

@@ -39,6 +39,9 @@ class Triton:
     def rounds_activations(self, problem: Problem) -> bool:
         return True
 
+    def values_choose_layout(self, problem: Problem) -> bool:
+        return False
+
     def load_kernels(self, problem: Problem) -> None:
         from fp8moe.backends.triton import (
             compiling,

@@ -1,10 +1,11 @@
 """The operand of the kernels that decode weights in registers: sm80's, and sm90's weight-only family.
 
 Each matrix packs as three tensors: its blocks, in the order that the binary chooses, and the two of `tables`.
-The descriptor holds (decoder, scale period) for each matrix.
+The descriptor holds the `MatrixFields` of each.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,11 @@ from fp8moe.backends.weight_only.decoders import CHUNK_COLUMNS, DECODERS, FP8_RO
 from fp8moe.formats.table import ceil_div
 from fp8moe.runtime.checks import either
 from fp8moe.spec.problem import Matrix, Problem
+
+
+class MatrixFields(NamedTuple):
+    decoder: int
+    scale_period: int
 
 
 def refusals(problem: Problem) -> list[str]:
@@ -33,9 +39,9 @@ def refusals(problem: Problem) -> list[str]:
 
 
 def descriptor_fields(problem: Problem) -> list[int]:
-    fields = []
+    fields: list[int] = []
     for matrix in problem.matrices:
-        fields += [DECODERS.index(decoders.choose(matrix)), decoders.scale_period(matrix)]
+        fields += MatrixFields(DECODERS.index(decoders.choose(matrix)), decoders.scale_period(matrix))
     return fields
 
 

@@ -13,10 +13,9 @@ from fp8moe.api.moe import prepare_experts
 from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import E4M3
 from fp8moe.formats.table import DEFAULT_BLOCK, GROUP
-from fp8moe.integrations.serving import read_weights
+from fp8moe.integrations.serving import read_weights, with_one_layout
 from fp8moe.integrations.vllm.experts import KINDS, FusedExperts, MaskedExperts
 from fp8moe.integrations.vllm.repacking import Repacking
-from fp8moe.runtime import device
 from fp8moe.spec.activation import Activation
 
 # The methods whose parameters `read_weights` understands. A subclass may change what they mean.
@@ -79,11 +78,8 @@ class MoEMethod(Repacking, OnlineMoEMethodBase):
         return str(layer.layer_name)
 
     def options_for(self, weight: QTensor) -> dict[str, Any]:
-        gpu = device.describe(weight.device)
-        is_rebased = weight.format == "mxfp8" and gpu is not None and gpu.capability == (9, 0)
-        # Values decide the layout of re-based weights, and ranks that trade experts need the same one.
-        same_everywhere = {"weight_only": True} if is_rebased and self.moe.moe_parallel_config.enable_eplb else {}
-        return super().options_for(weight) | same_everywhere
+        options = super().options_for(weight)
+        return with_one_layout(weight, **options) if self.moe.moe_parallel_config.enable_eplb else options
 
     def get_fused_moe_quant_config(self, layer: torch.nn.Module) -> FusedMoEQuantConfig | None:
         return self.moe_quant_config

@@ -6,7 +6,12 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fp8moe.backends.triton import arguments
 from fp8moe.backends.triton.kernel.epilogue import finish_tile
-from fp8moe.backends.triton.kernel.mainloops import PANEL, block_scaled_sums, float_scaled_sums, load_optional
+from fp8moe.backends.triton.kernel.mainloops import PANEL, block_scaled_mainloop, float_scaled_mainloop, load_optional
+
+_GROUP_FIELDS = tl.constexpr(len(arguments.RASTER_GROUP))
+_EXPERT, _FIRST_ROW, _ROWS, _FIRST_TILE = (
+    tl.constexpr(arguments.RASTER_GROUP.index(field)) for field in ("expert", "first_row", "rows", "first_tile")
+)
 
 
 @triton.jit
@@ -53,11 +58,11 @@ def grouped_gemm(
         rows = first_row + tl.minimum(tl.arange(0, TOKENS), row_count - 1)
         sources = load_optional(tokens.token_of_row, rows, rows)
         if FORMAT == "fp8" or FORMAT == "fp8_fine":
-            first, second = float_scaled_sums(
+            first, second = float_scaled_mainloop(
                 codes, tokens, weights, sources, expert, column_tile, first_group, end_group, FORMAT, STAGES, ARCH
             )
         else:
-            first, second = block_scaled_sums(
+            first, second = block_scaled_mainloop(
                 codes, swizzled_scales, tokens, weights, sources, expert, column_tile, first_group, end_group,
                 FORMAT, STAGES, ARCH,
             )  # fmt: skip
@@ -76,11 +81,12 @@ def grouped_gemm(
 @triton.jit
 def _locate(plan: arguments.Plan, tile: tl.tensor, column_tiles: tl.tensor, TOKENS: tl.constexpr) -> tl.tuple:
     """Neighbouring tiles share their weights, so that these leave memory once for a whole raster group."""
-    entry = plan.raster_groups + 4 * (tile // column_tiles).to(tl.int64)
-    expert, first_row, rows, first_tile = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-    in_band, token_tiles = tile - first_tile * column_tiles, tl.cdiv(rows, TOKENS)
-    skipped = in_band % token_tiles * TOKENS
-    return expert, in_band // token_tiles, first_row + skipped, min(rows - skipped, TOKENS)
+    entry = plan.raster_groups + _GROUP_FIELDS * (tile // column_tiles).to(tl.int64)
+    expert, first_row = tl.load(entry + _EXPERT), tl.load(entry + _FIRST_ROW)
+    rows, first_tile = tl.load(entry + _ROWS), tl.load(entry + _FIRST_TILE)
+    in_group, token_tiles = tile - first_tile * column_tiles, tl.cdiv(rows, TOKENS)
+    skipped = in_group % token_tiles * TOKENS
+    return expert, in_group // token_tiles, first_row + skipped, min(rows - skipped, TOKENS)
 
 
 @triton.jit

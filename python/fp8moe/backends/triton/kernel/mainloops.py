@@ -26,7 +26,7 @@ def load_optional(table: tl.tensor, indices: tl.tensor, otherwise: tl.tensor) ->
 
 
 @triton.jit
-def float_scaled_sums(
+def float_scaled_mainloop(
     codes: tl.tensor_descriptor,
     tokens: arguments.Tokens,
     weights: arguments.Weights,
@@ -58,7 +58,7 @@ def float_scaled_sums(
         first_scales = weights.block_scale + entry + tl.zeros((TOKENS if LEAD else PANEL,), tl.int32)
         second_scales = first_scales + 1
 
-    first, second = _zero_sums(TOKENS, LEAD), _zero_sums(TOKENS, LEAD)
+    first, second = _zero_accumulators(TOKENS, LEAD), _zero_accumulators(TOKENS, LEAD)
     # Without the last option, Triton 3.6 lets sm_100's next MMA overwrite products that other warps are still reading.
     for step in tl.range(first_group * STEPS, end_group * STEPS, num_stages=STAGES, disallow_acc_multi_buffer=True):
         x = tl.load(token_codes + step * DEPTH)
@@ -73,7 +73,7 @@ def float_scaled_sums(
 
 
 @triton.jit
-def block_scaled_sums(
+def block_scaled_mainloop(
     codes: tl.tensor_descriptor,
     swizzled_scales: tl.tensor_descriptor,
     tokens: arguments.Tokens,
@@ -119,7 +119,7 @@ def block_scaled_sums(
 
 
 @triton.jit
-def _zero_sums(TOKENS: tl.constexpr, LEAD: tl.constexpr) -> tl.tensor:
+def _zero_accumulators(TOKENS: tl.constexpr, LEAD: tl.constexpr) -> tl.tensor:
     return tl.zeros((TOKENS, PANEL) if LEAD else (PANEL, TOKENS), tl.float32)
 
 
