@@ -34,6 +34,7 @@ REAL_LAYERS, REAL_VOCABULARY = 48, 151936
 KV_BYTES_A_TOKEN = 2048  # in one layer
 DECODE_PROMPT, DECODE_STEPS = 32, 64
 PREFILL_PROMPT, PREFILL_STEPS = 512, 4
+LONGEST_SEQUENCE = 2 * PREFILL_PROMPT
 QUANTIZATIONS = {"vllm": None, "fp8moe": NAME}
 
 Clock = Callable[[Callable[[], object]], float]  # milliseconds for the work
@@ -74,7 +75,8 @@ def start_engine(folder: str, quantization: str | None, arguments: argparse.Name
 
     register_model_loader("dummy")(SmallScales)
     register()
-    cached_tokens = 2 * max(*arguments.prefill, max(arguments.decode) * (DECODE_PROMPT + DECODE_STEPS))
+    decoded_tokens = max(arguments.decode) * (DECODE_PROMPT + DECODE_STEPS)
+    cached_tokens = 2 * max(LONGEST_SEQUENCE, decoded_tokens, *arguments.prefill)
     return LLM(
         folder,
         quantization=quantization,
@@ -82,7 +84,7 @@ def start_engine(folder: str, quantization: str | None, arguments: argparse.Name
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
         attention_backend=arguments.attention_backend,
-        max_model_len=2 * PREFILL_PROMPT,
+        max_model_len=LONGEST_SEQUENCE,
         max_num_seqs=max(*arguments.decode, max(arguments.prefill) // PREFILL_PROMPT),
         max_num_batched_tokens=max(*arguments.prefill, max(arguments.decode) * DECODE_PROMPT),
         kv_cache_memory_bytes=arguments.layers * cached_tokens * KV_BYTES_A_TOKEN,
