@@ -165,7 +165,6 @@ struct Call : CallBase<Workspace> {
                               .bias = table(5, ScalarType::Float, columns, true),
                               .scale_rows = scale_rows,
                               .rows = rows,
-                              .is_gated = is_gated,
                               .column_tiles = tiles,
                               .groups = groups};
     gemm.arguments.plan = {.raster_groups = params.plan.raster_groups,

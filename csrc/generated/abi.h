@@ -270,7 +270,6 @@ struct WeightsArguments {
   const void* bias;
   int64_t scale_rows;
   int64_t rows;
-  int64_t is_gated;
   int64_t column_tiles;
   int64_t groups;
 };

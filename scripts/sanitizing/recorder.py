@@ -24,11 +24,11 @@ class NotedKernel:
 def note_triton_kernels(patch: pytest.MonkeyPatch, compiled: set[str], launched: set[str]) -> None:
     load = launching.load
 
-    def load_noted(where: torch.device, mainloop: Mainloop, tokens: int, quantizes: bool) -> launching.Loaded:
-        loaded, name = (
-            load(where, mainloop, tokens, quantizes),
-            f"grouped_gemm<{mainloop.name}, {tokens}, {quantizes=}>",
-        )
+    def load_noted(
+        where: torch.device, mainloop: Mainloop, tokens: int, quantizes: bool, activation: str | None
+    ) -> launching.Loaded:
+        loaded = load(where, mainloop, tokens, quantizes, activation)
+        name = f"grouped_gemm<{mainloop.name}, {tokens}, {quantizes=}>"  # activations work on registers alone
         compiled.add(name)
         return loaded._replace(kernel=NotedKernel(loaded.kernel, name, launched))
 

@@ -3,7 +3,9 @@
 import dataclasses
 import itertools
 import re
+import subprocess
 import threading
+import traceback
 
 import pytest
 import triton
@@ -15,6 +17,7 @@ from fp8moe.backends.triton import compiling, variants
 from fp8moe.backends.triton.backend import variants_for
 from fp8moe.backends.triton.variants import FP8, MXFP8, Variant
 from fp8moe.prepare import selection, self_check
+from fp8moe.spec import activation
 from fp8moe.spec.problem import Options, experts_problem, weight_problem
 from machines import SHARED_KB
 
@@ -84,7 +87,7 @@ def test_the_check_for_races_follows_branches():
 def test_every_variant_is_native_and_fits(machine, capability):
     machine(capability)
     picked, native = variants_in_use(), NATIVE[capability]
-    assert len(picked) <= 25
+    assert len(picked) <= 39  # with one activation
     # Only MXFP4 on sm_120 is left out. The next test has it.
     assert {variant.mainloop.name for variant in picked} - native.keys() == (
         {"mxfp4"} if capability == (12, 0) else set()
@@ -152,3 +155,24 @@ def test_a_kernel_that_does_not_fit_is_refused(mainloop, changes, message):
     tile = dataclasses.replace(variants.tiles(mainloop, gpu)[variants.SMALL], **changes)
     with pytest.raises(RuntimeError, match=message):
         compiling.compile_checked(Variant(mainloop, tile, False), gpu)
+
+
+def hoppers_largest(kind):
+    gpu = fp8moe.runtime.device.Gpu("Test GPU", (9, 0), SHARED_KB[9, 0] * 1024)
+    return Variant(FP8, variants.tiles(FP8, gpu)[variants.LARGE], kind is not None, kind)
+
+
+@pytest.mark.parametrize("kind", [None, "silu", "gelu_tanh", "swiglu_oai", "relu2"])
+def test_the_largest_tile_spills_only_a_few_registers(kind, tmp_path):
+    """A few hundred bytes reach the loop over K, and nearly double a layer's time."""
+    cubin = tmp_path / "kernel.cubin"
+    cubin.write_bytes(compiling.compile_variant(hoppers_largest(kind), 90).asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    assert int(re.search(r"STACK:(\d+)", usage)[1]) <= 48
+
+
+def test_an_activation_that_the_kernel_lacks_does_not_compile(monkeypatch):
+    monkeypatch.setitem(activation.KINDS, "new", activation.KINDS["silu"])
+    with pytest.raises(triton.CompilationError) as failure:
+        compiling.compile_variant(hoppers_largest("new"), 90)
+    assert "lacks this activation" in "".join(traceback.format_exception(failure.value))

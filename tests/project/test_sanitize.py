@@ -150,8 +150,8 @@ def test_triton_variants_are_told_apart_and_loading_is_not_launching(monkeypatch
     monkeypatch.setattr(launching, "load", lambda *_: launching.Loaded({(4, 1, 1): "launcher"}, (), 4, True))
     compiled, launched = set(), set()
     recorder.note_triton_kernels(monkeypatch, compiled, launched)
-    launching.load("cuda", FP8, 16, True)
-    assert launching.load("cuda", MXFP8, 64, False).kernel[4, 1, 1] == "launcher"
+    launching.load("cuda", FP8, 16, True, "silu")
+    assert launching.load("cuda", MXFP8, 64, False, None).kernel[4, 1, 1] == "launcher"
     assert launched == {"grouped_gemm<mxfp8, 64, quantizes=False>"}
     assert compiled - launched == {"grouped_gemm<fp8, 16, quantizes=True>"}
 

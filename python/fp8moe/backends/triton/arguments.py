@@ -46,7 +46,6 @@ class Weights(NamedTuple):
     bias: Floats  # optional
     scale_rows: Int
     rows: Int
-    is_gated: Int
     column_tiles: Int
     groups: Int  # of 128 along K
 
@@ -60,7 +59,7 @@ class Results(NamedTuple):
 
 
 class Activation(NamedTuple):
-    kind: Int  # its position in `activation.KINDS`, or NO_ACTIVATION
+    kind: Int  # its position in `activation.KINDS`, or NO_ACTIVATION. It selects the kernel
     limit: Int  # this and the rest are the bits of floats
     alpha: Int
     beta: Int

@@ -51,7 +51,7 @@ class Triton:
         needed = variants_for(problem)
         compiling.compile_all(needed, device.accepted_gpu(problem.device))
         for variant in needed:
-            launching.load(problem.device, variant.mainloop, variant.tile.tokens, variant.quantizes)
+            launching.load(problem.device, variant.mainloop, variant.tile.tokens, variant.quantizes, variant.activation)
 
     def layout(self, problem: Problem) -> Layout:
         mainloops = _mainloops(problem)
@@ -80,9 +80,10 @@ def launch_gemm(*arguments: Any) -> None:
 def variants_for(problem: Problem) -> list[Variant]:
     """Every kernel that a call of any size can launch."""
     mainloops, gpu = _mainloops(problem), device.accepted_gpu(problem.device)
+    first = (_fuses_quantizing(mainloops), problem.options.activation.kind) if len(mainloops) == 2 else (False, None)
     return [
-        Variant(mainloop, variants.tiles(mainloop, gpu)[tokens], i == 0 and _fuses_quantizing(mainloops))
-        for i, mainloop in enumerate(mainloops)
+        Variant(mainloop, variants.tiles(mainloop, gpu)[tokens], *epilogue)
+        for mainloop, epilogue in zip(mainloops, (first, (False, None)), strict=False)
         for tokens in _token_tiles(problem)
     ]
 

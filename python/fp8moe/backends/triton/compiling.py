@@ -14,6 +14,7 @@ from fp8moe.backends.triton.arguments import GROUPS, Tokens, field_types
 from fp8moe.backends.triton.kernel.gemm import grouped_gemm
 from fp8moe.backends.triton.variants import NVFP4, Mainloop, Variant
 from fp8moe.runtime.device import Gpu
+from fp8moe.spec.activation import KINDS
 
 WARPS = 8
 TENSOR_MEMORY_COLUMNS = 512
@@ -65,6 +66,8 @@ def constants(variant: Variant, arch: int) -> dict[str, Any]:
         "STAGES": tile.stages,
         "SPLITS": tile.splits,
         "QUANTIZES": variant.quantizes,
+        "ACTIVATION": variant.activation,
+        "GATED": variant.activation is not None and KINDS[variant.activation].gated,
         "ARCH": arch,
         "FLATTEN": tile.flatten,
     }

@@ -9,10 +9,12 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp8moe.backends.triton import compiling, variants
-from fp8moe.backends.triton.arguments import GROUPS, Weights
+from fp8moe.backends.triton.arguments import GROUPS, NO_ACTIVATION, Weights
 from fp8moe.backends.triton.variants import MAINLOOPS, Mainloop, Variant
 from fp8moe.runtime import device
+from fp8moe.spec.activation import KINDS
 
+_KINDS = {NO_ACTIVATION: None, **dict(enumerate(KINDS))}
 _SPANS = list(itertools.pairwise(itertools.accumulate((len(group._fields) for group in GROUPS), initial=0)))
 
 
@@ -24,9 +26,9 @@ class Loaded(NamedTuple):
 
 
 @functools.cache
-def load(where: torch.device, mainloop: Mainloop, tokens: int, quantizes: bool) -> Loaded:
+def load(where: torch.device, mainloop: Mainloop, tokens: int, quantizes: bool, activation: str | None) -> Loaded:
     gpu = device.accepted_gpu(where)
-    variant = Variant(mainloop, variants.tiles(mainloop, gpu)[tokens], quantizes)
+    variant = Variant(mainloop, variants.tiles(mainloop, gpu)[tokens], quantizes, activation)
     kernel = compiling.compile_checked(variant, gpu)  # a new object, which loading binds to one device
     with torch.cuda.device(where):
         kernel[1, 1, 1]  # builds the launcher and loads the code, on the current device
@@ -45,8 +47,9 @@ def launch_gemm(
 ) -> None:
     mainloop = MAINLOOPS[mainloop_index]
     groups: list[Any] = [group(*words[start:end]) for group, (start, end) in zip(GROUPS, _SPANS, strict=True)]
-    _, _, weights, results, _ = groups
-    kernel, constants, programs, has_tma = load(codes.device, mainloop, tile_rows, results.scales != 0)
+    _, _, weights, results, activation = groups
+    kind = _KINDS[activation.kind]
+    kernel, constants, programs, has_tma = load(codes.device, mainloop, tile_rows, results.scales != 0, kind)
     kernel[min(programs, most_programs), 1, 1](
         _describe_codes(codes, mainloop, weights) if has_tma else codes,
         _describe_scales(swizzled_scales, mainloop, weights) if mainloop.scale_width else 0,

@@ -53,6 +53,7 @@ class Variant:
     mainloop: Mainloop
     tile: Tile
     quantizes: bool
+    activation: str | None = None  # its kind
 
 
 def tiles(mainloop: Mainloop, gpu: Gpu) -> dict[int, Tile]:

@@ -1,64 +1,62 @@
-"""The experts' activations. A kind that has no branch here gives NaN."""
+"""The experts' activations. A kernel is compiled for one kind: with all of them, its largest tile would spill."""
 
 import triton
 import triton.language as tl
 
 from fp8moe.backends.triton import arguments
-from fp8moe.spec.activation import KINDS
 
-
-def _numbers(*kinds: str) -> list[tl.constexpr]:
-    return [tl.constexpr(list(KINDS).index(kind)) for kind in kinds]
-
-
-_SILU, _GELU, _GELU_TANH = _numbers("silu", "gelu", "gelu_tanh")
-_SWIGLU_OAI, _SWIGLUSTEP, _SITU, _RELU2 = _numbers("swiglu_oai", "swiglustep", "situ", "relu2")
-_SILU_NO_MUL, _GELU_NO_MUL, _GELU_TANH_NO_MUL = _numbers("silu_no_mul", "gelu_no_mul", "gelu_tanh_no_mul")
 _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 @triton.jit
-def activate_with_gate(gate: tl.tensor, up: tl.tensor, activation: arguments.Activation) -> tl.tensor:
-    limit = _float(activation.limit)
-    if activation.limit != INFINITY_BITS:
-        up = tl.clamp(up, -limit, limit, _KEEP_NAN)
-        if activation.kind != _SWIGLUSTEP:
-            gate = tl.minimum(gate, limit, _KEEP_NAN)
-    if (activation.kind == _SILU) | (activation.kind == _SWIGLU_OAI):
-        if activation.kind == _SWIGLU_OAI:
-            up += _float(activation.beta)
-        activated = gate * _sigmoid_of_scaled(gate, _float(activation.alpha)) * up
-    elif activation.kind == _GELU:
+def activate(gate: tl.tensor, up: tl.tensor, options: arguments.Activation, KIND: tl.constexpr) -> tl.tensor:
+    """A kind without a gate reads only `up`."""
+    if KIND == "silu":
+        if options.limit != INFINITY_BITS:
+            gate, up = _at_most(gate, options.limit), _clamp(up, options.limit)
+        activated = _silu(gate) * up
+    elif KIND == "gelu":
         activated = _gelu(gate) * up
-    elif activation.kind == _GELU_TANH:
+    elif KIND == "gelu_tanh":
         activated = _gelu_tanh(gate) * up
-    elif activation.kind == _SWIGLUSTEP:
-        activated = tl.minimum(gate * _sigmoid_of_scaled(gate, 1.0), limit, _KEEP_NAN) * up
-    elif activation.kind == _SITU:
-        if activation.up_softcap != INFINITY_BITS:
-            up = _soft_cap(up, _float(activation.up_softcap))
-        activated = _soft_cap(gate, _float(activation.gate_softcap)) * _sigmoid_of_scaled(gate, 1.0) * up
+    elif KIND == "swiglu_oai":
+        gate, up = _at_most(gate, options.limit), _clamp(up, options.limit) + _float(options.beta)
+        activated = gate * _sigmoid_of_scaled(gate, _float(options.alpha)) * up
+    elif KIND == "swiglustep":
+        activated = _at_most(_silu(gate), options.limit) * _clamp(up, options.limit)
+    elif KIND == "situ":
+        if options.up_softcap != INFINITY_BITS:
+            up = _soft_cap(up, _float(options.up_softcap))
+        activated = _soft_cap(gate, _float(options.gate_softcap)) * _sigmoid_of_scaled(gate, 1.0) * up
+    elif KIND == "relu2":
+        if options.up_softcap != INFINITY_BITS:
+            up = _soft_cap(up, _float(options.up_softcap))
+        activated = up * tl.maximum(up, 0.0, _KEEP_NAN)
+    elif KIND == "silu_no_mul":
+        activated = _silu(up)
+    elif KIND == "gelu_no_mul":
+        activated = _gelu(up)
     else:
-        activated = gate + float("nan")
+        tl.static_assert(KIND == "gelu_tanh_no_mul", "the Triton kernel lacks this activation")
+        activated = _gelu_tanh(up)
     return activated
 
 
 @triton.jit
-def activate(up: tl.tensor, activation: arguments.Activation) -> tl.tensor:
-    if activation.kind == _RELU2:
-        if activation.up_softcap != INFINITY_BITS:
-            up = _soft_cap(up, _float(activation.up_softcap))
-        activated = up * tl.maximum(up, 0.0, _KEEP_NAN)
-    elif activation.kind == _SILU_NO_MUL:
-        activated = up * _sigmoid_of_scaled(up, 1.0)
-    elif activation.kind == _GELU_NO_MUL:
-        activated = _gelu(up)
-    elif activation.kind == _GELU_TANH_NO_MUL:
-        activated = _gelu_tanh(up)
-    else:
-        activated = up + float("nan")
-    return activated
+def _at_most(values: tl.tensor, limit_bits: tl.tensor) -> tl.tensor:
+    return tl.minimum(values, _float(limit_bits), _KEEP_NAN)
+
+
+@triton.jit
+def _clamp(values: tl.tensor, limit_bits: tl.tensor) -> tl.tensor:
+    limit = _float(limit_bits)
+    return tl.clamp(values, -limit, limit, _KEEP_NAN)
+
+
+@triton.jit
+def _silu(values: tl.tensor) -> tl.tensor:
+    return values * _sigmoid_of_scaled(values, 1.0)
 
 
 @triton.jit

@@ -4,10 +4,8 @@ import triton
 import triton.language as tl
 
 from fp8moe.backends.triton import arguments
-from fp8moe.backends.triton.kernel.activations import INFINITY_BITS, activate, activate_with_gate
+from fp8moe.backends.triton.kernel.activations import INFINITY_BITS, activate
 from fp8moe.backends.triton.kernel.mainloops import PANEL, VECTOR_BYTES, is_present, load_optional
-
-_NO_ACTIVATION = tl.constexpr(arguments.NO_ACTIVATION)
 
 
 @triton.jit
@@ -24,6 +22,8 @@ def finish_tile(
     row_count: tl.tensor,
     FORMAT: tl.constexpr,
     QUANTIZES: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
     columns = (expert.to(tl.int64) * weights.column_tiles + column_tile) * (2 * PANEL) + tl.arange(0, PANEL)
     if is_present(tokens.factors) | is_present(tokens.weight_of_row) | is_present(weights.row_scale):
@@ -38,11 +38,12 @@ def finish_tile(
         second += tl.load(weights.bias + columns + PANEL)
 
     panel = column_tile
-    if weights.is_gated != 0:
-        first = activate_with_gate(first, second, activation)
+    if GATED:
+        first = activate(first, second, activation, ACTIVATION)
     else:
-        if activation.kind != _NO_ACTIVATION:
-            first, second = activate(first, activation), activate(second, activation)
+        if ACTIVATION is not None:
+            first = activate(first, first, activation, ACTIVATION)
+            second = activate(second, second, activation, ACTIVATION)
         panel = 2 * column_tile
         _store(second, results, first_row, row_count, panel + 1, FORMAT, QUANTIZES)
     _store(first, results, first_row, row_count, panel, FORMAT, QUANTIZES)

@@ -28,6 +28,8 @@ def grouped_gemm(
     STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
     QUANTIZES: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     ARCH: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
@@ -74,7 +76,7 @@ def grouped_gemm(
         if is_complete:
             finish_tile(
                 first, second, tokens, weights, results, activation, expert, column_tile, first_row, row_count,
-                FORMAT, QUANTIZES,
+                FORMAT, QUANTIZES, ACTIVATION, GATED,
             )  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from fp8moe.formats import table
 PANEL = tl.constexpr(panel_tables.PANEL_ROWS)
 GROUP = tl.constexpr(table.GROUP)
 VECTOR_BYTES = tl.constexpr(16)
+_ENTRY = tl.constexpr(panel_tables.COARSE_ENTRY)
 
 
 @triton.jit
@@ -54,19 +55,21 @@ def float_scaled_mainloop(
         second_scales = grid + tl.load(weights.scale_row + columns + PANEL).to(tl.int64) * weights.groups * STEPS
     else:
         # As a vector, since Triton loads only those ahead of their use.
-        entry = (expert.to(tl.int64) * weights.column_tiles + column_tile) * weights.groups * 4
+        entry = (expert.to(tl.int64) * weights.column_tiles + column_tile) * weights.groups * _ENTRY
         first_scales = weights.block_scale + entry + tl.zeros((TOKENS if LEAD else PANEL,), tl.int32)
         second_scales = first_scales + 1
 
     first, second = _zero_accumulators(TOKENS, LEAD), _zero_accumulators(TOKENS, LEAD)
+    first_step, end_step = first_group * STEPS, end_group * STEPS
+    tl.assume(end_step > first_step)  # or flattening copies the epilogue for an empty loop, and registers spill
     # Without the last option, Triton 3.6 lets sm_100's next MMA overwrite products that other warps are still reading.
-    for step in tl.range(first_group * STEPS, end_group * STEPS, num_stages=STAGES, disallow_acc_multi_buffer=True):
+    for step in tl.range(first_step, end_step, num_stages=STAGES, disallow_acc_multi_buffer=True):
         x = tl.load(token_codes + step * DEPTH)
         x_scale = tl.load(token_scales + (step // STEPS).to(tl.int64) * tokens.scale_group_stride)
         slab, first_row = expert * weights.groups * STEPS + step, column_tile * 2 * PANEL
         first_codes = _load_panel(codes, slab, first_row, weights.rows, DEPTH, ARCH)
         second_codes = _load_panel(codes, slab, first_row + PANEL, weights.rows, DEPTH, ARCH)
-        offset = step if IS_FINE else step * 4
+        offset = step if IS_FINE else step * _ENTRY
         first = _add_scaled(first, x, x_scale, first_codes, tl.load(first_scales + offset), LEAD)
         second = _add_scaled(second, x, x_scale, second_codes, tl.load(second_scales + offset), LEAD)
     return _by_token(first, LEAD), _by_token(second, LEAD)
