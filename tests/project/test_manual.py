@@ -172,13 +172,15 @@ def test_generating(execute, models, any_device, tmp_path):
 
 @example("docs/checkpoints.md#experts_implementationfp8moe")
 def test_naming_the_experts_implementation(execute, models, monkeypatch, tmp_path):
-    """`device_map` needs accelerate, and FP8 a download. test_experts_implementation.py covers FP8 experts."""
-    saved, auto = models.save_model(tmp_path, "mixtral", num_hidden_layers=1), models.transformers.AutoModelForCausalLM
+    """transformers' own FP8 layers need a download, so this checkpoint is one that it leaves to fp8moe."""
+    saved = models.save_model(tmp_path, "qwen3_moe", WRITERS["modelopt_fp8"], num_hidden_layers=1)
+    auto = models.transformers.AutoModelForCausalLM
     load = auto.from_pretrained
     monkeypatch.setattr(auto, "from_pretrained", lambda path, device_map, **options: load(path, **options))
-    model = execute(path=saved.folder)["model"]
-    with pytest.warns(UserWarning, match="fp8moe leaves MixtralExperts to transformers"):
-        assert saved.error_of(model) < MODEL_ERROR["cpu"]
+    with pytest.warns(UserWarning, match="loaded as by fp8moe.load_model"):
+        model = execute(path=saved.folder)["model"]
+    assert any(isinstance(module, fp8moe.nn.MoE) for module in model.modules())
+    assert saved.error_of(model) < MODEL_ERROR["cpu"]
 
 
 @example("docs/engines.md#torchdistributed")
