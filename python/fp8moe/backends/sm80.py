@@ -7,8 +7,7 @@ import functools
 
 import torch
 
-from fp8moe.backends import base
-from fp8moe.backends.base import Layout, Packing, family_refusals
+from fp8moe.backends.base import Layout, Packing, family_refusals, native_workspace_bytes
 from fp8moe.backends.weight_only import packing
 from fp8moe.runtime import binary, device
 from fp8moe.spec.descriptor import Descriptor, Flags, KernelFamily
@@ -47,7 +46,7 @@ class Sm80:
         return Packing(self.layout(problem), summary, functools.partial(packing.pack, problem, _PANEL_SLABS))
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
-        return base.native_workspace_bytes(descriptor, tokens, top_k)
+        return native_workspace_bytes(descriptor, tokens, top_k)
 
 
 def _machine_refusals(where: torch.device) -> list[str]:

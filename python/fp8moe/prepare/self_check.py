@@ -17,6 +17,8 @@ from fp8moe.spec.problem import Options, Problem
 
 # The GPUs on which the tests have run. On these, kernels only have to load.
 PROVEN_ARCHS = (90,)
+_MEAN_ROWS = (3, 20, 48, 150)  # of an expert: between them they reach each back end's every tile
+_CROWD = 20_000  # rows: enough for each of a large GPU's persistent programs to take several tiles of any size
 
 _failures: dict[tuple[str, probes.Probe], str | None] = {}
 
@@ -56,10 +58,6 @@ def _find_failure(backend: Backend, problem: Problem) -> str | None:
         f"on {gpu} it differs from the reference by {error:.2g} on a small problem, over the limit of {limit}; "
         "please report this, with the output of `fp8moe selftest`"
     )
-
-
-_MEAN_ROWS = (3, 20, 48, 150)  # of an expert: between them they reach each back end's every tile
-_CROWD = 20_000  # rows: enough for each of a large GPU's persistent programs to take several tiles of any size
 
 
 def error_limit(backend: Backend, problem: Problem) -> float:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8moe.backends import base, panel_tables
-from fp8moe.backends.base import Layout, Packing, TensorSpec, family_refusals
+from fp8moe.backends import panel_tables
+from fp8moe.backends.base import Layout, Packing, TensorSpec, family_refusals, native_workspace_bytes
 from fp8moe.backends.sm90.rebasing import ERROR_LIMIT, REBASED_FORMAT, Rebasing, needs_rebasing
 from fp8moe.backends.weight_only import packing
 from fp8moe.backends.weight_only.decoders import SLAB_ROWS
@@ -90,7 +90,7 @@ class Sm90:
         return _weight_only_packing(problem, why)
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
-        return base.native_workspace_bytes(descriptor, tokens, top_k)
+        return native_workspace_bytes(descriptor, tokens, top_k)
 
 
 def _machine_refusals(where: torch.device, family: KernelFamily) -> list[str]:

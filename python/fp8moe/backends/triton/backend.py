@@ -7,8 +7,8 @@ tiles that a call may use.
 import functools
 from typing import Any
 
-from fp8moe.backends import base, panel_tables
-from fp8moe.backends.base import Layout, Packing, family_refusals
+from fp8moe.backends import panel_tables
+from fp8moe.backends.base import Layout, Packing, family_refusals, native_workspace_bytes
 from fp8moe.backends.triton import packing, variants
 from fp8moe.backends.triton.variants import FP8, FP8_FINE, MAINLOOPS, MXFP4, MXFP8, NVFP4, Mainloop, Variant
 from fp8moe.runtime import binary, device
@@ -68,7 +68,7 @@ class Triton:
         return Packing(self.layout(problem), summary, functools.partial(packing.pack, problem, mainloops))
 
     def workspace_bytes(self, descriptor: Descriptor, tokens: int, top_k: int) -> int:
-        return base.native_workspace_bytes(descriptor, tokens, top_k)
+        return native_workspace_bytes(descriptor, tokens, top_k)
 
 
 def launch_gemm(*arguments: Any) -> None:

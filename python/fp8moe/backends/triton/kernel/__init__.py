@@ -1,1 +1,1 @@
-"""The Triton kernels. Only `variants` and `arguments` can be imported without Triton."""
+"""The Triton source of the grouped GEMM. Importing its modules imports Triton, which is slow."""
