@@ -32,8 +32,8 @@ def member(name: object) -> str:
     return "k" + "".join(word.capitalize() for word in str(name).split("_"))
 
 
-def braced(opening: str, lines: Iterable[str], closing: str = "};") -> str:
-    return "\n".join([f"{opening} {{", *(f"  {line}" for line in lines), closing])
+def braced(opening: str, lines: Iterable[str]) -> str:
+    return "\n".join([f"{opening} {{", *(f"  {line}" for line in lines), "};"])
 
 
 def constants(**values: int) -> str:

@@ -53,7 +53,7 @@ class Reference:
 
     def plan(self, problem: Problem, current: Layout | None = None) -> Packing:
         layout = self.layout(problem)
-        activations = "rounded to FP8" if Flags.ROUNDS_ACTIVATIONS in layout.descriptor.flags else "not rounded"
+        activations = "rounded to FP8" if layout.descriptor.rounds_activations else "not rounded"
         summary = f"plain torch in float32, for checking and not for speed; activations are {activations}"
         return Packing(layout, summary, functools.partial(_pack, problem))
 

@@ -49,7 +49,7 @@ class Sm90:
 
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
         if why_weight_only(problem):
-            reasons = _machine_refusals(problem.device, KernelFamily.SM90_WEIGHT_ONLY) + packing.refusals(problem)
+            reasons = _weight_only_refusals(problem)
         else:
             reasons = _machine_refusals(problem.device, KernelFamily.SM90_W8A8)
         if problem.options.fp4_activations:
@@ -103,8 +103,7 @@ def _machine_refusals(where: torch.device, family: KernelFamily) -> list[str]:
 
 
 def _weight_only_refusals(problem: Problem) -> list[str]:
-    gpu = device.describe(problem.device)
-    return (family_refusals(gpu, KernelFamily.SM90_WEIGHT_ONLY) if gpu else []) + packing.refusals(problem)
+    return _machine_refusals(problem.device, KernelFamily.SM90_WEIGHT_ONLY) + packing.refusals(problem)
 
 
 def why_weight_only(problem: Problem) -> str | None:

@@ -43,10 +43,8 @@ class Triton:
         return False
 
     def load_kernels(self, problem: Problem) -> None:
-        from fp8moe.backends.triton import (
-            compiling,
-            launching,  # Triton is slow to import, and no other back end needs it
-        )
+        # Triton is slow to import, and no other back end needs it.
+        from fp8moe.backends.triton import compiling, launching
 
         needed = variants_for(problem)
         compiling.compile_all(needed, device.accepted_gpu(problem.device))
@@ -80,12 +78,14 @@ def launch_gemm(*arguments: Any) -> None:
 def variants_for(problem: Problem) -> list[Variant]:
     """Every kernel that a call of any size can launch."""
     mainloops, gpu = _mainloops(problem), device.accepted_gpu(problem.device)
-    first = (_fuses_quantizing(mainloops), problem.options.activation.kind) if len(mainloops) == 2 else (False, None)
-    return [
-        Variant(mainloop, variants.tiles(mainloop, gpu)[tokens], *epilogue)
-        for mainloop, epilogue in zip(mainloops, (first, (False, None)), strict=False)
-        for tokens in _token_tiles(problem)
-    ]
+    needed = []
+    for i, mainloop in enumerate(mainloops):
+        activates = i + 1 < len(mainloops)
+        quantizes = activates and _fuses_quantizing(mainloops)
+        activation = problem.options.activation.kind if activates else None
+        tiles = variants.tiles(mainloop, gpu)
+        needed += [Variant(mainloop, tiles[tokens], quantizes, activation) for tokens in _token_tiles(problem)]
+    return needed
 
 
 def _machine_refusals(problem: Problem, forced: bool) -> list[str]:
