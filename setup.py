@@ -34,6 +34,7 @@ SHARED_SOURCES = Sources(("quant", "route", "plan", "dequant"))
 FAMILIES = {
     "sm90_w8a8": Sources(("sm90/common", "sm90/w8a8"), ("9.0",)),
     "sm90_weight_only": Sources(("sm90/common", "sm90/weight_only"), ("9.0",)),
+    "sm90_w4a8": Sources(("sm90/common", "sm90/w4a8"), ("9.0",)),
     "sm80": Sources(("sm80",)),
     "triton": Sources(("triton",)),
 }

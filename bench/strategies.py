@@ -78,7 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="+", type=parse_layer, default=OTHER_LAYERS, help="names, or E,k,H,I")
     parser.add_argument("--format", choices=FORMATS, default="fp8_channel")
-    parser.add_argument("--weight-only", action="store_const", const=True, help="16-bit activations for any format")
+    parser.add_argument("--weight-only", action="store_true", help="16-bit activations for any format")
     parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS, help="default: %(default)s")
     parser.add_argument("--skew", type=float, default=0.0, help="spread of the experts' popularity; 0 routes evenly")
     args = parser.parse_args()

@@ -56,6 +56,7 @@ class Suite(NamedTuple):
 
 DEFAULT = Ours("fp8moe")
 WEIGHT_ONLY = Ours("fp8moe weight-only", weight_only=True)
+WITH_FP8 = Ours("fp8moe FP8", weight_only=False)
 ON_SM80 = Ours("fp8moe sm80", backend="sm80")
 ON_TRITON = Ours("fp8moe triton", backend="triton")
 
@@ -76,5 +77,5 @@ SUITES = (
     Suite("mxfp8", {DEFAULT: (MARLIN, HUMMING_A16, HUMMING_A8)}),
     Suite("fp8_tensor", {WEIGHT_ONLY: (MARLIN, HUMMING_A16), ON_SM80: (MARLIN,)}),
     Suite("nvfp4", {WEIGHT_ONLY: (MARLIN, HUMMING_A16), ON_SM80: (MARLIN,)}),
-    Suite("mxfp4", {DEFAULT: (MARLIN, HUMMING_A16, HUMMING_A8)}, _MXFP4_MODELS),
+    Suite("mxfp4", {WITH_FP8: (MARLIN, HUMMING_A16, HUMMING_A8), WEIGHT_ONLY: (MARLIN, HUMMING_A16)}, _MXFP4_MODELS),
 )

@@ -11,6 +11,7 @@ sys.path.insert(0, str(ROOT / "python"))
 
 from fp8moe.backends import panel_tables, sm80  # noqa: E402
 from fp8moe.backends.sm90.backend import Forced  # noqa: E402
+from fp8moe.backends.sm90.folding import FOLDED_OCTAVES  # noqa: E402
 from fp8moe.backends.triton import arguments as triton_arguments  # noqa: E402
 from fp8moe.backends.triton import variants  # noqa: E402
 from fp8moe.backends.weight_only import decoders, packing, tables  # noqa: E402
@@ -139,6 +140,7 @@ def weight_only_kernels() -> list[str]:
     return [
         constants(slab_rows=decoders.SLAB_ROWS, chunk=decoders.CHUNK_COLUMNS),
         constants(row_groups=tables.ROW_GROUPS, group_rows=tables.THREAD_ROWS),
+        constants(folded_octaves=FOLDED_OCTAVES),
         enum("DecoderId", (decoder.name for decoder in decoders.DECODERS)),
         struct("MatrixFields", (f"int64_t {field}" for field in packing.MatrixFields._fields)),
     ]

@@ -16,6 +16,7 @@ from cases import (
     ON_SM80,
     ON_SM90,
     ON_SM90_A16,
+    ON_SM90_W4A8,
     ON_TRITON,
     REFERENCE,
     WEIGHT_ONLY_REFERENCE,
@@ -28,6 +29,7 @@ MARKERS = {
     "sm80": "runs the sm80 back end, and needs no other in the build; implies gpu",
     "sm90": "runs the sm90 back end, so needs capability 9.0 exactly; implies gpu",
     "triton": "runs the triton back end, so needs capability 8.9 or more; implies gpu",
+    "any_kind": "leaves the kind of its weights open, so also runs on the targets that take only one",
     "compile": "runs torch.compile or opcheck",
     "large": "too heavy for compute-sanitizer: real model sizes, many GB, or a fresh process",
     "racecheck": "short calls for the slowest sanitizers, which together launch every compiled kernel",
@@ -50,6 +52,14 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if any(item.get_closest_marker(backend) for backend in ("sm80", "sm90", "triton")):
         item.add_marker("gpu")
+
+
+def pytest_collection_modifyitems(items):
+    def can_run(item):
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        return item.get_closest_marker("any_kind") or not any(getattr(value, "only_kind", None) for value in values)
+
+    items[:] = filter(can_run, items)
 
 
 def pytest_runtest_setup(item):
@@ -109,15 +119,18 @@ def shared_kb_option(request, limit_shared_memory):
         limit_shared_memory(kb)
 
 
-@pytest.fixture(params=[pytest.param(REFERENCE, id="reference"), ON_SM80, ON_SM90, ON_SM90_A16, ON_TRITON])
-def target(request):
-    """Runs a test on every back end, and on both of sm90's families of kernels."""
-    return request.param
+GPU_TARGETS = [ON_SM80, ON_SM90, ON_SM90_A16, ON_SM90_W4A8, ON_TRITON]
 
 
-@pytest.fixture(params=[ON_SM80, ON_SM90, ON_SM90_A16, ON_TRITON])
-def gpu_target(request):
-    return request.param
+@pytest.fixture(params=[pytest.param(REFERENCE, id="reference"), *GPU_TARGETS])
+def target(request, monkeypatch):
+    """Runs a test on every back end, and on each of sm90's families of kernels."""
+    return request.param.with_its_kind(monkeypatch)
+
+
+@pytest.fixture(params=GPU_TARGETS)
+def gpu_target(request, monkeypatch):
+    return request.param.with_its_kind(monkeypatch)
 
 
 @pytest.fixture(params=[pytest.param(WEIGHT_ONLY_REFERENCE, id="reference"), ON_SM80, ON_SM90_A16])

@@ -38,6 +38,9 @@ struct FamilyOps {
 // Each family's file calls this as the library loads, so that a build may leave any of them out. Returns true.
 bool register_family(KernelFamily family, const FamilyOps& ops);
 
+// For a family that hands some calls to another.
+const FamilyOps& ops_of(KernelFamily family);
+
 // Calls an op that Python implements, and that returns nothing.
 template <class... Arguments>
 void call_python(const char* op, const Arguments&... arguments) {

@@ -15,10 +15,7 @@ constinit std::array<const FamilyOps*, member_count(KernelFamily{})> families{};
 
 // Null for the reference, which Python runs.
 const FamilyOps* family_of(const Descriptor& descriptor) {
-  const FamilyOps* family = families[int(descriptor.family)];
-  require(family || descriptor.family == KernelFamily::kReference,
-          "descriptor: it is for a kernel family that this build lacks");
-  return family;
+  return descriptor.family == KernelFamily::kReference ? nullptr : &ops_of(descriptor.family);
 }
 
 void fused_moe(const Tensor& x, const OptionalTensor& x_scale, const Tensors& packed, const Integers& fields,
@@ -84,6 +81,11 @@ Integers build_info() {
 bool register_family(KernelFamily family, const FamilyOps& ops) {
   families[int(family)] = &ops;
   return true;
+}
+
+const FamilyOps& ops_of(KernelFamily family) {
+  require(families[int(family)], "descriptor: it is for a kernel family that this build lacks");
+  return *families[int(family)];
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fp8moe, CUDA, library) {

@@ -8,6 +8,8 @@
 
 namespace fp8moe::bindings {
 
+using sm90::launch_plan;
+
 template <class Workspace, class Params>
 struct HopperCall : CallBase<Workspace> {
   using CallBase<Workspace>::device, CallBase<Workspace>::stream, CallBase<Workspace>::shape,
@@ -58,7 +60,7 @@ struct HopperCall : CallBase<Workspace> {
     combine.strips_done = params.strips_done;
     combine.tile_count = params.plan.tile_count;
     combine.discards_rows = strategy.discards_rows;
-    sm90::launch_plan(sort, side_job, stream);
+    launch_plan(sort, side_job, stream);
     launch_layer(params, device, stream);
     launch_combine<Overlap::kEarly>(combine, stream);
   }
@@ -67,7 +69,7 @@ struct HopperCall : CallBase<Workspace> {
     params.prefetch.routing.experts = count.experts;
     params.prefetch.counts = count.counts;
     if (!count.counts) params.prefetch.weights = nullptr;
-    sm90::launch_plan(count, side_job, stream);
+    launch_plan(count, side_job, stream);
     launch_layer(params, device, stream);
   }
 

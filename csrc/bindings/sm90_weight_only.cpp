@@ -1,6 +1,5 @@
 // The calls of sm90's weight-only kernels. dequant.cpp packs for them.
-#include "bindings/dequant.h"
-#include "bindings/sm90_call.h"
+#include "bindings/sm90_slabs.h"
 #include "sm90/weight_only/dense/arguments.h"
 #include "sm90/weight_only/small_batch/arguments.h"
 #include "sm90/weight_only/workspace.h"
@@ -10,41 +9,21 @@ namespace {
 
 using namespace fp8moe::sm90::weight_only;
 
-// Descriptor::extra is each matrix's fields, and then any strategy to force.
-std::span<const int64_t> matrix_fields(const Descriptor& layer) {
-  const size_t fields = (layer.intermediate_size > 0 ? kGemms : 1) * kMatrixFields;
-  require(layer.extra.size() >= fields, "descriptor: expected one made by a pack op");
-  return layer.extra.first(fields);
-}
-
 // Of the first matrix.
 int code_bits(std::span<const int64_t> fields) {
   const int64_t decoder = struct_from<dequant::MatrixFields>(fields.first(kMatrixFields)).decoder;
   return dequant::with_decoder(decoder_of(decoder), []<class Decoder>(Decoder) { return Decoder::Codes::kBits; });
 }
 
-struct Call : HopperCall<Workspace, LayerParams> {
-  static constexpr int kMatrixTensors = kWeightOnlyTensors;
-
+struct Call : SlabCall<Workspace, LayerParams, 1> {
   HalfTokens tokens;
 
-  Call(const Operands& operands, const Batch& batch)
-      : Call(operands, batch, weight_only_needs(operands, batch), matrix_fields(operands.descriptor)) {}
+  Call(const Operands& operands, const Batch& batch) : Call(operands, batch, weight_only_needs(operands, batch)) {}
 
-  Call(const Operands& operands, const Batch& batch, const CallShape& needs, std::span<const int64_t> fields)
-      : HopperCall(operands, batch, needs, operands.descriptor.extra.subspan(fields.size()),
-                   family_for(needs, code_bits(fields))),
+  Call(const Operands& operands, const Batch& batch, const CallShape& needs)
+      : SlabCall(operands, batch, needs, family_for(needs, code_bits(matrix_fields(operands.descriptor)))),
         tokens(operands, shape, workspace.input) {
     params.input = tokens.rows;
-    const int first_gemm = shape.intermediate_size > 0 ? 0 : 1;
-    for (int gemm = first_gemm; gemm < kGemms; ++gemm) {
-      const auto [weights, size] = packed_matrix(operands, gemm, fields);
-      params.gemms[gemm] = {.weights = weights, .order = {size.slabs, size.chunks, kPanelSlabs}};
-      params.schedule.gemms[gemm] = {ceil_div(size.slabs, kTileSlabs), size.chunks};
-    }
-    const Gemm& first = params.gemms[first_gemm];
-    prefetch_from(first.weights.blocks,
-                  int64_t{first.order.slabs} * first.order.chunks * dequant::block_bytes(first.weights.decoder));
   }
 
   void run(const SortParams& sort, const CombineParams& combine) {

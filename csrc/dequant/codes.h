@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "common/math.h"
+#include "ptx/bits.h"
 
 namespace fp8moe::dequant {
 
@@ -23,6 +24,7 @@ struct Minifloat {
   static constexpr int kShift = 7 - (kBits - 1 - kExponentBits);
   static constexpr uint32_t kMagnitudes = 0x10001u * ((1 << (kBits - 1)) - 1) << kShift;
   static constexpr uint32_t kMask = kMagnitudes | 0x80008000;
+  static constexpr int kVectorRows = 4;  // whose words lie together
   static constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
 };
 
@@ -35,7 +37,35 @@ struct E4m3 : Minifloat<8, 4> {
 
 struct E2m1 : Minifloat<4, 2> {
   static FP8MOE_HOST_DEVICE constexpr uint32_t pair(uint32_t word, int index) {
-    const uint32_t choices[] = {word, std::rotl(word, 12), word << 2 ^ word << 6, word << 2 ^ std::rotl(word, 8)};
+    const uint32_t shifted = ptx::shift_and_flip<2>(word);
+    const uint32_t choices[] = {word, std::rotl(word, 12), shifted ^ ptx::shift_and_flip<6>(word),
+                                shifted ^ std::rotl(word, 8)};
+    return choices[index] & kMask;
+  }
+};
+
+// FP4 laid out for FP8 tensor cores. A nibble's low three bits are a magnitude, which indexes a table of eight bytes,
+// and the top bits are signs, placed where those bytes need them. Signs then lie twice as far apart as their
+// magnitudes, so bf16 takes 13 instructions a word, where E2m1 takes 8.
+struct IndexedE2m1 : Minifloat<4, 2> {
+  static constexpr int kVectorRows = 2;  // of one fragment, as W4A8 has no registers to hold the other's
+
+  // Which of a word's codes the bytes of each half are, counted from the half's first.
+  static FP8MOE_HOST_DEVICE constexpr uint32_t order_of(int half) { return half ? 0x3021 : 0x3120; }
+
+  // Codes 0 to 3 or 4 to 7, as the table's entries with their signs.
+  static FP8MOE_HOST_DEVICE uint32_t look_up(uint32_t word, int half, uint32_t low, uint32_t high) {
+    const uint32_t indices = ptx::select_bits(0x77777777, word, 0);
+    return ptx::select_bytes(low, high, half ? ptx::move_down(indices) : indices) |
+           ((half ? ptx::shift_and_flip<4>(word) : word) & 0x80808080);
+  }
+
+  static FP8MOE_HOST_DEVICE constexpr uint32_t pair(uint32_t word, int index) {
+    const uint32_t spread = ptx::select_bytes(word, 0, 0x2130), shifted = ptx::shift_and_flip<2>(spread);
+    const uint32_t middle = ptx::select_bits(0x80088008, word, shifted);
+    const uint32_t ends = ptx::select_bits(0x88008800, ptx::shift_and_flip<4>(word),
+                                           ptx::select_bits(0x001c001c, shifted, std::rotl(spread, 10)));
+    const uint32_t choices[] = {ends << 4, middle, std::rotr(middle, 4), ends};
     return choices[index] & kMask;
   }
 };

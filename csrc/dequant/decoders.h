@@ -56,6 +56,7 @@ struct UnscaledFp8 : BlockFormat<E4m3, kKind, float, 32, kMembers, kGroups> {
 // Scales are stored relative to the row's largest, which becomes this bf16 exponent. It brings the largest code near 1.
 template <class Codes, int kTopExponent>
 struct Mx : BlockFormat<Codes, Scaling::kExponent, uint8_t, 32> {
+  static constexpr int kTop = kTopExponent;
   static constexpr int kTopFp16Exponent = 30;
 
   static constexpr int gain_exponent(Scalar type) {
@@ -82,6 +83,7 @@ struct Fp8Blocks : UnscaledFp8<Scaling::kFloat, 2, 1> {};
 struct Fp8RowBlocks : UnscaledFp8<Scaling::kFloat> {};
 struct Mxfp8 : Mx<E4m3, 239> {};
 struct Mxfp4 : Mx<E2m1, 251> {};
+struct Mxfp4Indexed : Mx<IndexedE2m1, 251> {};
 
 // Scales are stored as unsigned E5M3, in which none is subnormal. A zero scale has its codes zeroed instead.
 struct Nvfp4 : BlockFormat<E2m1, Scaling::kE4m3, uint8_t, 16> {
@@ -96,7 +98,7 @@ struct Nvfp4 : BlockFormat<E2m1, Scaling::kE4m3, uint8_t, 16> {
   template <Scalar kType>
   static FP8MOE_HOST_DEVICE uint32_t factors(uint32_t word, int fragment) {
     if constexpr (kType == Scalar::kBf16)
-      return ptx::mask_and_set(fragment ? word >> 4 : word << 4, 0x0ff00ff0, 0x70007000);
+      return ptx::mask_and_set(fragment ? word >> 4 : ptx::shift_and_flip<4>(word), 0x0ff00ff0, 0x70007000);
     return (fragment ? word >> 1 : word << 7) & 0x7f807f80;
   }
 };
@@ -117,8 +119,21 @@ auto with_decoder(DecoderId id, Visit visit) {
       return visit(Nvfp4{});
     case DecoderId::kMxfp4:
       return visit(Mxfp4{});
+    case DecoderId::kMxfp4Indexed:
+      return visit(Mxfp4Indexed{});
   }
   throw std::logic_error("fp8moe: with_decoder has no case for this DecoderId");
+}
+
+// The same for the decoders that every weight-only kernel has. Indexed codes meet only sm90's kernels for small calls.
+void with_common_decoder(DecoderId id, auto visit) {
+  with_decoder(id, [&]<class Decoder>(Decoder decoder) {
+    if constexpr (std::is_same_v<Decoder, Mxfp4Indexed>) {
+      throw std::invalid_argument("descriptor: expected one made by a pack op");
+    } else {
+      visit(decoder);
+    }
+  });
 }
 
 inline int block_bytes(DecoderId id) {

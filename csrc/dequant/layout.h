@@ -3,7 +3,8 @@
 // A slab is 32 rows of a matrix, and a chunk 64 columns. A matrix is a sequence of slabs, and a slab a sequence of
 // blocks, one for each chunk. A block is its codes and then its scales. The codes are 16-byte vectors, one for each
 // lane in turn. Lane 4g + t has a word of each of the four rows of group g, and the word's pair i is columns 8i + 2t
-// and 8i + 2t + 1 of those the vector spans.
+// and 8i + 2t + 1 of those the vector spans. Some codes cut each vector in two, and have all first halves ahead of the
+// second.
 #pragma once
 
 #include <algorithm>
@@ -49,11 +50,13 @@ template <class Codes>
 struct BlockCodes {
   static constexpr int kBytes = kSlabRows * kChunk * Codes::kBits / 8;
   static constexpr int kVectors = kBytes / kWarpVectorBytes;  // of a lane
+  static constexpr int kLaneBytes = 4 * Codes::kVectorRows;
   static constexpr int kRowWords = kBytes / kSlabRows / 4;
 
   // `word` counts within the row's chunk.
   static FP8MOE_HOST_DEVICE constexpr int offset(const PackedRow& row, int word) {
-    return word / 4 * kWarpVectorBytes + (4 * row.group + word % 4) * kVectorBytes + 4 * row.member;
+    const int lane = row.member / Codes::kVectorRows * 32 + 4 * row.group + word % 4;
+    return word / 4 * kWarpVectorBytes + lane * kLaneBytes + row.member % Codes::kVectorRows * 4;
   }
 
   static FP8MOE_HOST_DEVICE constexpr int column(int word, int code) {

@@ -16,7 +16,7 @@ struct SlabOffsets {
 
   template <class Decoder>
   static FP8MOE_DEVICE SlabOffsets of(uint32_t block, uint32_t lane) {
-    return {block + lane * kVectorBytes, block + Decoder::group_offset(lane / 4)};
+    return {block + lane * BlockCodes<typename Decoder::Codes>::kLaneBytes, block + Decoder::group_offset(lane / 4)};
   }
 };
 
@@ -33,7 +33,12 @@ struct PackedSlab {
   // one.
   FP8MOE_DEVICE void load(uint32_t block, const SlabOffsets& offsets, int step, bool with_scales) {
     if (step % kVectorSteps == 0) {
-      ptx::load_shared(block + offsets.codes + step / kVectorSteps * kWarpVectorBytes, words);
+#pragma unroll
+      for (int member = 0; member < kGroupRows; member += Codes::kVectorRows) {
+        const int offset = BlockCodes<Codes>::offset({0, 0, member}, step / kVectorSteps * 4);
+        ptx::load_shared(block + offsets.codes + offset,
+                         reinterpret_cast<uint32_t (&)[Codes::kVectorRows]>(words[member]));
+      }
     }
     if constexpr (Decoder::kScaleBytes > 0) {
       if (with_scales) ptx::load_shared(block + offsets.scales + step / 2 * sizeof(scales), scales);

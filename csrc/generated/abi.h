@@ -55,8 +55,9 @@ enum class KernelFamily : int {
   kSm90WeightOnly,
   kSm80,
   kTriton,
+  kSm90W4a8,
 };
-constexpr int member_count(KernelFamily) { return 5; }
+constexpr int member_count(KernelFamily) { return 6; }
 
 enum class DescriptorField : int {
   kFamily,
@@ -187,6 +188,8 @@ constexpr int kChunk = 64;
 constexpr int kRowGroups = 8;
 constexpr int kGroupRows = 4;
 
+constexpr int kFoldedOctaves = 14;
+
 enum class DecoderId : int {
   kFp8,
   kFp8Blocks,
@@ -194,8 +197,9 @@ enum class DecoderId : int {
   kMxfp8,
   kNvfp4,
   kMxfp4,
+  kMxfp4Indexed,
 };
-constexpr int member_count(DecoderId) { return 6; }
+constexpr int member_count(DecoderId) { return 7; }
 
 struct MatrixFields {
   int64_t decoder;

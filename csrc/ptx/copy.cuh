@@ -58,11 +58,12 @@ FP8MOE_DEVICE void copy_vector(void* target, const void* source) {
                : "memory");
 }
 
-// From `first_row + row * stride`, in one instruction that cannot be hoisted out of a loop. With `zeros`, nothing is
-// read.
+// From `first_row + row * stride`, in one instruction that cannot be hoisted out of a loop. ptxas would make three of a
+// mad.wide. With `zeros`, nothing is read.
 FP8MOE_DEVICE void gather_vector(uint32_t target, const void* first_row, uint32_t row, uint32_t stride, bool zeros) {
   asm volatile(
-      "{ .reg .pred z; .reg .b64 source; setp.ne.u32 z, %4, 0; mad.wide.u32 source, %2, %3, %1;"
+      "{ .reg .pred z; .reg .b32 low, high; .reg .b64 source; setp.ne.u32 z, %4, 0; mov.b64 {low, high}, %1;"
+      "  mad.lo.cc.u32 low, %2, %3, low; madc.hi.u32 high, %2, %3, high; mov.b64 source, {low, high};"
       "  cp.async.cg.shared.global.L2::256B [%0], [source], 16, z; }"
       :
       : "r"(target), "l"(first_row), "r"(row), "r"(stride), "r"(uint32_t{zeros})

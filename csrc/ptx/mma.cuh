@@ -40,8 +40,9 @@ FP8MOE_DEVICE float load_shared_float(uint32_t address) {
   return value;
 }
 
+// The vectors lie `stride` bytes apart.
 template <int kWords>
-FP8MOE_DEVICE void load_shared(uint32_t address, uint32_t (&words)[kWords]) {
+FP8MOE_DEVICE void load_shared(uint32_t address, uint32_t (&words)[kWords], int stride = 16) {
   if constexpr (kWords == 2) {
     asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address));
   } else {
@@ -49,7 +50,7 @@ FP8MOE_DEVICE void load_shared(uint32_t address, uint32_t (&words)[kWords]) {
     for (int i = 0; i < kWords; i += 4) {
       asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
-                   : "r"(address + 4 * i));
+                   : "r"(address + i / 4 * stride));
     }
   }
 }

@@ -1,16 +1,16 @@
 // Turns e4m3 rows with group scales into bf16 rows.
 #pragma once
 
-#include "common/convert.cuh"
+#include "quant/group.cuh"
 #include "quant/minifloats.h"
 
 namespace fp8moe {
 
 FP8MOE_DEVICE void dequantize_lane(const Fp8Rows& input, const HalfRows& output, int row, int column) {
-  const uint2 codes = *reinterpret_cast<const uint2*>(input.data + int64_t{row} * input.stride + column);
-  const float scale = input.scale[row * input.scale_row_stride + uint32_t(column) / kGroup * input.scale_group_stride];
+  const QuantizedLane lane = load_lane(input, row, column);
+  const uint2 codes = lane.codes;
   const auto pair = [&](uint32_t two) {
-    return pack_pair<Scalar::kBf16>(quant::Fp8::decode(two) * scale, quant::Fp8::decode(two >> 8) * scale);
+    return pack_pair<Scalar::kBf16>(quant::Fp8::decode(two) * lane.scale, quant::Fp8::decode(two >> 8) * lane.scale);
   };
   uint16_t* target = static_cast<uint16_t*>(output.data) + row * output.stride + column;
   *reinterpret_cast<uint4*>(target) = {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};

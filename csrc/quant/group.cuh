@@ -63,7 +63,12 @@ FP8MOE_DEVICE QuantizedLane quantize_group(uint4 values) {
   return quantize_lane<kType>(values, group_scale<kType, kGroupLanes>({values.x, values.y, values.z, values.w}));
 }
 
-// `column` is that of the lane's first value.
+// In these two, `column` is that of the lane's first value.
+FP8MOE_DEVICE QuantizedLane load_lane(const Fp8Rows& input, int row, int column) {
+  return {*reinterpret_cast<const uint2*>(input.data + int64_t{row} * input.stride + column),
+          input.scale[row * input.scale_row_stride + uint32_t(column) / kGroup * input.scale_group_stride]};
+}
+
 FP8MOE_DEVICE void store_lane(const Fp8Rows& output, int row, int column, const QuantizedLane& lane) {
   if (column >= output.width) return;
   *reinterpret_cast<uint2*>(output.data + int64_t{row} * output.stride + column) = lane.codes;

@@ -21,7 +21,8 @@ Gpu query_gpu(int device) {
 }
 
 void launch_decoder(const LayerParams& params, DecoderId decoder, TileId tile, const Gpu& gpu, Stream stream) {
-  with_decoder(decoder, [&]<class Decoder>(Decoder) { launch_layer_kernel<Decoder>(params, tile, gpu, stream); });
+  with_common_decoder(decoder,
+                      [&]<class Decoder>(Decoder) { launch_layer_kernel<Decoder>(params, tile, gpu, stream); });
 }
 
 constexpr int kSumThreads = 128;
@@ -64,8 +65,8 @@ void launch_layer(const LayerParams& params, TileId tile, const Gpu& gpu, Stream
 }
 
 void launch_dense(const DenseParams& params, int device, Stream stream) {
-  with_decoder(params.layer.gemms[1].weights.decoder,
-               [&]<class Decoder>(Decoder) { launch_dense_kernel<Decoder>(params, device, stream); });
+  with_common_decoder(params.layer.gemms[1].weights.decoder,
+                      [&]<class Decoder>(Decoder) { launch_dense_kernel<Decoder>(params, device, stream); });
   const int splits = params.shape.splits;
   if (splits == 1) return;
   const uint32_t row_vectors = params.output.rows.width / kResultColumns, vectors = params.shape.tokens * row_vectors;

@@ -9,7 +9,7 @@ from cases import Layer, triton_for
 from fp8moe import Activation
 
 INTERMEDIATE, TOKENS, SMALL_BATCH = 256, 512, 64
-FORMATS = ["fp8_channel", "fp8_tensor", "mxfp8", "fp8_block"]
+FORMATS = ["fp8_channel", "fp8_tensor", "mxfp8", "fp8_block", "mxfp4"]
 
 
 def one_expert(draw, format, hidden, activation, gain):

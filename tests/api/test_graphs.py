@@ -9,7 +9,7 @@ import fp8moe
 from cases import capture, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
 from oracle import assert_same_bits
 
-pytestmark = pytest.mark.graph
+pytestmark = [pytest.mark.graph, pytest.mark.any_kind]
 
 
 @pytest.mark.parametrize(("tokens", "hidden"), [(2, 2048), (40, 256), (600, 256)])

@@ -9,7 +9,7 @@ from cases import E4M3, FORMATS, REFERENCE, ROWS_PER_EXPERT, VIEWS, dirty, int32
 from fp8moe import QTensor
 from oracle import TIGHT, assert_close, assert_same_bits
 
-KINDS = ["fp8_block", "fp8_channel", "fp8_tensor", "block32"]
+KINDS = ["fp8_block", "fp8_channel", "fp8_tensor", "block32", "mxfp4"]
 
 
 def check(target, weight, *all_counts, format="fp8_group"):
@@ -111,6 +111,7 @@ def test_results_near_the_largest_float32(target, kind):
     assert_close(y, oracle.grouped_gemm(x, weight, counts), TIGHT)
 
 
+@pytest.mark.any_kind
 @pytest.mark.parametrize(
     ("counts", "live"),
     [([3, 0, 4], 7), ([-5, 6, -1], 6), ([0, 0, 0], 0), ([15, 15, 15], 20), ([2, 2**31 - 1, 2**31 - 1], 20)],

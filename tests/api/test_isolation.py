@@ -12,6 +12,8 @@ from fp8moe import QTensor
 from memory import contents
 from oracle import assert_same_bits
 
+pytestmark = pytest.mark.any_kind
+
 # (tokens, hidden): a reduction that may be split, a small batch, and one with full tiles.
 SIZES = [(4, 2136), (40, 216), (500, 256)]
 
@@ -154,7 +156,7 @@ def test_batch_invariance(target, options):
 
 
 def test_inputs_that_require_grad(target):
-    layer = random_layer(biases=("w2",))
+    layer = random_layer(kind="fp8_block", biases=("w2",))
     x, weights, ids = random_batch(layer, 5)
     expected = run_fused(target, target.prepare(layer), x, weights, ids)
     for tensor in (layer.w2.scale, layer.w2_bias, x, weights):

@@ -12,6 +12,7 @@ from cases import (
     ON_SM80,
     ON_SM90,
     ON_SM90_A16,
+    ON_SM90_W4A8,
     ON_TRITON,
     SM80,
     SM90,
@@ -27,7 +28,7 @@ from cases import (
 )
 from oracle import assert_close, assert_same_bits
 
-pytestmark = pytest.mark.large
+pytestmark = [pytest.mark.large, pytest.mark.any_kind]
 
 WEIGHT_ONLY = {"sm80": SM80, "sm90a16": SM90_A16}
 REFERENCE_ON_GPU = Target("reference", "cuda")  # the CPU would take minutes, and does not report its peak memory
@@ -38,9 +39,9 @@ def on(name, target, *values):
     return pytest.param(target, *values, marks=getattr(pytest.mark, mark), id=name)
 
 
-@pytest.fixture(params=[on("reference", REFERENCE_ON_GPU), ON_SM80, ON_SM90, ON_SM90_A16, ON_TRITON])
-def gpu_target(request):
-    return request.param
+@pytest.fixture(params=[on("reference", REFERENCE_ON_GPU), ON_SM80, ON_SM90, ON_SM90_A16, ON_SM90_W4A8, ON_TRITON])
+def gpu_target(request, monkeypatch):
+    return request.param.with_its_kind(monkeypatch)
 
 
 def ends(tensor):
@@ -96,6 +97,7 @@ def test_linear_past_2_to_the_31(gpu_target, rows, depth, tokens):
     ("target", "kind"),
     [
         *(on(f"{name}-{kind}", target, kind) for name, target in WEIGHT_ONLY.items() for kind in ("nvfp4", "mxfp4")),
+        on("sm90-mxfp4", SM90, "mxfp4"),
         on("triton-nvfp4", TRITON_FP4, "nvfp4"),
         on("triton-mxfp4", TRITON, "mxfp4"),
         on("reference-nvfp4", REFERENCE_ON_GPU, "nvfp4"),
@@ -121,7 +123,7 @@ def stored_bytes(weight):
             for name, target in WEIGHT_ONLY.items()
             for kind in KINDS
         ),
-        *(on(f"sm90-{kind}", SM90, kind, 1.02) for kind in ("fp8_block", "fp8_channel", "mxfp8")),
+        *(on(f"sm90-{kind}", SM90, kind, 1.02) for kind in ("fp8_block", "fp8_channel", "mxfp8", "mxfp4")),
         *(on(f"triton-{kind}", TRITON, kind, 1.02) for kind in ("fp8_block", "fp8_channel", "mxfp8", "mxfp4")),
         on("triton-nvfp4", TRITON_FP4, "nvfp4", 1.02),
         *(on(f"reference-{kind}", REFERENCE_ON_GPU, kind, 1.0) for kind in ("fp8_block", "mxfp8", "nvfp4")),

@@ -67,7 +67,7 @@ def test_every_format_at_every_tile(target, kind):
             assert_close(y, expected[-tokens:], target.gemm_bound, f"{tokens} tokens in {dtype}")
 
 
-@pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel", "mxfp8", "nvfp4", "mxfp4"])
 def test_calls_on_each_side_of_filling_the_gpu(gpu_target, kind):
     """17 tiles of 128 along N, so that 132 SMs are full from the eighth tile of tokens."""
     target = fitted(gpu_target, kind)

@@ -10,6 +10,8 @@ from cases import VIEWS, dirty, int32, random_tokens, random_weight, strided_cop
 from fp8moe import QTensor
 from oracle import assert_same_bits
 
+pytestmark = pytest.mark.any_kind
+
 
 def token_counts(target):
     """For each tile, with K split. On a GPU, also enough to fill it if N is over 256."""

@@ -11,6 +11,8 @@ import fp8moe
 import oracle
 from fp8moe import Activation
 
+pytestmark = pytest.mark.any_kind
+
 ACTIVATIONS = [
     *map(Activation, fp8moe.spec.activation.KINDS),
     Activation("silu", limit=1.5),
@@ -35,6 +37,7 @@ def size(draw):
 def draw_layer(draw, target):
     is_triton = target.backend == "triton"
     kinds = [kind for kind in cases.KINDS if not (is_triton and kind == "nvfp4")]
+    kinds = [target.only_kind] if target.only_kind else kinds
     kind, activation = draw.choice(kinds), draw.choice(ACTIVATIONS)
     w2_kind = draw.choice([kind, kind, kind if is_triton else draw.choice(kinds)])
     if is_triton:

@@ -8,6 +8,8 @@ import oracle
 from cases import dirty, int32, random_batch, random_layer, random_tokens, run_fused
 from oracle import assert_close, assert_same_bits
 
+pytestmark = pytest.mark.any_kind
+
 # Small batches, one sorting CTA and many may each be planned by different code.
 BATCH_SIZES = [6, 100, 700]
 

@@ -115,6 +115,7 @@ def test_few_tokens_with_a_long_reduction(target, hidden, intermediate, variant,
     check_fused(target, layer, *batches, batch_invariant=batch_invariant)
 
 
+@pytest.mark.any_kind
 @pytest.mark.parametrize(
     ("experts", "tokens", "top_k"),
     [
@@ -137,7 +138,7 @@ def test_expert_counts_and_top_k(target, experts, tokens, top_k):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel"])
+@pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel", "mxfp4"])
 @pytest.mark.parametrize(
     ("experts", "hidden", "intermediate"), [(4, 2880, 2880), (4, 2688, 1856), (2, 4096, 14336), (64, 2048, 1408)]
 )

@@ -100,6 +100,7 @@ def test_zero_tokens_blocks_and_experts(target, tokens):
     assert not y[0].any() and not y[2].any()
 
 
+@pytest.mark.any_kind
 @pytest.mark.parametrize("size", [1e-19, 1e-36, 2e-38, 1e-40])
 def test_maxima_near_the_smallest_float32(target, size):
     layer = random_layer()
@@ -125,6 +126,7 @@ def test_weights_near_the_smallest_float32(target, size, format):
         assert_close(y[is_sound], oracle.fused_moe(x, layer, weights, ids)[is_sound], target.layer_bound)
 
 
+@pytest.mark.any_kind
 @pytest.mark.parametrize("format", ["fp8_group", "fp8_channel", "fp8_tensor"])
 @pytest.mark.parametrize("out_dtype", [None, torch.float16], ids=str)
 @pytest.mark.parametrize("tokens", [5, 200])

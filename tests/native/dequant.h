@@ -45,6 +45,7 @@ inline void bind_weights(pybind11::module_ module) {
   bind_decoder<Mxfp8>(module, "mxfp8", DecoderId::kMxfp8);
   bind_decoder<Nvfp4>(module, "nvfp4", DecoderId::kNvfp4);
   bind_decoder<Mxfp4>(module, "mxfp4", DecoderId::kMxfp4);
+  bind_decoder<Mxfp4Indexed>(module, "mxfp4_indexed", DecoderId::kMxfp4Indexed);
   module.attr("SLAB_ROWS") = kSlabRows;
   module.attr("CHUNK") = kChunk;
   module.def("packed_row", [](int row, int gate_rows) {

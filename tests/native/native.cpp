@@ -18,6 +18,7 @@
 #include "sm90/weight_only/small_batch/arguments.h"
 #include "sm90/weight_only/workspace.h"
 #include "triton_launch.h"
+#include "w4a8.h"
 
 namespace py = pybind11;
 using namespace fp8moe;
@@ -194,7 +195,8 @@ PYBIND11_MODULE(native, module) {
       .def_readonly("cluster", &Strategy::cluster)
       .def_readonly("leaving_ctas", &Strategy::leaving_ctas);
   module.def("schedule", &schedule<w8a8::Tiling>);
-  module.def("weight_only_schedule", &schedule<weight_only::Tiling>);
+  module.def("weight_only_schedule", &schedule<weight_only::Tiling<8>>);
+  module.def("four_bit_schedule", &schedule<weight_only::Tiling<4>>);
   module.def("weight_only_small_batch_blocks", &weight_only_small_batch_blocks);
   module.def("weight_only_strategy", &weight_only_strategy);
   module.def("weight_only_workspace", &weight_only_workspace);
@@ -214,5 +216,6 @@ PYBIND11_MODULE(native, module) {
   dequant::bind_weights(module.def_submodule("dequant"));
   sm80::bind_launch(module.def_submodule("sm80"));
   triton::bind_launch(module.def_submodule("triton"));
+  w4a8::bind_w4a8(module.def_submodule("w4a8"));
   bind_dense(module.def_submodule("dense"));
 }

@@ -66,7 +66,7 @@ def decode(decoder, factors, dtype):
     return products.double() * 2.0 ** typed(decoder, "gain", dtype), values[values.isfinite()]
 
 
-@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("name", ["fp8", "nvfp4", "mxfp4_indexed"])
 def test_every_code_in_every_position_whatever_its_neighbours(native, name, dtype):
     codes, rng = getattr(native.dequant, name).codes, random.Random(0)
     values, positions = VALUES[codes.BITS], range(32 // codes.BITS)

@@ -103,6 +103,15 @@ def test_weight_only_tiles_share_an_experts_rows_evenly(native, rows):
     assert max(granules) - min(granules) <= 1
 
 
+@pytest.mark.parametrize("splits_k", [False, True])
+@pytest.mark.parametrize("chunks", [1, 2, 17, 112])
+def test_short_four_bit_items_take_two_chunks_a_stage(native, chunks, splits_k):
+    works = native.four_bit_schedule([1, 32, 33], (0, 0), (1, chunks), 64, 132, splits_k, 1, 0)
+    stages = {rows: [k for w in works if w.rows == rows for k in range(w.k_begin, w.k_end)] for rows in (1, 32, 33)}
+    assert stages == {1: [*range(-(-chunks // 2))], 32: stages[1], 33: [*range(chunks)]}
+    assert all(work.k_begin < work.k_end for work in works)
+
+
 def test_no_rows_give_no_work(native):
     assert native.schedule([0, 0], (2, 8), (2, 8), 16, 132, True, 1, 0) == []
 

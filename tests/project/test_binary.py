@@ -15,9 +15,11 @@ from fp8moe.backends.weight_only.decoders import DECODERS
 LIBRARY = Path(fp8moe.__file__).with_name("_kernels.so")
 CUDA_BIN = Path(os.environ.get("CUDA_HOME", "/"), "bin")
 HOPPER = "sm_90a"
+COMMON_DECODERS = len(DECODERS) - 1  # indexed codes have no weight-only layer kernel
 # Patterns for mangled names.
 SM80, SM80_LAYER, SM90_LAYER = "_ZN6fp8moe4sm80", "_ZN6fp8moe4sm80.*layer_kernel", "_ZN6fp8moe4sm90.*layer_kernel"
 W8A8_LAYER, A16_LAYER = "_ZN6fp8moe4sm904w8a8.*layer_kernel", "_ZN6fp8moe4sm9011weight_only.*layer_kernel"
+W4A8_LAYER = "_ZN6fp8moe4sm904w4a8.*layer_kernel"
 A16_SMALL_BATCH = "_ZN6fp8moe4sm9011weight_only.*small_batch_kernel"
 SM80_DENSE = f"{SM80}.*dense_kernel"
 W8A8_DENSE, A16_DENSE = "_ZN6fp8moe4sm904w8a8.*dense_kernel", "_ZN6fp8moe4sm9011weight_only.*dense_kernel"
@@ -111,7 +113,7 @@ def test_every_arch_has_every_sm80_kernel(stacks):
     everything = {name for files in stacks.values() for name in named(SM80, files)}
     for arch, files in stacks.items():
         assert set(named(SM80, files)) == everything, arch
-        assert len(named(SM80_LAYER, files)) >= len(DECODERS) and named(PACKER, files), arch
+        assert len(named(SM80_LAYER, files)) >= COMMON_DECODERS and named(PACKER, files), arch
 
 
 def test_only_hopper_has_the_sm90_kernels(stacks):
@@ -151,17 +153,23 @@ def test_w8a8_kernels_use_only_fp8_wgmma(pattern, hopper_kernels):
     assert not using("HMMA|HGMMA", layers)
 
 
+def test_the_w4a8_kernel_has_every_width_of_fp8_wgmma_and_no_other(hopper_kernels):
+    (opcodes,) = only(W4A8_LAYER, hopper_kernels).values()
+    wanted = {f"QGMMA.64x{tokens}x32.F32.E4M3.E4M3" for tokens in (8, *range(16, 113, 16))}
+    assert {opcode for opcode in opcodes if "MMA" in opcode} == wanted
+
+
 def test_weight_only_layer_kernels_have_every_width_of_wgmma(hopper_kernels):
     layers = only(A16_LAYER, hopper_kernels)
     wanted = {f"HGMMA.64x{tokens}x16.F32{suffix}" for tokens in range(32, 161, 16) for suffix in ("", ".BF16")}
-    assert len(layers) == len(DECODERS)
+    assert len(layers) == COMMON_DECODERS
     assert all(wanted <= opcodes for opcodes in layers.values())
 
 
-def test_weight_only_wgmmas_are_not_serialized(listings, hopper_kernels):
+def test_wgmmas_on_decoded_weights_are_not_serialized(listings, hopper_kernels):
     """Short of registers, ptxas waits for each one, and says so only in an informational message."""
-    for kernel in only(A16_LAYER, hopper_kernels) | only(A16_DENSE, hopper_kernels):
-        assert listings[kernel].count("WARPGROUP.DEPBAR") <= listings[kernel].count("HGMMA") / 4, kernel
+    for kernel in only(f"{A16_LAYER}|{A16_DENSE}|{W4A8_LAYER}", hopper_kernels):
+        assert listings[kernel].count("WARPGROUP.DEPBAR") <= listings[kernel].count("GMMA") / 4, kernel
 
 
 def test_every_arch_has_every_quantizer(stacks):

@@ -173,7 +173,9 @@ def test_a_whole_build_has_every_source_and_family(setup_py, sources_with):
 
 def test_one_family_is_built_with_only_what_it_shares(sources_with):
     left_out = sources_with("", "9.0") - sources_with("sm90_w8a8", "9.0")
-    assert left_out == {source for source in sources_with("", "9.0") if re.search("weight_only|sm80|triton", source)}
+    assert left_out == {
+        source for source in sources_with("", "9.0") if re.search("weight_only|w4a8|sm80|triton", source)
+    }
 
 
 @pytest.mark.parametrize("families", ["sm90", "sm80,sm90_w8a8"])

@@ -21,12 +21,14 @@ BELOW = {
     "triton": SHARED,
     "sm90/common": SHARED,
     "sm90/w8a8": (*SHARED, "sm90/common"),
+    "sm90/w4a8": (*SHARED, "sm90/common"),
     "sm90/weight_only": (*SHARED, "sm90/common"),
 }
 FAMILY_BINDINGS = {
     "bindings/sm80.cpp": "sm80",
     "bindings/triton.cpp": "triton",
     "bindings/sm90_w8a8.cpp": "sm90/w8a8",
+    "bindings/sm90_w4a8.cpp": "sm90/w4a8",
     "bindings/sm90_weight_only.cpp": "sm90/weight_only",
 }
 

@@ -16,6 +16,7 @@ from fp8moe import Activation, QTensor
 E4M3 = torch.float8_e4m3fn
 FORMATS = ["fp8_tensor", "fp8_channel", "fp8_group", "fp8_block", "mxfp8", "nvfp4", "mxfp4"]
 HALF_DTYPES = [torch.bfloat16, torch.float16]
+DEFAULT_KIND = "fp8_block"  # unless the test's target has its own
 # Every way to store scales: see random_weight.
 KINDS = [*FORMATS, "block64", "block32", "e8m0"]
 # One format for each weight-only decoder. fp8_group gets the one with a scale for each row of a block.
@@ -30,6 +31,7 @@ class Target:
     device: str
     weight_only: bool = False
     fp4_activations: bool = False
+    only_kind: str | None = None  # of weights, for kernels that take no other
 
     @property
     def layer_bound(self):
@@ -47,6 +49,11 @@ class Target:
     @property
     def options(self):
         return {"backend": self.backend, "weight_only": self.weight_only, "fp4_activations": self.fp4_activations}
+
+    def with_its_kind(self, monkeypatch):
+        """Makes its only kind the default for the rest of the test."""
+        monkeypatch.setitem(globals(), "DEFAULT_KIND", self.only_kind or DEFAULT_KIND)
+        return self
 
     def put(self, value):
         """Moves tensors, QTensors and containers of them to the device. Other values pass through."""
@@ -69,11 +76,13 @@ WEIGHT_ONLY_REFERENCE = Target("reference", "cpu", weight_only=True)
 SM80 = Target("sm80", "cuda", weight_only=True)
 SM90 = Target("sm90", "cuda")
 SM90_A16 = Target("sm90", "cuda", weight_only=True)
+SM90_W4A8 = Target("sm90", "cuda", only_kind="mxfp4")
 TRITON = Target("triton", "cuda")
 TRITON_FP4 = Target("triton", "cuda", fp4_activations=True)
 ON_SM80 = pytest.param(SM80, marks=pytest.mark.sm80, id="sm80")
 ON_SM90 = pytest.param(SM90, marks=pytest.mark.sm90, id="sm90")
 ON_SM90_A16 = pytest.param(SM90_A16, marks=pytest.mark.sm90, id="sm90a16")
+ON_SM90_W4A8 = pytest.param(SM90_W4A8, marks=pytest.mark.sm90, id="sm90w4a8")
 ON_TRITON = pytest.param(TRITON, marks=pytest.mark.triton, id="triton")
 
 
@@ -104,11 +113,12 @@ class Layer:
         return {"w13": self.w13, "w2": self.w2, "w13_bias": self.w13_bias, "w2_bias": self.w2_bias}
 
 
-def random_weight(experts, rows, columns, kind="fp8_block", *, gain=1.0, device="cpu"):
+def random_weight(experts, rows, columns, kind=None, *, gain=1.0, device="cpu"):
     """Every scale differs from its neighbours, by up to 4x, so that reading the wrong one shows.
 
     `kind` is a format, or block64, block32, e8m0 (128x128 blocks) or halves (fp8_tensor with [E, 2] scales).
     """
+    kind = kind or DEFAULT_KIND
 
     def scales(*shape, typical):
         return gain / (typical * math.sqrt(columns)) * 2 ** (2 * torch.rand(experts, *shape, device=device) - 1)
@@ -146,7 +156,7 @@ def random_layer(
     experts=4,
     hidden=256,
     intermediate=128,
-    kind="fp8_block",
+    kind=None,
     *,
     w2_kind=None,
     pair=False,

@@ -42,7 +42,7 @@ enum class Fetch : int {
   kWhenFinished,   // all wait for this item's stores, which would queue behind the next item's loads
 };
 
-// One token tile times one weight tile, over a range of K.
+// One token tile times one weight tile, over a range of K, which is counted in stages.
 struct alignas(16) Work {
   int gemm;  // kGemms when no work is left
   int expert;
@@ -82,9 +82,9 @@ FP8MOE_HOST_DEVICE int choose_splits(const ScheduleShape& shape, int gemm, int t
   return std::max(std::max(most(shape.ctas, 512), most(2 * shape.ctas, 1536)), 1);
 }
 
-// A family's Tiling gives kBlockDepth, a stage's share of K; kRowGranule, the multiple in which a raster group's tiles
-// share its rows evenly, or 0 if they do not; and kStagesEpilogue, whether the consumers can leave results in shared
-// memory for the store warp.
+// A family's Tiling gives kBlockDepth, a block's share of K; stages_for, the stages that an item's blocks take;
+// kRowGranule, the multiple in which a raster group's tiles share its rows evenly, or 0 if they do not; and
+// kStagesEpilogue, whether the consumers can leave results in a borrowed stage for the store warp.
 template <class Tiling>
 class TileScheduler {
  public:
@@ -99,11 +99,8 @@ class TileScheduler {
     const uint32_t item = is_second ? work_index - first_.items : work_index;
     if (item >= phase.items) return {.gemm = kGemms};
 
-    uint32_t index = item, split = 0, k_begin = 0, k_end = gemm.k_blocks;
-    if (phase.splits > 1) {
-      index = item / phase.splits, split = item % phase.splits;
-      k_begin = gemm.k_blocks * split / phase.splits, k_end = gemm.k_blocks * (split + 1) / phase.splits;
-    }
+    uint32_t index = item, split = 0;
+    if (phase.splits > 1) index = item / phase.splits, split = item % phase.splits;
     // Beside the combine, each strip of the output is finished before the next. Otherwise each raster group is.
     const bool by_strip = is_second && shape_.leaving_ctas > 0;
     const uint32_t divisor = by_strip ? token_tiles_ : phase.columns, quotient = index / divisor;
@@ -132,6 +129,9 @@ class TileScheduler {
     }
     const auto [skipped, most_rows] = span_of(group, tile);
     const int rows = is_void ? 1 : std::min(group.rows - skipped, most_rows);
+    const uint32_t stages = Tiling::stages_for(gemm.k_blocks, rows);
+    uint32_t k_begin = 0, k_end = stages;
+    if (phase.splits > 1) k_begin = stages * split / phase.splits, k_end = stages * (split + 1) / phase.splits;
     return {.gemm = is_second,
             .expert = group.expert,
             .first_row = group.first_row + skipped,

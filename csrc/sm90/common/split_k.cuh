@@ -9,7 +9,10 @@ namespace fp8moe::sm90 {
 // Leaves this item's share of a split tile in the workspace. The last CTA to do so gets true and the whole sum, added
 // in the order of K, so the bits do not depend on which CTA that is. `own(i)` points to the i-th four of this thread's
 // accumulators.
-template <int kVectors, class Params, class Own>
+//
+// Storing them as vectors pins their registers. kSwap exchanges neighbours, for accumulators that would otherwise share
+// a register bank with the products that are added to them.
+template <int kVectors, bool kSwap = false, class Params, class Own>
 FP8MOE_DEVICE bool join_splits(uint32_t thread, const Params& params, const Work& work, Own own) {
   constexpr int kBatch = 16 / kVectors;  // splits whose loads are in flight together
   const int splits = warp_uniform(work.splits), first_item = work.item - work.split;
@@ -21,7 +24,8 @@ FP8MOE_DEVICE bool join_splits(uint32_t thread, const Params& params, const Work
 #pragma unroll
   for (int vector = 0; vector < kVectors; ++vector) {
     float* values = own(vector);
-    __stcg(partial(work.split, vector), make_float4(values[0], values[1], values[2], values[3]));
+    __stcg(partial(work.split, vector),
+           make_float4(values[0 ^ kSwap], values[1 ^ kSwap], values[2 ^ kSwap], values[3 ^ kSwap]));
     values[0] = values[1] = values[2] = values[3] = 0.0f;
   }
   ConsumerBarrier::sync();
@@ -40,7 +44,8 @@ FP8MOE_DEVICE bool join_splits(uint32_t thread, const Params& params, const Work
 #pragma unroll
     for (int i = 0; i < kBatch * kVectors; ++i) {
       float* values = own(i % kVectors);
-      values[0] += loaded[i].x, values[1] += loaded[i].y, values[2] += loaded[i].z, values[3] += loaded[i].w;
+      values[0 ^ kSwap] += loaded[i].x, values[1 ^ kSwap] += loaded[i].y, values[2 ^ kSwap] += loaded[i].z,
+          values[3 ^ kSwap] += loaded[i].w;
     }
   }
   return true;

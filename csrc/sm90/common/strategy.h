@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "common/workspace.h"
+#include "sm90/common/layout.h"
 #include "sm90/common/schedule.h"
 #include "sm90/common/small_batch/schedule.h"
 
@@ -44,6 +45,16 @@ struct Problem {
   Family family;
 };
 
+// Rows are tiled if padding their last strip costs less than FP8 saves on the intermediate rows.
+constexpr bool fp8_tiles_expert_outputs(const CallShape& call) {
+  const int padding = round_up(call.output_width, kTileColumns) - call.output_width;
+  return call.routes && 4 * padding <= call.intermediate_size;
+}
+
+constexpr bool is_small_batch(const CallShape& call) {
+  return call.routes && call.tokens <= small_batch::kMaxTokens && call.rows() <= small_batch::kMaxPairs;
+}
+
 // What the kernels can do for a problem, whether or not it pays.
 constexpr Strategy what_is_possible(const Problem& problem) {
   const CallShape& call = problem.call;
@@ -53,8 +64,7 @@ constexpr Strategy what_is_possible(const Problem& problem) {
   const int tile_rows =
       call.splits_k ? (problem.expert_rows <= kMinTileRows ? kMinTileRows : kSplitTileRows) : family.most_tile_rows;
   const bool is_wide = tile_rows >= kWideRows, is_tiled = family.tiles_expert_outputs;
-  return {.is_small_batch = family.has_small_batch_kernel && call.routes && !problem.batch_invariant &&
-                            call.tokens <= small_batch::kMaxTokens && call.rows() <= small_batch::kMaxPairs,
+  return {.is_small_batch = family.has_small_batch_kernel && !problem.batch_invariant && is_small_batch(call),
           .tile_rows = tile_rows,
           .cluster = is_wide && family.has_cta_pairs && problem.multiprocessors > 1 ? 2 : 1,
           .leaving_ctas = is_tiled ? problem.multiprocessors / 3 : 0,

@@ -117,6 +117,23 @@ FP8MOE_DEVICE void announce(const Params& params, const Work& work, bool by_tma)
   ptx::increment_release(params.plan.counters + kFinishedCounter);
 }
 
+// A store warp's loop. Telling other CTAs waits for an item's stores to reach L2, which would stall the consumers.
+// `store` returns whether it has started bulk copies of the results.
+FP8MOE_DEVICE void announce_items(const auto& params, auto& shared, auto store) {
+  if (threadIdx.x % 32 > 0) return;
+  for (Cursor<kSlots> cursor;; cursor.advance()) {
+    cursor.wait_this_lap(shared.slot_full);
+    const Slot& slot = shared.slots[cursor.index()];
+    const Work work = slot.work;
+    if (work.gemm == kGemms) return;
+    cursor.wait_this_lap(shared.slot_done);
+    const bool has_results = slot.has_results, by_tma = has_results && store(work);
+    if (by_tma) ptx::wait_for_store_sources<0>();
+    shared.slot_empty[cursor.index()].arrive();
+    if (has_results) announce(params, work, by_tma);
+  }
+}
+
 // A warp waits until TMA can load an item's intermediate rows. Returns whether all of the first GEMM is over, since
 // then no later item has to ask.
 FP8MOE_DEVICE bool wait_for_intermediate(const Plan& plan, const Work& work, uint32_t lane) {

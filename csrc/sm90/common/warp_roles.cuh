@@ -25,9 +25,12 @@ FP8MOE_DEVICE void prefetch_weights(const Prefetch& prefetch) {
 }
 
 constexpr int kConsumerRegisters = 224;
-constexpr int kProducerRegisters = 56;
 
-template <auto kConsume, auto kProduceTokens, auto kProduceWeights, auto kRunStoreWarp, class Params, class Shared>
+// What the consumers leave of the 168 that every thread starts with.
+constexpr int producer_registers(int consumer_registers) { return 3 * 168 - 2 * consumer_registers; }
+
+template <auto kConsume, auto kProduceTokens, auto kProduceWeights, auto kRunStoreWarp,
+          int kRegisters = kConsumerRegisters, class Params, class Shared>
 FP8MOE_DEVICE void take_roles(const Params& params, Shared& shared) {
   if (threadIdx.x == 32 && params.prefetch.weights) prefetch_weights(params.prefetch);
   if (threadIdx.x == 0) {
@@ -44,10 +47,10 @@ FP8MOE_DEVICE void take_roles(const Params& params, Shared& shared) {
 
   const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup < kConsumerThreads / kWarpgroupThreads) {
-    ptx::grow_registers<kConsumerRegisters>();
+    ptx::grow_registers<kRegisters>();
     kConsume(params, warpgroup, shared);
   } else {
-    ptx::shrink_registers<kProducerRegisters>();
+    ptx::shrink_registers<producer_registers(kRegisters)>();
     const int thread = threadIdx.x - kConsumerThreads;
     const int warp = warp_uniform(thread / 32);
     if (warp < kTokenThreads / 32) {

@@ -24,6 +24,16 @@ class LayerWorkspace : public CommonWorkspace {
     partials = shape.splits_k ? take<float>(kGemms * kPartialFloats) : nullptr;
   }
 
+  Fp8Rows take_fp8(int64_t rows, int columns) {
+    const int groups = ceil_div(columns, kGroup);
+    return {.data = take<uint8_t>(rows * groups * kGroup),
+            .scale = take<float>(rows * groups),
+            .scale_row_stride = uint32_t(groups),
+            .scale_group_stride = 1,
+            .stride = uint32_t(groups * kGroup),
+            .width = groups * kGroup};
+  }
+
   void take_results(const CallShape& shape, bool is_tiled) {
     pair_intermediate = take_bf16(std::min<int64_t>(shape.rows(), small_batch::kMaxPairs),
                                   round_up(shape.intermediate_size, kLaneValues));

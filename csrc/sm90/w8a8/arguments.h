@@ -10,6 +10,8 @@ struct Tiling {
   static constexpr int kBlockDepth = kBlockK;
   static constexpr int kRowGranule = 0;  // evening an expert's tiles gains at most 1% on an H100
   static constexpr bool kStagesEpilogue = true;
+
+  static constexpr int stages_for(int blocks, int /*rows*/) { return blocks; }
 };
 
 // Tables "by column" are [experts, tiles, 256], in the order of a tile's two panels.

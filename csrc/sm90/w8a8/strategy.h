@@ -6,17 +6,11 @@
 
 namespace fp8moe::sm90::w8a8 {
 
-// Rows are tiled if padding their last strip costs less than FP8 saves on the intermediate rows.
-constexpr bool tiles_expert_outputs(const CallShape& call) {
-  const int padding = round_up(call.output_width, kTileColumns) - call.output_width;
-  return call.routes && 4 * padding <= call.intermediate_size;
-}
-
 constexpr Family family_for(const CallShape& call, bool fine_scales) {
   return {.most_tile_rows = fine_scales ? kSwapAbRows : kWideRows,
           .tiles_are_powers_of_two = true,
           .has_cta_pairs = true,
-          .tiles_expert_outputs = tiles_expert_outputs(call),
+          .tiles_expert_outputs = fp8_tiles_expert_outputs(call),
           .has_small_batch_kernel = !fine_scales,
           // With more to read the layer kernel wins, since it balances its CTAs as it goes.
           .small_batch_pays = 3.0 * call.rows() * call.input_width * call.intermediate_size <= 512 * kMb,

@@ -9,22 +9,16 @@ namespace fp8moe::sm90::w8a8 {
 class Workspace : public LayerWorkspace {
  public:
   Workspace(const CallShape& shape, void* base) : LayerWorkspace(shape, base) {
-    const int input_width = round_up(shape.input_width, kGroup),
-              intermediate_groups = ceil_div(shape.intermediate_size, kGroup);
+    const int intermediate_groups = ceil_div(shape.intermediate_size, kGroup);
     const int64_t tokens = shape.may_be_dense()   ? round_up(shape.tokens, kVectorFloats)
                            : shape.converts_input ? shape.tokens
                                                   : 0;
-    input = {.data = take<uint8_t>(tokens * input_width),
-             .scale = take<float>(tokens * (input_width / kGroup)),
-             .scale_row_stride = uint32_t(input_width / kGroup),
-             .scale_group_stride = 1,
-             .stride = uint32_t(input_width),
-             .width = input_width};
+    input = take_fp8(tokens, shape.input_width);
     staged = {input.data, input.scale, tokens};
     intermediate.rows = round_up(shape.rows(), kVectorFloats);
     intermediate.data = take<uint8_t>(intermediate.rows * intermediate_groups * kGroup);
     intermediate.scale = take<float>(intermediate.rows * intermediate_groups);
-    take_results(shape, tiles_expert_outputs(shape));
+    take_results(shape, fp8_tiles_expert_outputs(shape));
   }
 
   Fp8Rows input;

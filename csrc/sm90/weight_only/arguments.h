@@ -1,33 +1,33 @@
-// Arguments and launchers of Hopper's weight-only kernels (W8A16, W4A16). They take dequant/'s blocks, in panels of
-// four slabs.
+// Arguments and launchers of Hopper's weight-only kernels (W8A16, W4A16).
 #pragma once
 
-#include "dequant/arguments.h"
-#include "sm90/common/arguments.h"
+#include "sm90/common/slabs/arguments.h"
 
 namespace fp8moe::sm90::weight_only {
 
-using dequant::kChunk;
-using dequant::kSlabRows;
+using namespace slabs;
 
-constexpr int kPanelSlabs = kPanelRows / kSlabRows;
-constexpr int kTileSlabs = kPanels * kPanelSlabs;
 constexpr int kChunkBytes = 2 * kChunk;  // of a token
 
 constexpr int kWeightOnlyRows = 160;  // of the largest tile, whose accumulators are all that registers hold
 
+// A chunk of 4-bit weights times this few tokens is over so soon that its barriers count, so a stage takes two.
+constexpr int kShortRows = 32;
+
+template <int kCodeBits>
 struct Tiling {
   static constexpr int kBlockDepth = kChunk;
-  static constexpr int kRowGranule = 16;
+  static constexpr int kRowGranule = kTileGranule;
   static constexpr bool kStagesEpilogue = false;
+
+  static constexpr int stage_chunks(int rows) { return kCodeBits == 4 && rows <= kShortRows ? 2 : 1; }
+  static constexpr int stages_for(int chunks, int rows) {
+    return stage_chunks(rows) == 2 ? ceil_div(chunks, 2) : chunks;
+  }
 };
 
-struct Gemm {
-  dequant::Weights weights;
-  dequant::BlockOrder order;
-  const int* gather;          // optional: the input row that each sorted row reads
-  const float* input_weight;  // optional: a factor for each sorted row
-};
+template <class Decoder>
+using TilingFor = Tiling<Decoder::Codes::kBits>;
 
 // What the first GEMM leaves for the second: for each chunk of columns, every token tile as wgmma reads it.
 struct IntermediateRows {
@@ -49,7 +49,8 @@ struct LayerParams {
   ScheduleShape schedule;
   float* partials;  // [kGemms, kPartialFloats], if K may be split
   Prefetch prefetch;
-  int stages;  // the launcher's to fill in
+  int stages;  // this and the next are the launcher's to fill in
+  int stage_token_bytes;
 
   FP8MOE_HOST_DEVICE bool reads_intermediate(int gemm) const { return gemm == 1 && intermediate.data; }
   FP8MOE_HOST_DEVICE Scalar input_type(int gemm) const { return reads_intermediate(gemm) ? Scalar::kBf16 : input.type; }

@@ -6,8 +6,8 @@ namespace fp8moe::sm90::weight_only {
 
 void launch_layer(const LayerParams& params, int device, Stream stream) {
   const auto launch_for = [&](int gemm, const LayerParams& own) {
-    dequant::with_decoder(own.gemms[gemm].weights.decoder,
-                          [&]<class Decoder>(Decoder) { launch_layer_kernel<Decoder>(own, device, stream); });
+    dequant::with_common_decoder(own.gemms[gemm].weights.decoder,
+                                 [&]<class Decoder>(Decoder) { launch_layer_kernel<Decoder>(own, device, stream); });
   };
   if (!params.intermediate.data || params.gemms[0].weights.decoder == params.gemms[1].weights.decoder)
     return launch_for(1, params);

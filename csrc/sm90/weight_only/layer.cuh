@@ -8,31 +8,21 @@
 
 namespace fp8moe::sm90::weight_only {
 
-// The consumers store their own results, and the store warp only tells other CTAs. That waits for the stores to reach
-// L2, which would stall the consumers.
+// The consumers store their own results.
 FP8MOE_DEVICE void run_store_warp(const LayerParams& params, Shared& shared) {
-  if (threadIdx.x % 32 > 0) return;
-  for (Cursor<kSlots> cursor;; cursor.advance()) {
-    cursor.wait_this_lap(shared.slot_full);
-    const Slot& slot = shared.slots[cursor.index()];
-    const Work work = slot.work;
-    if (work.gemm == kGemms) return;
-    cursor.wait_this_lap(shared.slot_done);
-    const bool has_results = slot.has_results;
-    shared.slot_empty[cursor.index()].arrive();
-    if (has_results) announce(params, work, false);
-  }
+  announce_items(params, shared, [](const Work&) { return false; });
 }
 
 template <class Decoder>
 __global__ void __launch_bounds__(kThreads, 1) layer_kernel(const __grid_constant__ LayerParams params) {
   extern __shared__ Shared dynamic_shared[];
-  take_roles<consume<Decoder>, produce_tokens, produce_weights<Decoder>, run_store_warp>(params, dynamic_shared[0]);
+  take_roles<consume<Decoder>, produce_tokens<Decoder>, produce_weights<Decoder>, run_store_warp>(params,
+                                                                                                  dynamic_shared[0]);
 }
 
 template <class Decoder>
 void launch_layer_kernel(LayerParams params, int device, Stream stream) {
-  params.stages = count_stages<Decoder>(params.schedule.tile_rows);
+  lay_out_stages<Decoder>(params, TilingFor<Decoder>::stage_chunks(1));
   allow_shared_bytes<layer_kernel<Decoder>>(sizeof(Shared), device);
   launch<Overlap::kEarly>(layer_kernel<Decoder>, {params.schedule.ctas}, kThreads, sizeof(Shared), stream, params);
 }

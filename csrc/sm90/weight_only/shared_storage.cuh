@@ -1,7 +1,8 @@
-// The layer kernel's shared memory. A stage is a chunk of K, and the fewer tokens a tile has, the more stages fit.
+// The layer kernel's shared memory. A stage is a chunk of K or two, and the fewer tokens a tile has, the more stages
+// fit.
 #pragma once
 
-#include "sm90/common/pipeline.cuh"
+#include "sm90/common/slabs/weight_stream.cuh"
 #include "sm90/weight_only/arguments.h"
 
 namespace fp8moe::sm90::weight_only {
@@ -17,19 +18,27 @@ static_assert(sizeof(Shared) <= 227 * 1024, "Hopper gives a CTA 227 KB");
 template <class Decoder>
 constexpr int kStageWeightBytes = kTileSlabs * Decoder::kBlockBytes;
 
+constexpr int kShortChunkBytes = kShortRows * kChunkBytes;  // from a stage's first chunk of tokens to its second
+
+// `chunks` is the most that a stage takes.
 template <class Decoder>
-constexpr int count_stages(int tile_rows) {
-  return std::min<int>(sizeof(Shared::bytes) / (kStageWeightBytes<Decoder> + tile_rows * kChunkBytes), kMaxStages);
+constexpr void lay_out_stages(LayerParams& params, int chunks) {
+  constexpr int kForTwo = round_up(2 * kShortChunkBytes + kStageWeightBytes<Decoder>, 1024);
+  params.stage_token_bytes = std::max(params.schedule.tile_rows * kChunkBytes, chunks == 2 ? kForTwo : 0);
+  params.stages =
+      std::min<int>(sizeof(Shared::bytes) / (kStageWeightBytes<Decoder> + params.stage_token_bytes), kMaxStages);
 }
 
-// These two are offsets into Shared::bytes.
 FP8MOE_DEVICE uint32_t tokens_of_stage(const LayerParams& params, uint32_t stage) {
-  return stage * (params.schedule.tile_rows * kChunkBytes);
+  return stage * params.stage_token_bytes;
 }
 
+// Two chunks of one panel fill the room for weights, so the other panel's go where a short item has no tokens.
 template <class Decoder>
-FP8MOE_DEVICE uint32_t weights_of_stage(const LayerParams& params, uint32_t stage) {
-  return tokens_of_stage(params, params.stages) + stage * kStageWeightBytes<Decoder>;
+FP8MOE_DEVICE PanelPlace place_of_panel(const LayerParams& params, int chunks, uint32_t half) {
+  if (chunks == 2 && half == 1) return {2 * kShortChunkBytes, uint32_t(params.stage_token_bytes)};
+  return {tokens_of_stage(params, params.stages) + half * (kStageWeightBytes<Decoder> / kPanels),
+          kStageWeightBytes<Decoder>};
 }
 
 }  // namespace fp8moe::sm90::weight_only

@@ -1,23 +1,10 @@
-// A warp's tile, which is one slab times all of an item's tokens, and how mma.sync multiplies a chunk of it.
+// When a warp's float scales change, and how mma.sync multiplies a chunk of its tile.
 #pragma once
 
-#include "dequant/accumulators.cuh"
+#include "sm90/common/slabs/tiles.cuh"
 #include "sm90/weight_only/arguments.h"
 
 namespace fp8moe::sm90::weight_only {
-
-using dequant::kFragments;
-using dequant::kGroupRows;
-using dequant::kTokenBlock;
-
-template <int kTokens>
-struct WarpTile {
-  static constexpr int kWarpBlocks = kTokens / kTokenBlock;
-  static constexpr int kWarpSlabs = 1;
-};
-
-template <int kTokens>
-using Accumulators = dequant::Accumulators<WarpTile<kTokens>>;
 
 template <class Decoder, int kTokens>
 using AccumulatorUnits = dequant::AccumulatorUnits<Decoder, WarpTile<kTokens>, kTokens / kTokenBlock>;

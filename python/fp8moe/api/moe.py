@@ -53,7 +53,8 @@ def prepare_experts(
     """Checks a layer's weights, chooses a back end and packs a copy for it.
 
     `w13` is [E, 2I, H], the gate rows and then the up rows, or the pair (gate, up); with no gate it is [E, I, H].
-    `w2` is [E, H, I]. `weight_only=True` keeps activations in 16 bits, False allows FP8, and None takes the faster.
+    `w2` is [E, H, I]. `weight_only=True` keeps activations in 16 bits, False allows FP8, and None takes the faster,
+    except that 4-bit weights on Hopper keep 16 bits.
     Values are packed as they are, except that Hopper re-bases MXFP8 for FP8 activations; `explain()` gives the error.
     `fp4_activations` rounds the activations of NVFP4 weights to NVFP4, which costs accuracy.
     With `batch_invariant`, a token's bits do not depend on the rest of its batch.

@@ -14,7 +14,11 @@ from fp8moe.prepare import probes, self_check
 from fp8moe.spec.problem import Options, Problem
 
 _WEIGHTS = {format: (format, DEFAULT_BLOCK) for format in FORMATS} | {"fp8_block 32x32": ("fp8_block", BLOCKS[-1])}
-_ACTIVATIONS = {"16-bit": Options(weight_only=True), "8-bit": Options(), "4-bit": Options(fp4_activations=True)}
+_ACTIVATIONS = {
+    "16-bit": Options(weight_only=True),
+    "8-bit": Options(weight_only=False),
+    "4-bit": Options(fp4_activations=True),
+}
 _LAYERS = {"experts": probes.layer_probe, "linear": probes.dense_probe}
 _WIDTHS = {"Back end": 8, "Weights": 15, "Activations": 11, "Layer": 7, "Error": 6, "Limit": 5, "Result": 11}
 _PASSED, _FAILED, _UNAVAILABLE = "ok", "FAILED", "unavailable"

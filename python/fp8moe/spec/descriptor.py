@@ -17,6 +17,7 @@ class KernelFamily(enum.IntEnum):
     SM90_WEIGHT_ONLY = enum.auto()
     SM80 = enum.auto()
     TRITON = enum.auto()
+    SM90_W4A8 = enum.auto()
 
     @property
     def label(self) -> str:

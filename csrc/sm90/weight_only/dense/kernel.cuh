@@ -21,9 +21,9 @@ FP8MOE_DEVICE void multiply_item(const LayerParams& layer, const Work& work, Sha
   Accumulators<kTokens> accum = {};
   StageCursor stage(layer.stages);
   if (layer.input.type == Scalar::kBf16) {
-    mainloop<Decoder, Scalar::kBf16, kTokens>(layer, work, thread, stage, shared, accum);
+    mainloop<Decoder, Scalar::kBf16, kTokens, 1>(layer, work, thread, stage, shared, accum);
   } else {
-    mainloop<Decoder, Scalar::kFp16, kTokens>(layer, work, thread, stage, shared, accum);
+    mainloop<Decoder, Scalar::kFp16, kTokens, 1>(layer, work, thread, stage, shared, accum);
   }
   ptx::let_next_kernel_start();
 
@@ -48,7 +48,7 @@ FP8MOE_DEVICE void consume_dense(const DenseParams& params, const Work& work, Sh
 template <class Decoder>
 FP8MOE_DEVICE void load_dense_weights(const DenseParams& params, const Work& work, Shared& shared) {
   const LayerParams& layer = params.layer;
-  WeightStream<Decoder> stream(layer, work);
+  auto stream = stream_weights<Decoder>(layer, work, 1);
   ptx::wait_for_previous_kernel();
   StageCursor stage(layer.stages);
 #pragma unroll 1
@@ -72,11 +72,11 @@ __global__ void __launch_bounds__(kThreads, 1) dense_kernel(const __grid_constan
     ptx::wait_for_previous_kernel();
     consume_dense<Decoder>(params, work, shared);
   } else {
-    ptx::shrink_registers<kProducerRegisters>();
+    ptx::shrink_registers<producer_registers(kConsumerRegisters)>();
     if (warp < kConsumerWarps + kTokenThreads / 32) {
       ptx::wait_for_previous_kernel();
       StageCursor stage(params.layer.stages);
-      gather_tokens(params.layer, work, threadIdx.x - kConsumerThreads, stage, shared);
+      gather_tokens<1>(params.layer, work, threadIdx.x - kConsumerThreads, stage, shared);
     } else if (warp == kConsumerWarps + kTokenThreads / 32) {
       load_dense_weights<Decoder>(params, work, shared);
     }
@@ -93,7 +93,8 @@ template <class Decoder>
 void launch_dense_kernel(DenseParams params, int device, Stream stream) {
   const DenseShape& shape = params.shape;
   params.layer.schedule.tile_rows = shape.tile_rows;
-  params.layer.stages = std::min(shape.stages, count_stages<Decoder>(shape.tile_rows));
+  lay_out_stages<Decoder>(params.layer, 1);
+  params.layer.stages = std::min(shape.stages, params.layer.stages);
   allow_shared_bytes<dense_kernel<Decoder>, true>(sizeof(Shared), device);
   launch<Overlap::kEarly>(dense_kernel<Decoder>, {shape.ctas(), int(shape.splits.value())}, kThreads, sizeof(Shared),
                           stream, params);

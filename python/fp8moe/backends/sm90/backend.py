@@ -1,9 +1,11 @@
-"""The Hopper back end, which has two families of wgmma kernels.
+"""The Hopper back end, which has three families of wgmma kernels.
 
 W8A8: each matrix packs as five tensors, its bytes, in the order that the binary chooses, and the four of
 `panel_tables`. MXFP8 is re-based on the way.
 
 Weight-only, W8A16 and W4A16: the operand is that of `weight_only`.
+
+W4A8: the same operand, with a decoder that both it and the weight-only family read. Each call takes the faster.
 """
 
 import functools
@@ -15,9 +17,10 @@ from torch import Tensor
 
 from fp8moe.backends import panel_tables
 from fp8moe.backends.base import Layout, Packing, TensorSpec, family_refusals, native_workspace_bytes
+from fp8moe.backends.sm90.folding import FOLDED_FORMAT, FOLDED_OCTAVES, widest_row
 from fp8moe.backends.sm90.rebasing import ERROR_LIMIT, REBASED_FORMAT, Rebasing, needs_rebasing
 from fp8moe.backends.weight_only import packing
-from fp8moe.backends.weight_only.decoders import SLAB_ROWS
+from fp8moe.backends.weight_only.decoders import MXFP4_INDEXED, SLAB_ROWS, Decoder
 from fp8moe.formats.table import round_up
 from fp8moe.runtime import binary, device
 from fp8moe.runtime.checks import either
@@ -45,11 +48,13 @@ class Forced(NamedTuple):
 
 class Sm90:
     name = "sm90"
-    families = (KernelFamily.SM90_W8A8, KernelFamily.SM90_WEIGHT_ONLY)
+    families = (KernelFamily.SM90_W8A8, KernelFamily.SM90_WEIGHT_ONLY, KernelFamily.SM90_W4A8)
 
     def refusals(self, problem: Problem, forced: bool) -> list[str]:
         if why_weight_only(problem):
             reasons = _weight_only_refusals(problem)
+        elif _is_mxfp4(problem):
+            reasons = _weight_only_refusals(problem) or _machine_refusals(problem.device, KernelFamily.SM90_W4A8)
         else:
             reasons = _machine_refusals(problem.device, KernelFamily.SM90_W8A8)
         if problem.options.fp4_activations:
@@ -60,7 +65,8 @@ class Sm90:
         return why_weight_only(problem) is None
 
     def values_choose_layout(self, problem: Problem) -> bool:
-        return not why_weight_only(problem) and needs_rebasing(problem) and not packing.refusals(problem)
+        is_rescaled = _is_mxfp4(problem) or needs_rebasing(problem)
+        return is_rescaled and not why_weight_only(problem) and not packing.refusals(problem)
 
     def load_kernels(self, problem: Problem) -> None:
         pass
@@ -68,6 +74,8 @@ class Sm90:
     def layout(self, problem: Problem) -> Layout:
         if why_weight_only(problem):
             return _weight_only_layout(problem)
+        if _is_mxfp4(problem):
+            return _w4a8_layout(problem)  # the weight-only one has the same tensors, and a descriptor as long
         if self.values_choose_layout(problem):
             raise RuntimeError(
                 f"sm90 chooses a layout for {problem} by the error that {_REBASING} adds, so it needs the values, and "
@@ -81,6 +89,8 @@ class Sm90:
         refusals = _weight_only_refusals(problem)
         if not refusals and current == _weight_only_layout(problem):
             return _weight_only_packing(problem, "the weights that were first prepared needed them")
+        if _is_mxfp4(problem):
+            return _mxfp4_packing(problem)
         rebasing = Rebasing(problem)
         if rebasing.worst is None or rebasing.worst.error <= ERROR_LIMIT:
             return _w8a8_packing(problem, rebasing)
@@ -110,11 +120,17 @@ def why_weight_only(problem: Problem) -> str | None:
     """The reason, if there is one that no value changes."""
     if problem.options.weight_only:
         return "weight_only=True"
+    if _is_mxfp4(problem):
+        return None if problem.options.weight_only is False else "mxfp4 takes FP8 ones only with weight_only=False"
     for matrix in problem.matrices:
         for piece in matrix.pieces:
             if piece.format not in _W8A8_FORMATS:
                 return f"{matrix.name} is {piece.format}, and the W8A8 kernels take {either(_W8A8_FORMATS)}"
     return None
+
+
+def _is_mxfp4(problem: Problem) -> bool:
+    return all(piece.format == FOLDED_FORMAT for matrix in problem.matrices for piece in matrix.pieces)
 
 
 def _weight_only_layout(problem: Problem) -> Layout:
@@ -126,6 +142,29 @@ def _weight_only_packing(problem: Problem, why: str) -> Packing:
     decoders = packing.describe_decoders(problem)
     summary = f"weight-only wgmma kernels with 16-bit activations, because {why}; {decoders}"
     return Packing(_weight_only_layout(problem), summary, functools.partial(packing.pack, problem, _PANEL_SLABS))
+
+
+def _indexed(_: Matrix) -> Decoder:
+    return MXFP4_INDEXED
+
+
+def _w4a8_layout(problem: Problem) -> Layout:
+    fields = packing.descriptor_fields(problem, _indexed)
+    descriptor = problem.descriptor(KernelFamily.SM90_W4A8, Flags.ROUNDS_ACTIVATIONS, fields)
+    return Layout(descriptor, packing.tensor_specs(problem, _indexed))
+
+
+def _mxfp4_packing(problem: Problem) -> Packing:
+    widest = widest_row(problem)
+    if widest.octaves > FOLDED_OCTAVES:
+        return _weight_only_packing(problem, f"{widest}, and e4m3 holds MXFP4 exactly over {FOLDED_OCTAVES}")
+    few = "every batch" if problem.options.batch_invariant else "all but the smallest batches, which keep 16-bit ones"
+    summary = (
+        f"W4A8 wgmma kernels with FP8 activations for {few}, because weight_only=False; the weights are exact in "
+        f"e4m3, since no row's scales span more than {widest.octaves} of its {FOLDED_OCTAVES} octaves"
+    )
+    write = functools.partial(packing.pack, problem, _PANEL_SLABS, choose=_indexed)
+    return Packing(_w4a8_layout(problem), summary, write)
 
 
 def _w8a8_layout(problem: Problem) -> Layout:

@@ -5,13 +5,13 @@ that land among e4m3's subnormals can change.
 """
 
 import dataclasses
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp8moe.backends import panel_tables
+from fp8moe.backends.sm90.batches import batches
 from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import E4M3, decode_e8m0
 from fp8moe.spec.problem import Matrix, Problem
@@ -71,7 +71,7 @@ class Rebasing:
             piece.scale.view(torch.uint8)[experts, rows],
             self._row_exponents[piece][experts, rows],
         )
-        for batch in self._batches(data):
+        for batch in batches(data, self.batch_values):
             shifted = _shift(_blocks(data[batch], piece.grid.width), exponents[batch], row_exponents[batch])
             target[batch].view(E4M3).copy_(shifted[..., : data.shape[2]])
             del shifted  # or two batches would be alive at once
@@ -90,20 +90,11 @@ class Rebasing:
     def _measure_piece(self, piece: QTensor, errors: Tensor) -> QTensor:
         data, exponents = piece.data.view(torch.uint8), piece.scale.view(torch.uint8)
         row_exponents = self._row_exponents[piece] = exponents.new_empty((*errors.shape, 1))
-        for batch in self._batches(data):
+        for batch in batches(data, self.batch_values):
             row_exponents[batch], errors[batch] = _measure_rows(data[batch], exponents[batch], piece.grid.width)
         is_zero = errors.isnan()
         errors.masked_fill_(is_zero, 0.0)
         return QTensor(piece.data, decode_e8m0(row_exponents).masked_fill_(is_zero[..., None], 0.0), "fp8_channel")
-
-    def _batches(self, data: Tensor) -> Iterator[tuple[slice, slice]]:
-        """Several whole experts, or some rows of one."""
-        experts, rows, columns = data.shape
-        row_step = max(1, self.batch_values // columns)
-        expert_step = max(1, row_step // rows)
-        for expert in range(0, experts, expert_step):
-            for row in range(0, rows, row_step):
-                yield slice(expert, expert + expert_step), slice(row, row + row_step)
 
 
 def _worst_row(measured: list[tuple[Matrix, Tensor]]) -> WorstRow:

@@ -27,11 +27,13 @@ FP8_ROW_BLOCKS = Decoder("fp8_row_blocks", 2048 + 256, (*FP8_BLOCKS.formats, "fp
 MXFP8 = Decoder("mxfp8", 2048 + 64, ("mxfp8",))
 NVFP4 = Decoder("nvfp4", 1024 + 128, ("nvfp4",))
 MXFP4 = Decoder("mxfp4", 1024 + 64, ("mxfp4",))
+# sm90's W4A8 kernels read only this one, and its weight-only kernels read it more slowly.
+MXFP4_INDEXED = MXFP4._replace(name="mxfp4_indexed")
 
 # Of two that take the same formats, the faster comes first.
-DECODERS = (FP8, FP8_BLOCKS, FP8_ROW_BLOCKS, MXFP8, NVFP4, MXFP4)
+DECODERS = (FP8, FP8_BLOCKS, FP8_ROW_BLOCKS, MXFP8, NVFP4, MXFP4, MXFP4_INDEXED)
 FLOAT_GRIDS = (FP8_BLOCKS, FP8_ROW_BLOCKS)
-BYTE_ROW_SCALES = (MXFP8, MXFP4)
+BYTE_ROW_SCALES = (MXFP8, MXFP4, MXFP4_INDEXED)
 
 
 def candidates(matrix: Matrix) -> list[Decoder]:

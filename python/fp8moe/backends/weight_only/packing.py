@@ -4,7 +4,7 @@ Each matrix packs as three tensors: its blocks, in the order that the binary cho
 The descriptor holds the `MatrixFields` of each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from fp8moe.backends.weight_only.decoders import CHUNK_COLUMNS, DECODERS, FP8_RO
 from fp8moe.formats.table import ceil_div
 from fp8moe.runtime.checks import either
 from fp8moe.spec.problem import Matrix, Problem
+
+Choice = Callable[[Matrix], Decoder]
 
 
 class MatrixFields(NamedTuple):
@@ -38,17 +40,17 @@ def refusals(problem: Problem) -> list[str]:
     return reasons
 
 
-def descriptor_fields(problem: Problem) -> list[int]:
+def descriptor_fields(problem: Problem, choose: Choice = decoders.choose) -> list[int]:
     fields: list[int] = []
     for matrix in problem.matrices:
-        fields += MatrixFields(DECODERS.index(decoders.choose(matrix)), decoders.scale_period(matrix))
+        fields += MatrixFields(DECODERS.index(choose(matrix)), decoders.scale_period(matrix))
     return fields
 
 
-def tensor_specs(problem: Problem) -> tuple[TensorSpec, ...]:
+def tensor_specs(problem: Problem, choose: Choice = decoders.choose) -> tuple[TensorSpec, ...]:
     specs = []
     for matrix in problem.matrices:
-        decoder = decoders.choose(matrix)
+        decoder = choose(matrix)
         shape = (
             matrix.experts,
             tables.slabs(matrix),
@@ -59,12 +61,12 @@ def tensor_specs(problem: Problem) -> tuple[TensorSpec, ...]:
     return tuple(specs)
 
 
-def pack(problem: Problem, panel_slabs: int, packed: Sequence[Tensor]) -> None:
+def pack(problem: Problem, panel_slabs: int, packed: Sequence[Tensor], choose: Choice = decoders.choose) -> None:
     """The blocks of `panel_slabs` consecutive slabs lie together, chunk by chunk."""
     per_matrix = len(packed) // len(problem.matrices)
     for i, matrix in enumerate(problem.matrices):
         data, row_scale, bias = packed[i * per_matrix : (i + 1) * per_matrix]
-        decoder = decoders.choose(matrix)
+        decoder = choose(matrix)
         data.zero_()
         for experts in tables.expert_batches(matrix):
             tables.fill_tables(matrix, decoder, experts, (row_scale, bias))

@@ -1,0 +1,27 @@
+// Where a W4A8 call keeps its scratch.
+#pragma once
+
+#include "sm90/common/workspace.h"
+#include "sm90/w4a8/strategy.h"
+
+namespace fp8moe::sm90::w4a8 {
+
+class Workspace : public LayerWorkspace {
+ public:
+  Workspace(const CallShape& shape, void* base) : LayerWorkspace(shape, base) {
+    input = take_fp8(shape.tokens, shape.input_width);
+    if (const int groups = ceil_div(shape.intermediate_size, kGroup); groups > 0) {
+      intermediate.rows = shape.rows();
+      intermediate.scale_rows = shape.rows() + std::min<int64_t>(shape.rows(), shape.experts) * kMostTileRows;
+      intermediate.scale_rows = round_up(intermediate.scale_rows, kVectorFloats);
+      intermediate.data = take<uint8_t>(groups * intermediate.rows * kGroup);
+      intermediate.scale = take<float>(groups * intermediate.scale_rows);
+    }
+    take_results(shape, fp8_tiles_expert_outputs(shape));
+  }
+
+  Fp8Rows input;
+  IntermediateRows intermediate{};
+};
+
+}  // namespace fp8moe::sm90::w4a8
