@@ -199,6 +199,7 @@ class StoredLayer:
         self.check_activation(activation)
         *w13, w2 = (self.stacked(role, share, format, device) for role in self.roles)
         w13_bias, w2_bias = self.biases(share, device)
+        options = self._checkpoint.options_for([*w13, w2], options)
         try:
             experts = prepare_experts(w13, w2, activation=activation, w13_bias=w13_bias, w2_bias=w2_bias, **options)
         except ValueError as error:

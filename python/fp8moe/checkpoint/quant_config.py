@@ -32,7 +32,7 @@ class QuantConfig:
 
         groups = (values.get("config_groups") or {}).values()
         specs = [group.get("weights") or {} for group in groups if not isinstance(group, list)]  # a preset's targets
-        self._quark_specs = _quark_specs(values)
+        self._quark_specs = [spec for _, spec in _quark_configs(values)]
         sizes = [values.get("weight_block_size"), *(_block(spec) for spec in specs)]
         sizes += [spec.get("block_size") for spec in self._quark_specs if spec.get("qscheme") == "per_block"]
         # A grid of scales does not show its block size: 192 rows in two blocks could be 128 + 64 or 96 + 96.
@@ -68,6 +68,16 @@ class QuantConfig:
         """Those of the routed experts, as far as they can be told without the modules' names."""
         listed = {format for name, format in self._by_module.items() if "experts" in name.split(".")}
         return self._expert_formats or (listed if self._by_module else self.formats)
+
+    @property
+    def quantizes_mxfp4_inputs(self) -> bool:
+        """Whether the model was made to meet its MXFP4 weights with quantized activations, all of them."""
+        groups = [group for group in (self._values.get("config_groups") or {}).values() if not isinstance(group, list)]
+        inputs = [g.get("input_activations") for g in groups if _compressed_tensors(g.get("weights") or {}) == "mxfp4"]
+        inputs += [each.get("input_tensors") for each, spec in _quark_configs(self._values) if _quark(spec) == "mxfp4"]
+        if self.method == "fp8" and "mxfp4" in self._expert_formats:
+            inputs.append(self._values.get("activation_scheme", "dynamic") in ("dynamic", "static"))
+        return bool(inputs) and all(inputs)
 
     def formats_of(self, module: str) -> set[str]:
         """Empty if the config has the module unquantized."""
@@ -129,15 +139,15 @@ def _compressed_tensors(spec: Mapping[str, Any]) -> str:
     return "nvfp4" if bits == 4 else f"fp{bits}_{strategy}"
 
 
-def _quark_specs(values: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """For the weights. Of several stages, the later ones quantize the first one's scales."""
+def _quark_configs(values: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], Mapping[str, Any]]]:
+    """Each with its weights' spec. Of several stages, the later ones quantize the first one's scales."""
     sections = ("layer_quant_config", "layer_type_quant_config")
     configs = [
         values.get("global_quant_config"),
         *(each for key in sections for each in (values.get(key) or {}).values()),
     ]
-    specs = [config.get("weight") for config in configs if config]
-    return [spec[0] if isinstance(spec, list) else spec for spec in specs if spec]
+    specs = [(config, config.get("weight")) for config in configs if config]
+    return [(config, spec[0] if isinstance(spec, list) else spec) for config, spec in specs if spec]
 
 
 def _quark(spec: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """A checkpoint as modules, each with a weight in the format that its tensors show."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +44,16 @@ class Checkpoint(ModelConfig):
         self.modules = {
             name: StoredModule(self, name, parts) for name, parts in by_module.items() if _WEIGHT_SUFFIXES & {*parts}
         }
+
+    def options_for(self, weights: Sequence[Weight], options: Mapping[str, Any]) -> dict[str, Any]:
+        """The caller's options for preparing. Unless they say otherwise, MXFP4 gets FP8 activations as the config does.
+
+        The reference stays exact, as it does for the FP8 formats.
+        """
+        is_open = options.get("weight_only") is None and options.get("backend") != "reference"
+        is_mxfp4 = all(format_name(weight) == "mxfp4" and weight.device.type != "cpu" for weight in weights)
+        allows_fp8 = is_open and is_mxfp4 and self.quant_config.quantizes_mxfp4_inputs
+        return {**options, **({"weight_only": False} if allows_fp8 else {})}
 
     def check_stray(self, tensor: str) -> None:
         """A tensor that belongs to no module is loaded as it is, which would drop a quantized one's scales."""

@@ -4,7 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from fp8moe.api import sharding
 from fp8moe.checkpoint import formula, names
@@ -82,6 +83,10 @@ class Survey:
         """Whether a quantized matrix would run on `linear`."""
         return names.projection(module) is None and not names.is_router(module) and "embed" not in module
 
+    def options_for(self, weights: Sequence[Weight], **others: Any) -> Options:
+        """Those that a loader would prepare these weights with."""
+        return Options(**self._checkpoint.options_for(weights, {"weight_only": self._weight_only, **others}))
+
     def note(self, name: str, note: str) -> None:
         self.notes[note].append(name)
 
@@ -143,6 +148,6 @@ class Survey:
     def _ranks(self, layer: StoredLayer, activation: Activation) -> list[Problem]:
         whole = Share(range(1), range(layer.sizes()[1]))
         *w13, w2 = (layer.stacked(role, whole, None, META) for role in layer.roles)
-        first, options = w13 if activation.gated else w13[0], Options(activation, self._weight_only)
+        first, options = w13 if activation.gated else w13[0], self.options_for([*w13, w2], activation=activation)
         shards = (sharding.shard_experts(first, w2, rank, self._tp_size) for rank in range(self._tp_size))
         return [experts_problem(*shard, None, None, options) for shard in shards]

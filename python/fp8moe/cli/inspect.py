@@ -13,7 +13,7 @@ from fp8moe.cli import report, values
 from fp8moe.formats import QTensor
 from fp8moe.prepare import selection
 from fp8moe.runtime import device
-from fp8moe.spec.problem import Options, Problem, weight_problem
+from fp8moe.spec.problem import Problem, weight_problem
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     refusals: list[str] = []
     chooser = _Chooser(gpu, refusals)
-    _print_modules(survey, chooser, Options(weight_only=arguments.weight_only))
+    _print_modules(survey, chooser)
     _print_layers(survey.layers, chooser)
     notes = [f"{_collapsed_list(modules)}: {note}" for note, modules in survey.notes.items()]
     problems = [*survey.problems, *refusals]
@@ -86,7 +86,7 @@ class _Chooser:
         return f"{backend.name}, {'FP8 activations' if backend.rounds_activations(problem) else 'weight-only'}"
 
 
-def _print_modules(survey: Survey, choose: _Chooser, options: Options) -> None:
+def _print_modules(survey: Survey, choose: _Chooser) -> None:
     groups = collections.defaultdict(list)
     for name, weight in survey.matrices.items():
         groups[_NUMBER.sub("", name), format_name(weight), tuple(weight.shape)].append(name)
@@ -94,7 +94,7 @@ def _print_modules(survey: Survey, choose: _Chooser, options: Options) -> None:
     for (_, format, shape), modules in groups.items():
         weight, backend = survey.matrices[modules[0]], ""
         if isinstance(weight, QTensor) and survey.is_dense(modules[0]):
-            backend = choose(weight_problem(weight, options))
+            backend = choose(weight_problem(weight, survey.options_for([weight])))
         parts = weight.tensors() if isinstance(weight, QTensor) else [weight]
         size = _size(len(modules) * sum(part.nbytes for part in parts))
         rows.append([report.code(_collapsed(modules)), str(len(modules)), format, str(list(shape)), size, backend])

@@ -10,7 +10,7 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 from fp8moe import nn
 from fp8moe.api.gemm import prepare_weight
 from fp8moe.checkpoint.layers import StoredLayer
-from fp8moe.checkpoint.reader import StoredModule, copy_to, widen
+from fp8moe.checkpoint.reader import Checkpoint, StoredModule, copy_to, widen
 from fp8moe.formats import QTensor, slicing
 from fp8moe.formats.quantization import quantize
 from fp8moe.integrations.transformers import experts, modules
@@ -20,6 +20,7 @@ from fp8moe.integrations.transformers.plan import PlannedExperts, is_grouped
 @dataclass(frozen=True)
 class Builder:
     model: Any
+    checkpoint: Checkpoint
     format: str | None
     device: torch.device
     options: dict[str, Any]
@@ -27,15 +28,14 @@ class Builder:
     def put_linear(self, path: str, pieces: list[StoredModule]) -> None:
         original = self.model.get_submodule(path)
         weights = [self._quantized(piece) for piece in pieces]
+        options = self.checkpoint.options_for(weights, self.options)
         replacement: torch.nn.Module
         try:
             if is_grouped(original):
-                replacement = modules.GroupedLinear(
-                    prepare_weight(_by_group(weights[0], original.n_groups), **self.options)
-                )
+                replacement = modules.GroupedLinear(prepare_weight(_by_group(weights[0], original.n_groups), **options))
             else:
                 bias = None if original.bias is None else original.bias.detach().to(self.device)
-                replacement = nn.Linear(weights, bias, **self.options)
+                replacement = nn.Linear(weights, bias, **options)
         except ValueError as error:
             raise pieces[0].error(error) from None
         self.model.set_submodule(path, replacement)

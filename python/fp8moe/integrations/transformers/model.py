@@ -48,7 +48,7 @@ def build(
     _warn_of_plan(plan)
     model, report = _load_plain_parts(plan, plain, pretrained_options)
     routers.restore_biases(model, plain.float32_tensors())
-    builder = Builder(model, plan.format, device, options)
+    builder = Builder(model, plan.checkpoint, plan.format, device, options)
     progress = transformers.logging.tqdm(total=len(plan.linears) + len(plan.experts), desc="Packing weights")
     with progress:
         for path in (*plan.linears, *plan.experts):
