@@ -20,30 +20,30 @@ constexpr int kMostWgmmaColumns = 160;
 #define FP8MOE_ACCUM_160 FP8MOE_ACCUM_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 
 // Every width lists as many accumulators as the largest, so that the other operands keep their numbers.
-#define FP8MOE_WGMMA(columns, operation, options) \
-  if constexpr (kColumns == columns) \
+#define FP8MOE_WGMMA(columns, operation, options)                                                 \
+  if constexpr (kColumns == columns)                                                              \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns operation " {" FP8MOE_ACCUM_##columns \
-               "}, {%80, %81, %82, %83}, %84, %85, " options ";" \
-               : FP8MOE_BLOCKS_10(0), FP8MOE_BLOCKS_10(10) \
+               "}, {%80, %81, %82, %83}, %84, %85, " options ";"                                  \
+               : FP8MOE_BLOCKS_10(0), FP8MOE_BLOCKS_10(10)                                        \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAccumulate}))
 #define FP8MOE_BLOCK(i) "+f"(d(i)[0]), "+f"(d(i)[1]), "+f"(d(i)[2]), "+f"(d(i)[3])
 #define FP8MOE_BLOCKS_5(i) \
   FP8MOE_BLOCK(i), FP8MOE_BLOCK(i + 1), FP8MOE_BLOCK(i + 2), FP8MOE_BLOCK(i + 3), FP8MOE_BLOCK(i + 4)
 #define FP8MOE_BLOCKS_10(i) FP8MOE_BLOCKS_5(i), FP8MOE_BLOCKS_5(i + 5)
-#define FP8MOE_EVERY_WIDTH(...) \
+#define FP8MOE_EVERY_WIDTH(...)                                                          \
   static_assert(kColumns == 8 || (kColumns % 16 == 0 && kColumns <= kMostWgmmaColumns)); \
-  float unused[4] = {}; \
-  const auto d = [&](int i) { return 8 * i < kColumns ? accum(i) : unused; }; \
-  FP8MOE_WGMMA(8, __VA_ARGS__); \
-  FP8MOE_WGMMA(16, __VA_ARGS__); \
-  FP8MOE_WGMMA(32, __VA_ARGS__); \
-  FP8MOE_WGMMA(48, __VA_ARGS__); \
-  FP8MOE_WGMMA(64, __VA_ARGS__); \
-  FP8MOE_WGMMA(80, __VA_ARGS__); \
-  FP8MOE_WGMMA(96, __VA_ARGS__); \
-  FP8MOE_WGMMA(112, __VA_ARGS__); \
-  FP8MOE_WGMMA(128, __VA_ARGS__); \
-  FP8MOE_WGMMA(144, __VA_ARGS__); \
+  float unused[4] = {};                                                                  \
+  const auto d = [&](int i) { return 8 * i < kColumns ? accum(i) : unused; };            \
+  FP8MOE_WGMMA(8, __VA_ARGS__);                                                          \
+  FP8MOE_WGMMA(16, __VA_ARGS__);                                                         \
+  FP8MOE_WGMMA(32, __VA_ARGS__);                                                         \
+  FP8MOE_WGMMA(48, __VA_ARGS__);                                                         \
+  FP8MOE_WGMMA(64, __VA_ARGS__);                                                         \
+  FP8MOE_WGMMA(80, __VA_ARGS__);                                                         \
+  FP8MOE_WGMMA(96, __VA_ARGS__);                                                         \
+  FP8MOE_WGMMA(112, __VA_ARGS__);                                                        \
+  FP8MOE_WGMMA(128, __VA_ARGS__);                                                        \
+  FP8MOE_WGMMA(144, __VA_ARGS__);                                                        \
   FP8MOE_WGMMA(160, __VA_ARGS__)
 
 // d[64, kColumns] += a[64, 16] b[kColumns, 16]^T. `accum(i)` points to a thread's four accumulators of the i-th 8
