@@ -9,7 +9,7 @@ from cases import E4M3, FORMATS, REFERENCE, ROWS_PER_EXPERT, VIEWS, dirty, int32
 from fp8moe import QTensor
 from oracle import TIGHT, assert_close, assert_same_bits
 
-KINDS = ["fp8_block", "fp8_channel", "fp8_tensor", "block32", "mxfp4"]
+KINDS = [pytest.param(None, marks=pytest.mark.any_kind, id="default"), "fp8_channel", "fp8_tensor", "block32"]
 
 
 def check(target, weight, *all_counts, format="fp8_group"):

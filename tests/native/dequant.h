@@ -12,6 +12,7 @@ template <class Codes>
 void bind_codes(pybind11::module_ module) {
   using Layout = BlockCodes<Codes>;
   module.attr("BITS") = Codes::kBits;
+  module.attr("VECTOR_ROWS") = Codes::kVectorRows;
   module.attr("ROW_WORDS") = Layout::kRowWords;
   module.def("encode", &encode<Codes>);
   module.def("bfloat16_pair", &Codes::pair);

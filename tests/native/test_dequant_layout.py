@@ -44,8 +44,10 @@ def test_a_rows_words_hold_each_column_once(decoder):
 def test_a_lanes_vectors_are_its_mma_fragments(decoder):
     codes, per_word = decoder.codes, 32 // decoder.codes.BITS
     for row, word, code in itertools.product(range(SLAB_ROWS), range(codes.ROW_WORDS), range(per_word)):
-        vector, lane = divmod(codes.offset(row, word) // 16, 32)
-        assert row == lane // 4 * 4 + codes.offset(row, word) % 16 // 4
+        vector, in_vector = divmod(codes.offset(row, word) // 4, 32 * 4)
+        half, in_half = divmod(in_vector, 32 * codes.VECTOR_ROWS)
+        lane, member = divmod(in_half, codes.VECTOR_ROWS)
+        assert row == lane // 4 * 4 + half * codes.VECTOR_ROWS + member
         # In m16n8k16, lane 4g + t has columns 2t and 2t + 1 of each eight.
         assert codes.column(word, code) == 8 * ((vector * per_word + code) // 2) + 2 * (lane % 4) + code % 2
 
