@@ -38,7 +38,7 @@ def draw(compare: dict[str, Any]) -> str:
         parts.append(f'<path d="M{place(tick):.1f} {_TOP}V{axis}" stroke="{"black" if tick == 1 else "#dddddd"}"/>')
         parts.append(_text(place(tick), axis + 17, f"{tick}x", 'text-anchor="middle"'))
     for row, match in enumerate(matches):
-        y, colour = _TOP + _ROW * (row + 0.5), _OWN_COLOUR if match.leads_suite else _OTHER_GPUS_COLOUR
+        y, colour = _TOP + _ROW * (row + 0.5), _OWN_COLOUR if match.is_native else _OTHER_GPUS_COLOUR
         bar = f"M{place(1):.1f} {y}H{place(match.speed_up):.1f}"
         dots = "".join(f"M{place(ratio):.1f} {y}h0.1" for ratio in match.speed_ups())
         parts += [

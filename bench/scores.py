@@ -11,7 +11,7 @@ class Match(NamedTuple):
     format: str
     name: str
     kernels: str  # such as "sm90 W8A8"
-    leads_suite: bool  # the others are back ends for other GPUs
+    is_native: bool  # it has the back end of the suite's first; the others are for other GPUs
     peers: list[str]
     points: list[dict[str, Any]]
 
@@ -39,12 +39,14 @@ class Match(NamedTuple):
 
 def matches(suites: list[dict[str, Any]]) -> Iterator[Match]:
     for suite in suites:
-        for index, (name, peers) in enumerate(suite["against"].items()):
+        backends = {name: {each.split()[0] for each in kernels} for name, kernels in suite["kernels"].items()}
+        native = backends.get(next(iter(suite["against"])))
+        for name, peers in suite["against"].items():
             points = [point for point in suite["points"] if name in point["us"] and point["us"].keys() & peers]
             if points:
                 timed_peers = [peer for peer in peers if any(peer in point["us"] for point in points)]
                 kernels = " or ".join(suite["kernels"][name])
-                yield Match(suite["format"], name, kernels, index == 0, timed_peers, points)
+                yield Match(suite["format"], name, kernels, backends[name] == native, timed_peers, points)
 
 
 def gaps(suites: list[dict[str, Any]]) -> Iterator[str]:

@@ -41,7 +41,7 @@ def plot(compare: Record) -> str:
 
 
 def headline(compare: Record) -> str:
-    matches = [match for match in scores.matches(compare["suites"]) if match.leads_suite]
+    matches = [match for match in scores.matches(compare["suites"]) if match.is_native]
     means = ", ".join(f"**{match.speed_up:.2f}x** for `{match.format}` ({match.bits})" for match in matches)
     worst = min(matches, key=lambda match: min(match.speed_ups()))
     errors = {
