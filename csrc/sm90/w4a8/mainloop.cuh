@@ -6,9 +6,6 @@
 #include "sm90/common/slabs/tiles.cuh"
 #include "sm90/w4a8/shared_storage.cuh"
 
-#ifndef X
-#define X 0
-#endif
 namespace fp8moe::sm90::w4a8 {
 
 using Fragment = uint32_t[kSteps][4];
