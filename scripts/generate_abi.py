@@ -90,14 +90,14 @@ def formats() -> list[str]:
     types |= dict.fromkeys(("has_byte_scales", "has_matrix_scale", "has_global_scale"), "bool")
     rows = {
         name: (f.codes.bits, f.rows or 0, f.columns or 0, f.can_swizzle, f.has_matrix_scale, f.has_global_scale)
-        for name, f in table.FORMATS.items()
+        for name, f in table.KERNEL_FORMATS.items()
     }
     return [
         constants(mx_width=table.MX_GROUP, nvfp4_width=table.NVFP4_GROUP),
         constants(swizzle_rows=table.SWIZZLE_ROWS, swizzle_columns=table.SWIZZLE_COLUMNS),
         enum("CodeType", (codes.name for codes in minifloats.CODE_TYPES)),
         enum("Rounding", table.ROUNDINGS),
-        enum("Format", table.FORMATS),
+        enum("Format", table.KERNEL_FORMATS),
         "// One scale covers scale_rows x scale_columns values, where 0 is the whole axis.\n"
         + traits("Format", types, rows),
     ]

@@ -70,7 +70,7 @@ def intermediate_share(w13: Iterable[QTensor], w2: QTensor, rank: int, world_siz
     """Whole scale blocks, as evenly as they go. With more ranks than blocks, a rank gets part of one."""
     spec, size = FORMATS[w2.format], w2.shape[-1]
     heights = (piece.block[0] for piece in w13 if piece.format == "fp8_block")
-    unit = max([w2.grid.width if spec.columns else 1, *heights])
+    unit = max([w2.grid.width if spec.columns or w2.group_size else spec.values_per_byte, *heights])
     blocks = [range(start, min(start + unit, size)) for start in range(0, size, unit)]
     while len(blocks) < world_size:
         widest = max(blocks, key=len)
@@ -112,4 +112,6 @@ def _join(parts: tuple[QTensor, ...], has_scale_per_half: bool) -> QTensor:
     else:
         scale = torch.cat(scales, 1)
     data = torch.cat([part.data for part in parts], 1)
-    return QTensor(data, scale, gate.format, gate.global_scale, block=gate.block)
+    zero_points = [part.zero_point for part in parts if part.zero_point is not None]
+    zero_point = torch.cat(zero_points, 1) if zero_points else None
+    return QTensor(data, scale, gate.format, gate.global_scale, zero_point, block=gate.block)

@@ -1,6 +1,7 @@
 """The plain-torch back end. It packs by copying, so that `update` never writes to a caller's tensors.
 
-Each matrix packs as (data, scale, global scale) for every piece, and then the bias; absent tensors are [E, 0].
+Each matrix packs as (data, scale, global scale or zero points) for every piece, and then the bias; absent tensors are
+[E, 0].
 The descriptor's extra integers give, for each matrix, its piece count and then (format, block size) for each piece.
 """
 
@@ -72,8 +73,10 @@ def _sources(problem: Problem) -> list[tuple[Tensor | None, torch.dtype]]:
     sources: list[tuple[Tensor | None, torch.dtype]] = []
     for matrix in problem.matrices:
         for piece in matrix.pieces:
-            scale_dtype = torch.float32 if torch.float32 in FORMATS[piece.format].scale_dtypes else torch.uint8
-            sources += [(piece.data, torch.uint8), (piece.scale, scale_dtype), (piece.global_scale, torch.float32)]
+            spec = FORMATS[piece.format]
+            scale_dtype = torch.float32 if torch.float32 in spec.scale_dtypes else torch.uint8
+            third = (piece.zero_point, torch.uint8) if spec.takes_zero_point else (piece.global_scale, torch.float32)
+            sources += [(piece.data, torch.uint8), (piece.scale, scale_dtype), third]
         sources.append((matrix.bias, torch.float32))
     return sources
 
@@ -87,7 +90,9 @@ def unpack(packed: Sequence[Tensor], descriptor: Descriptor) -> Network:
 
     def piece() -> QTensor:
         format, block = list(FORMATS)[next(extra)], next(extra)
-        return from_storage(next(tensors), next(tensors), format, optional(), block)
+        data, scale, third = next(tensors), next(tensors), optional()
+        global_scale, zero_point = (None, third) if FORMATS[format].takes_zero_point else (third, None)
+        return from_storage(data, scale, format, global_scale, block, zero_point)
 
     mismatch = f"packed: expected the tensors packed with this descriptor, got {len(packed)} others"
     try:

@@ -1,5 +1,6 @@
 """Cutting and stacking QTensors, with no value changed."""
 
+import dataclasses
 from collections.abc import Iterable
 
 import torch
@@ -23,13 +24,19 @@ def take_rows(weight: QTensor, rows: range) -> QTensor:
         return _take_block_rows(weight, data, rows)
     elif weight.format != "fp8_tensor":
         scale = scale[..., index, :]
-    return QTensor(data, scale, weight.format, weight.global_scale)
+    zero_point = None if weight.zero_point is None else weight.zero_point[..., index, :]
+    return QTensor(data, scale, weight.format, weight.global_scale, zero_point)
 
 
 def take_columns(weight: QTensor, columns: range) -> QTensor:
-    """A view. `columns` must start on the edge of a scale block, or lie inside one."""
+    """A view of the data. `columns` must start on the edge of a scale block, or lie inside one.
+
+    Where they leave the groups of int4, the scales move to smaller groups.
+    """
     spec, width = FORMATS[weight.format], weight.grid.width
     data = weight.data[..., columns.start // spec.values_per_byte : columns.stop // spec.values_per_byte]
+    if spec.group_sizes:
+        return _take_groups(weight, data, columns)
     scale = weight.scale
     if spec.columns is not None:
         scale = scale[..., columns.start // width : ceil_div(columns.stop, width)]
@@ -58,12 +65,32 @@ def stack(matrices: Iterable[QTensor], count: int, device: torch.device) -> QTen
 
 
 def _kind(weight: QTensor) -> str:
-    return f"{weight.format} with {weight.scale.dtype} scales for {weight.grid.height}x{weight.grid.width} values"
+    scales = f"{weight.scale.dtype} scales{'' if weight.zero_point is None else ' and zero points'}"
+    return f"{weight.format} with {scales} for {weight.grid.height}x{weight.grid.width} values"
 
 
 def _only_block(rows: range, height: int) -> int | None:
     """The block that holds all of `rows`, if one does."""
     return rows[0] // height if rows[0] // height == rows[-1] // height else None
+
+
+def _take_groups(weight: QTensor, data: torch.Tensor, columns: range) -> QTensor:
+    spec, width, start, stop = FORMATS[weight.format], weight.grid.width, columns.start, columns.stop
+    if start % spec.values_per_byte or stop % spec.values_per_byte:
+        raise ValueError(f"cannot take columns {start} to {stop} of {weight}: a cut would fall inside a byte")
+    sizes = [size for size in spec.group_sizes if size <= width and start % size == 0 and stop % size == 0]
+    groups: slice | list[int]
+    if width in sizes or (columns and _only_block(columns, width) is not None):
+        groups = slice(start // width, ceil_div(stop, width))
+    elif sizes:
+        groups = [column // width for column in columns[:: max(sizes)]]
+    else:
+        raise ValueError(
+            f"cannot take columns {start} to {stop} of {weight}: they must lie inside one group, or start and end on "
+            f"multiples of {min(spec.group_sizes)}"
+        )
+    zero_point = None if weight.zero_point is None else weight.zero_point[..., groups]
+    return dataclasses.replace(weight, data=data, scale=weight.scale[..., groups], zero_point=zero_point)
 
 
 def _take_block_rows(weight: QTensor, data: torch.Tensor, rows: range) -> QTensor:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp8moe.formats.minifloats import E2M1_CODES, E4M3, E4M3_CODES, E8M0, CodeType
+from fp8moe.formats.integers import INT4_CODES
+from fp8moe.formats.minifloats import CODE_TYPES, E2M1_CODES, E4M3, E4M3_CODES, E8M0, CodeType
 from fp8moe.runtime.checks import (
     FLOAT_DTYPES,
 )
@@ -15,6 +16,8 @@ from fp8moe.runtime.checks import (
 DEFAULT_BLOCK = (128, 128)
 BLOCKS = (DEFAULT_BLOCK, (64, 64), (32, 32))
 GROUP, MX_GROUP, NVFP4_GROUP = 128, 32, 16  # values along K that share a scale; FP8 tokens have GROUP
+INT4_GROUPS = (32, 64, 128)
+WHOLE_ROW = -1  # as a group size, which is how GPTQ and AWQ spell it
 ROUNDINGS = (None, "up", "floor")
 SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
 
@@ -28,6 +31,9 @@ class Format:
     rows: int | None
     columns: int | None
     has_global_scale: bool = False
+    group_sizes: tuple[int, ...] = ()  # each tensor has one of these in place of `columns`, or one scale a row
+    takes_zero_point: bool = False
+    has_signed_scales: bool = False
 
     @property
     def can_swizzle(self) -> bool:
@@ -55,7 +61,12 @@ FORMATS = {
     "mxfp8": Format(E4M3_CODES, (torch.uint8, E8M0), 1, MX_GROUP),
     "nvfp4": Format(E2M1_CODES, (E4M3,), 1, NVFP4_GROUP, has_global_scale=True),
     "mxfp4": Format(E2M1_CODES, (torch.uint8, E8M0), 1, MX_GROUP),
+    "int4": Format(
+        INT4_CODES, FLOAT_DTYPES, 1, None, group_sizes=INT4_GROUPS, takes_zero_point=True, has_signed_scales=True
+    ),
 }
+# Those that the binary quantizes and dequantizes.
+KERNEL_FORMATS = {name: spec for name, spec in FORMATS.items() if spec.codes in CODE_TYPES}
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -76,11 +87,21 @@ def matrix_indices(shape: Sequence[int]) -> Iterator[tuple[int, ...]]:
 
 
 class ScaleGrid:
-    """How a format cuts an N x K matrix into blocks that share a scale. The last block of an axis may be short."""
+    """How a format cuts an N x K matrix into blocks that share a scale. The last block of an axis may be short.
 
-    def __init__(self, format: str, rows: int, columns: int, block: tuple[int, int] = DEFAULT_BLOCK) -> None:
+    `group_size` is for a format that has a choice of them, where None is the whole row.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        rows: int,
+        columns: int,
+        block: tuple[int, int] = DEFAULT_BLOCK,
+        group_size: int | None = None,
+    ) -> None:
         spec = FORMATS[format]
-        height, width = block if format == "fp8_block" else (spec.rows, spec.columns)
+        height, width = block if format == "fp8_block" else (spec.rows, group_size or spec.columns)
         self.rows, self.columns = rows, columns
         self.height, self.width = height or max(rows, 1), width or max(columns, 1)
         self.shape = (ceil_div(rows, height) if height else 1, ceil_div(columns, width) if width else 1)

@@ -21,13 +21,22 @@ def _qtensors(
     global_scales: Sequence[Tensor | None],
     formats: str,
     blocks: Sequence[int],
+    zero_points: Sequence[Tensor | None] | None = None,
 ) -> list[QTensor]:
     names = formats.split(",")
-    lists = {"scales": scales, "global_scales": global_scales, "formats": names, "blocks": blocks}
+    if zero_points is None:
+        zero_points = [None] * len(data)
+    lists = {
+        "scales": scales,
+        "global_scales": global_scales,
+        "formats": names,
+        "blocks": blocks,
+        "zero_points": zero_points,
+    }
     for name, values in lists.items():
         if len(values) != len(data):
             raise ValueError(f"{name}: expected {len(data)} entries like data, got {len(values)}")
-    return [from_storage(*parts) for parts in zip(data, scales, names, global_scales, blocks, strict=True)]
+    return [from_storage(*parts) for parts in zip(data, scales, names, global_scales, blocks, zero_points, strict=True)]
 
 
 def _read_pack_experts(
@@ -64,8 +73,11 @@ def _read_pack_weight(
 
 
 def _register_pack_op(name: str, read: Callable[..., tuple[Problem, str]]) -> None:
+    # The zero points come last, after the options, and like those are left out when they have their default.
+    last = len(getattr(torch.ops.fp8moe, name).default._schema.arguments) - 1
+
     def kernel(*args: Any, fake: bool = False) -> tuple[list[Tensor], Tensor]:
-        problem, requested = read(_qtensors(*args[:5]), *args[5:])
+        problem, requested = read(_qtensors(*args[:5], *args[last:]), *args[5:last])
         if fake:
             layout = predict_layout(problem, requested)
             fields = len(layout.descriptor.encode())

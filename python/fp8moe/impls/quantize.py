@@ -1,11 +1,13 @@
 """The kernels and fakes of the ops quantize, convert and dequantize."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from fp8moe.formats import QTensor, from_storage
 from fp8moe.formats.minifloats import CODE_TYPES, E4M3
-from fp8moe.formats.table import FORMATS, ROUNDINGS, ScaleGrid, swizzled_bytes
+from fp8moe.formats.table import FORMATS, KERNEL_FORMATS, ROUNDINGS, WHOLE_ROW, ScaleGrid, swizzled_bytes
 from fp8moe.impls.register import as_stack, binary_serves, for_binary, implements
 from fp8moe.reference import quantizers
 from fp8moe.runtime.checks import (
@@ -19,6 +21,17 @@ from fp8moe.runtime.checks import (
 )
 
 
+class _Target(NamedTuple):
+    """What the ops quantize and convert are asked for."""
+
+    format: str
+    given_scale: Tensor | None
+    rounding: str | None
+    swizzle: bool
+    group_size: int | None
+    symmetric: bool
+
+
 @implements("quantize")
 def _quantize(
     tensor: Tensor,
@@ -26,11 +39,13 @@ def _quantize(
     given_scale: Tensor | None = None,
     rounding: str | None = None,
     swizzle: bool = False,
+    group_size: int | None = None,
+    symmetric: bool = True,
     *,
     fake: bool = False,
 ) -> list[Tensor]:
     check_tensor("tensor", tensor, VALUE_DTYPES, None)
-    return _quantize_source(tensor, format, given_scale, rounding, swizzle, fake)
+    return _quantize_source(tensor, _Target(format, given_scale, rounding, swizzle, group_size, symmetric), fake)
 
 
 @implements("convert")
@@ -44,11 +59,14 @@ def _convert(
     given_scale: Tensor | None = None,
     rounding: str | None = None,
     swizzle: bool = False,
+    group_size: int | None = None,
+    symmetric: bool = True,
+    zero_point: Tensor | None = None,
     *,
     fake: bool = False,
 ) -> list[Tensor]:
-    source = from_storage(data, scale, format, global_scale, block)
-    return _quantize_source(source, new_format, given_scale, rounding, swizzle, fake)
+    source = from_storage(data, scale, format, global_scale, block, zero_point)
+    return _quantize_source(source, _Target(new_format, given_scale, rounding, swizzle, group_size, symmetric), fake)
 
 
 @implements("dequantize")
@@ -59,34 +77,34 @@ def _dequantize(
     format: str,
     block: int,
     dtype: torch.dtype,
+    zero_point: Tensor | None = None,
     *,
     fake: bool = False,
 ) -> Tensor:
     check_value_dtype(dtype)
-    source = from_storage(data, scale, format, global_scale, block)
+    source = from_storage(data, scale, format, global_scale, block, zero_point)
     out = data.new_empty(source.shape, dtype=dtype)
     if fake:
         return out
-    if _runs_in_binary(out):
+    if _runs_in_binary(source, out):
         torch.ops.fp8moe._dequantize.default(*_source_arguments(source), as_stack(out, out.dim() - 2))
     else:
         quantizers.dequantize(source, out)
     return out
 
 
-def _quantize_source(
-    source: Tensor | QTensor, format: str, given_scale: Tensor | None, rounding: str | None, swizzle: bool, fake: bool
-) -> list[Tensor]:
+def _quantize_source(source: Tensor | QTensor, target: _Target, fake: bool) -> list[Tensor]:
+    format, given_scale, rounding = target.format, target.given_scale, target.rounding
     is_given = given_scale is not None
-    _check_options(format, is_given, rounding, swizzle)
-    result = _allocate(source, format, swizzle)
+    _check_options(target)
+    result = _allocate(source, target)
     if given_scale is not None:
         _fill_matrix_scales(result.scale if result.global_scale is None else result.global_scale, given_scale)
     if fake:
         return result.tensors()
-    if _runs_in_binary(source.data if isinstance(source, QTensor) else source):
+    if _runs_in_binary(source, result):
         codes, scales, *global_scales = (as_stack(tensor, len(source.shape) - 2) for tensor in result.tensors())
-        options = (list(FORMATS).index(format), ROUNDINGS.index(rounding), is_given)
+        options = (list(KERNEL_FORMATS).index(format), ROUNDINGS.index(rounding), is_given)
         outputs = (codes, scales, global_scales[0] if global_scales else None)
         torch.ops.fp8moe._quantize.default(*_source_arguments(source), *options, *outputs)
     else:
@@ -94,10 +112,11 @@ def _quantize_source(
     return result.tensors()
 
 
-def _check_options(format: str, is_given: bool, rounding: str | None, swizzle: bool) -> None:
+def _check_options(target: _Target) -> None:
+    format, rounding, is_given = target.format, target.rounding, target.given_scale is not None
     check_choice("format", format, FORMATS)
     check_choice("rounding", rounding, ROUNDINGS)
-    if swizzle and not FORMATS[format].can_swizzle:
+    if target.swizzle and not FORMATS[format].can_swizzle:
         able = either(name for name, spec in FORMATS.items() if spec.can_swizzle)
         raise ValueError(f"swizzle: expected False for {format}, got True; it takes the one-byte scales of {able}")
     if is_given and not FORMATS[format].has_matrix_scale:
@@ -106,22 +125,43 @@ def _check_options(format: str, is_given: bool, rounding: str | None, swizzle: b
         raise ValueError(f"rounding: expected None for {format}, whose scales are e4m3, got {rounding!r}")
     if rounding is not None and is_given:
         raise ValueError(f"rounding: expected None when scale is given, got {rounding!r}")
+    if target.group_size is not None and not FORMATS[format].group_sizes:
+        raise ValueError(f"group_size: expected None for {format}, which has no choice, got {target.group_size}")
+    if not target.symmetric and not FORMATS[format].takes_zero_point:
+        raise ValueError(f"symmetric: expected True for {format}, which has no zero points, got False")
 
 
-def _allocate(source: Tensor | QTensor, format: str, swizzle: bool) -> QTensor:
+def _group_size(target: _Target, columns: int) -> int | None:
+    """As `ScaleGrid` takes it."""
+    sizes, asked = FORMATS[target.format].group_sizes, target.group_size
+    if asked is None:
+        return sizes[0] if sizes and columns % sizes[0] == 0 else None
+    if asked in (WHOLE_ROW, columns):
+        return None
+    if asked not in sizes or columns % asked:
+        raise ValueError(
+            f"group_size: expected {either(sizes)} that divides K = {columns}, or {WHOLE_ROW} for one scale a row, "
+            f"got {asked}"
+        )
+    return asked
+
+
+def _allocate(source: Tensor | QTensor, target: _Target) -> QTensor:
+    format = target.format
     spec, shape, device = FORMATS[format], source.shape, source.device
     if len(shape) < 2 or shape[-1] % spec.values_per_byte:
         expected = "[..., N, K]" if spec.values_per_byte == 1 else f"[..., N, K] with an even K for {format}"
         raise shape_error("tensor", expected, shape)
     *batch, rows, columns = shape
-    grid = ScaleGrid(format, rows, columns)
+    grid = ScaleGrid(format, rows, columns, group_size=_group_size(target, columns))
     data = torch.empty((*batch, rows, columns // spec.values_per_byte), dtype=spec.codes.dtype, device=device)
-    if swizzle:
+    if target.swizzle:
         scale = torch.empty((*batch, swizzled_bytes(*grid.shape)), dtype=torch.uint8, device=device)
     else:
         scale = torch.empty((*batch, *grid.stored_shape), dtype=spec.scale_dtypes[0], device=device)
     global_scale = torch.empty(batch, dtype=torch.float32, device=device) if spec.has_global_scale else None
-    return QTensor(data, scale, format, global_scale)
+    zero_point = None if target.symmetric else torch.empty_like(scale, dtype=torch.uint8)
+    return QTensor(data, scale, format, global_scale, zero_point)
 
 
 def _fill_matrix_scales(target: Tensor, scale: Tensor) -> None:
@@ -134,8 +174,13 @@ def _fill_matrix_scales(target: Tensor, scale: Tensor) -> None:
     target.copy_(scale.detach())
 
 
-def _runs_in_binary(values: Tensor) -> bool:
-    return values.numel() > 0 and values.dtype != torch.float64 and binary_serves(values.device)
+def _runs_in_binary(source: Tensor | QTensor, result: Tensor | QTensor) -> bool:
+    """The kernels know neither float64 nor integer codes. For those, the reference runs on the GPU."""
+    are_known = all(
+        side.format in KERNEL_FORMATS if isinstance(side, QTensor) else side.dtype != torch.float64
+        for side in (source, result)
+    )
+    return are_known and source.shape.numel() > 0 and binary_serves(source.device)
 
 
 def _source_arguments(source: Tensor | QTensor) -> tuple[Tensor, int | None, Tensor | None, Tensor | None, int, int]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8moe.formats import QTensor
+from fp8moe.formats.integers import INT4_LAST_CODE, INT4_MIDPOINT
 from fp8moe.formats.minifloats import (
     E2M1_MAX,
     E4M3_MAX,
@@ -32,6 +33,11 @@ def quantize(source: Tensor | QTensor, rounding: str | None, is_given: bool, res
     spec, grid = FORMATS[result.format], result.grid
     for index in matrix_indices(source.shape):
         blocks = grid.split(_matrix_values(source, index) if isinstance(source, QTensor) else source[index].float())
+        if result.zero_point is not None:
+            steps, scales, zero_points = _asymmetric_groups(blocks, rounding)
+            result.data[index] = spec.codes.encode(grid.join(steps))
+            result.scale[index], result.zero_point[index] = scales.view(grid.shape), zero_points.view(grid.shape)
+            continue
         maxima = blocks.abs().amax((1, 3), keepdim=True)
         if result.global_scale is not None:
             if not is_given:
@@ -64,7 +70,10 @@ def _matrix_values(source: QTensor, index: tuple[int, ...]) -> Tensor:
     values = source.code_type.decode(data)
     if source.has_scale_per_half:
         return values * decode_scale(scale).repeat_interleave(len(values) // 2)[:, None]
-    values = grid.join(grid.split(values).mul_(grid.spread(decode_scale(scale))))
+    blocks = grid.split(values)
+    if source.zero_point is not None:
+        blocks.sub_(grid.spread(source.zero_point[index].float() - INT4_MIDPOINT))
+    values = grid.join(blocks.mul_(grid.spread(decode_scale(scale))))
     return values if source.global_scale is None else values * source.global_scale[index]
 
 
@@ -98,6 +107,16 @@ def _mx_scales(maxima: Tensor, largest: float, rounding: str | None) -> tuple[Te
     scales = _e8m0_scales(maxima, largest, rounding)
     inverses = _inverse(decode_e8m0(scales))
     return scales, inverses if rounding == "floor" else inverses.masked_fill(scales == 0, 0.0)
+
+
+def _asymmetric_groups(blocks: Tensor, rounding: str | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each code less the midpoint, the scales and the zero points. A group's range includes 0, which stays exact."""
+    lowest, highest = blocks.amin((1, 3), keepdim=True).clamp(max=0), blocks.amax((1, 3), keepdim=True).clamp(min=0)
+    # Halves, since the whole range may overflow.
+    scales = _float_scales(highest * 0.5 - lowest * 0.5, INT4_LAST_CODE / 2, rounding)
+    inverses = _inverse(scales)
+    zero_points = (-lowest * inverses).nan_to_num(INT4_MIDPOINT).round().clamp(max=INT4_LAST_CODE)
+    return (blocks * inverses).round_().add_(zero_points - INT4_MIDPOINT), scales, zero_points.to(torch.uint8)
 
 
 def _nvfp4_scales(maxima: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,10 @@ _WEIGHTS = "Tensor[] data, Tensor[] scales, Tensor?[] global_scales, str formats
 _CHOICE = 'str backend="auto", bool? weight_only=None, bool fp4_activations=False, bool batch_invariant=False'
 _PACKED = "(Tensor[] packed, Tensor descriptor)"
 _STORED = "Tensor data, Tensor scale, Tensor? global_scale, str format, int block"
-_QUANTIZED = "Tensor? given_scale=None, str? rounding=None, bool swizzle=False) -> Tensor[]"
+_QUANTIZING = (
+    "Tensor? given_scale=None, str? rounding=None, bool swizzle=False, int? group_size=None, bool symmetric=True"
+)
+_ZERO_POINT, _ZERO_POINTS = "Tensor? zero_point=None", "Tensor?[]? zero_points=None"
 _SOURCE = "Tensor values, int? code_type, Tensor? scale, Tensor? global_scale, int height, int width"
 
 # The binary takes these over for CUDA tensors, and hands other back ends' operands on to their Python twins.
@@ -33,18 +36,18 @@ _SCHEMAS = {
     **{python_twin(name): schema for name, schema in _RUN_SCHEMAS.items()},
     "pack_experts": (
         f'({_WEIGHTS}, Tensor? w13_bias=None, Tensor? w2_bias=None, str activation="silu", float? limit=None, '
-        f"float? alpha=None, {_CHOICE}, float? beta=None, float? gate_softcap=None, float? up_softcap=None) "
-        f"-> {_PACKED}"
+        f"float? alpha=None, {_CHOICE}, float? beta=None, float? gate_softcap=None, float? up_softcap=None, "
+        f"{_ZERO_POINTS}) -> {_PACKED}"
     ),
-    "pack_weight": f"({_WEIGHTS}, {_CHOICE}) -> {_PACKED}",
+    "pack_weight": f"({_WEIGHTS}, {_CHOICE}, {_ZERO_POINTS}) -> {_PACKED}",
     "workspace_bytes": "(int[] descriptor, int tokens, int top_k) -> int",
     "route": (
         '(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None, int? groups=None, '
         'int? top_groups=None, str group_score="max", float scale=1.0) -> (Tensor topk_weights, Tensor topk_ids)'
     ),
-    "quantize": f"(Tensor tensor, str format, {_QUANTIZED}",
-    "convert": f"({_STORED}, str new_format, {_QUANTIZED}",
-    "dequantize": f"({_STORED}, ScalarType dtype) -> Tensor",
+    "quantize": f"(Tensor tensor, str format, {_QUANTIZING}) -> Tensor[]",
+    "convert": f"({_STORED}, str new_format, {_QUANTIZING}, {_ZERO_POINT}) -> Tensor[]",
+    "dequantize": f"({_STORED}, ScalarType dtype, {_ZERO_POINT}) -> Tensor",
     "swizzle_scales": "(Tensor scale) -> Tensor",
     "unswizzle_scales": "(Tensor swizzled, SymInt rows, SymInt cols) -> Tensor",
     "swizzle_expert_scales": "(Tensor scale, Tensor counts) -> (Tensor swizzled, Tensor starts)",
