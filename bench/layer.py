@@ -27,7 +27,7 @@ from fp8moe.benchmark.roofline import Ceilings, measure_ceilings
 from fp8moe.benchmark.shapes import Shape
 from fp8moe.benchmark.workload import Batch, random_batch, random_weights
 from fp8moe.cli.values import positive
-from fp8moe.formats.table import FORMATS
+from fp8moe.formats.variants import VARIANTS
 from shapes import MAIN_LAYERS, TOKENS, parse_layer
 
 DEVICE = torch.device("cuda")
@@ -52,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     shapes_help = f"{', '.join(layer.name for layer in MAIN_LAYERS)} (default: all), or E,k,H,I"
     parser.add_argument("--shapes", nargs="+", type=parse_layer, default=MAIN_LAYERS, help=shapes_help)
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["fp8_block"], help="default: fp8_block")
+    parser.add_argument("--formats", nargs="+", choices=VARIANTS, default=["fp8_block"], help="default: fp8_block")
     parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS, help="default: %(default)s")
     parser.add_argument("--backend", default="auto", help="force a back end")
     parser.add_argument("--weight-only", action="store_const", const=True, help="16-bit activations, and a bf16 floor")

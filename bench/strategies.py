@@ -21,7 +21,7 @@ from fp8moe.benchmark.measure import ColdLayer
 from fp8moe.benchmark.timing import time_side_by_side
 from fp8moe.benchmark.workload import random_batch, random_weights
 from fp8moe.cli.values import positive
-from fp8moe.formats.table import FORMATS
+from fp8moe.formats.variants import VARIANTS
 from shapes import OTHER_LAYERS, parse_layer
 
 DEVICE = torch.device("cuda")
@@ -77,7 +77,7 @@ def time_alternatives(layer: ColdLayer[Fp8moe], tokens: int, skew: float) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="+", type=parse_layer, default=OTHER_LAYERS, help="names, or E,k,H,I")
-    parser.add_argument("--format", choices=FORMATS, default="fp8_channel")
+    parser.add_argument("--format", choices=VARIANTS, default="fp8_channel")
     parser.add_argument("--weight-only", action="store_true", help="16-bit activations for any format")
     parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS, help="default: %(default)s")
     parser.add_argument("--skew", type=float, default=0.0, help="spread of the experts' popularity; 0 routes evenly")

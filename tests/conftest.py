@@ -13,9 +13,12 @@ import fp8moe.prepare.self_check
 import fp8moe.runtime.binary
 import fp8moe.runtime.device
 from cases import (
+    INT4_REFERENCE,
     ON_SM80,
+    ON_SM80_INT4,
     ON_SM90,
     ON_SM90_A16,
+    ON_SM90_INT4,
     ON_SM90_W4A8,
     ON_TRITON,
     REFERENCE,
@@ -119,10 +122,12 @@ def shared_kb_option(request, limit_shared_memory):
         limit_shared_memory(kb)
 
 
-GPU_TARGETS = [ON_SM80, ON_SM90, ON_SM90_A16, ON_SM90_W4A8, ON_TRITON]
+GPU_TARGETS = [ON_SM80, ON_SM80_INT4, ON_SM90, ON_SM90_A16, ON_SM90_INT4, ON_SM90_W4A8, ON_TRITON]
 
 
-@pytest.fixture(params=[pytest.param(REFERENCE, id="reference"), *GPU_TARGETS])
+@pytest.fixture(
+    params=[pytest.param(REFERENCE, id="reference"), pytest.param(INT4_REFERENCE, id="referenceint4"), *GPU_TARGETS]
+)
 def target(request, monkeypatch):
     """Runs a test on every back end, and on each of sm90's families of kernels."""
     return request.param.with_its_kind(monkeypatch)

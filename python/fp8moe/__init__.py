@@ -1,4 +1,4 @@
-"""Fused mixture-of-experts layers, their router, and dense and grouped GEMMs on FP8 and FP4 weights."""
+"""Fused mixture-of-experts layers, their router, and dense and grouped GEMMs on FP8, FP4 and INT4 weights."""
 
 from fp8moe import distributed as distributed
 from fp8moe import impls as impls

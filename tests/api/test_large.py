@@ -96,7 +96,11 @@ def test_linear_past_2_to_the_31(gpu_target, rows, depth, tokens):
 @pytest.mark.parametrize(
     ("target", "kind"),
     [
-        *(on(f"{name}-{kind}", target, kind) for name, target in WEIGHT_ONLY.items() for kind in ("nvfp4", "mxfp4")),
+        *(
+            on(f"{name}-{kind}", target, kind)
+            for name, target in WEIGHT_ONLY.items()
+            for kind in ("nvfp4", "mxfp4", "int4-zp")
+        ),
         on("sm90-mxfp4", SM90, "mxfp4"),
         on("triton-nvfp4", TRITON_FP4, "nvfp4"),
         on("triton-mxfp4", TRITON, "mxfp4"),
@@ -111,7 +115,7 @@ def test_four_bit_weights_past_2_to_the_31_bytes(target, kind):
 
 
 def stored_bytes(weight):
-    return sum(tensor.nbytes for tensor in (weight.data, weight.scale, weight.global_scale) if tensor is not None)
+    return sum(tensor.nbytes for tensor in weight.tensors())
 
 
 @pytest.mark.parametrize(

@@ -29,23 +29,25 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(metafunc.config.getoption("--random-cases")))
 
 
-def size(draw):
-    """Even, for 4-bit weights. Below 64 a single row's error scatters too much for the bounds."""
-    return draw.choice([128 * draw.randint(1, 4), 32 * draw.randint(2, 12), 2 * draw.randint(32, 200)])
+def size(draw, kind):
+    """A K for that kind of weight. Below 64 a single row's error scatters too much for the bounds."""
+    columns = draw.choice([128 * draw.randint(1, 4), 32 * draw.randint(2, 12), 2 * draw.randint(32, 200)])
+    return columns + -columns % cases.int4_group(kind)
 
 
 def draw_layer(draw, target):
     is_triton = target.backend == "triton"
-    kinds = [kind for kind in cases.KINDS if not (is_triton and kind == "nvfp4")]
-    kinds = [target.only_kind] if target.only_kind else kinds
+    kinds = [kind for kind in cases.TRITON_KINDS if kind != "nvfp4"] if is_triton else cases.KINDS
+    if target.only_kind:
+        kinds = cases.INT4_KINDS if target.only_kind in cases.INT4_KINDS else [target.only_kind]
     kind, activation = draw.choice(kinds), draw.choice(ACTIVATIONS)
     w2_kind = draw.choice([kind, kind, kind if is_triton else draw.choice(kinds)])
     if is_triton:
         cases.triton_for(kind)
     return cases.random_layer(
         draw.choice([1, 2, 3, 8, 17]),
-        size(draw),
-        size(draw),
+        size(draw, kind),
+        size(draw, w2_kind),
         kind,
         w2_kind=w2_kind,
         pair=activation.gated and draw.random() < 0.5,

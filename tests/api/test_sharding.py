@@ -15,6 +15,7 @@ from fp8moe import QTensor
 from fp8moe.formats import slicing
 
 BLOCK_WIDTHS = {**oracle.GROUP_WIDTHS, "fp8_block": 128, "e8m0": 128, "block64": 64, "block32": 32}
+BLOCK_WIDTHS |= {kind: cases.int4_group(kind) for kind in cases.INT4_KINDS}
 
 
 def shards(layer, world_size):
@@ -99,6 +100,7 @@ def test_random_layers():
         kind, w2_kind, pair = draw.choice(cases.KINDS), draw.choice(cases.KINDS), draw.random() < 0.5
         # One grid of small blocks over gate and up must meet their border: see the next test.
         step = 32 if kind in ("block64", "block32") and not pair else 2
+        step = max(step, cases.int4_group(w2_kind))
         intermediate = step * draw.randint(1, 640 // step)
         activation = "silu" if pair else draw.choice(["silu", "relu2"])
         layer = random_layer(
@@ -132,7 +134,11 @@ def test_fp8_outputs_sum_to_the_whole(target, intermediate, world_size, pair):
 @pytest.mark.parametrize(("intermediate", "world_size"), [(1408, 8), (32, 4)])
 @pytest.mark.parametrize(
     ("kind", "w2_kind"),
-    [("mxfp8", "mxfp8"), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"), ("nvfp4", "fp8_block"), ("halves", "fp8_channel")],
+    [
+        *((kind, kind) for kind in ("mxfp8", "nvfp4", "mxfp4", "int4", "int4-g128-zp")),
+        ("nvfp4", "fp8_block"),
+        ("halves", "fp8_channel"),
+    ],
 )
 def test_outputs_of_other_formats_sum_to_the_whole(weight_only_target, kind, w2_kind, intermediate, world_size):
     assert_sums_to_the_whole(weight_only_target, random_layer(2, 128, intermediate, kind, w2_kind=w2_kind), world_size)

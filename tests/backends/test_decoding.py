@@ -75,7 +75,9 @@ def with_powers_of_two(weight):
     """Rounds the float scales, so that 16 bits hold every value."""
     name = "scale" if weight.global_scale is None else "global_scale"
     scale = getattr(weight, name)
-    return dataclasses.replace(weight, **{name: 2 ** scale.log2().round()}) if scale.dtype == torch.float32 else weight
+    if scale.dtype != torch.float32:
+        return weight
+    return dataclasses.replace(weight, **{name: (2 ** scale.abs().log2().round()).copysign(scale)})
 
 
 def rolling_codes(shifts):
@@ -86,7 +88,7 @@ def rolling_codes(shifts):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_code_at_every_position_of_a_block(target, kind, dtype):
     """Weights are packed in blocks of 32 x 64. Each block here is the one before it, plus one."""
-    count = 16 if kind.endswith("fp4") else 256
+    count = 16 if "fp4" in kind or "int4" in kind else 256
     blocks = torch.arange(count).view(-1, 1, K // 64, 1)
     codes = (blocks + torch.randint(count, (32, 1, 64))) % count
     check_exact(target, with_powers_of_two(weight_of(kind, codes.view(-1, K))), one_hot(dtype))

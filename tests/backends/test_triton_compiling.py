@@ -11,7 +11,7 @@ import pytest
 import triton
 
 import fp8moe.runtime.device
-from cases import KINDS, random_layer, random_weight
+from cases import TRITON_KINDS, random_layer, random_weight
 from fp8moe.backends import registry
 from fp8moe.backends.triton import compiling, variants
 from fp8moe.backends.triton.backend import variants_for
@@ -53,12 +53,12 @@ def layer_problem(kind, w2_kind=None, **options):
 def variants_in_use():
     layers = [
         layer_problem(*kinds, batch_invariant=invariant)
-        for kinds in itertools.product(KINDS, KINDS)
+        for kinds in itertools.product(TRITON_KINDS, TRITON_KINDS)
         for invariant in (False, True)
     ]
     weights = [
         weight_problem(random_weight(1, 128, 128, kind).to("meta"), Options(fp4_activations=kind == "nvfp4"))
-        for kind in KINDS
+        for kind in TRITON_KINDS
     ]
     taken = [each for each in layers + weights if not registry.BACKENDS["triton"].refusals(each, forced=False)]
     assert max(len(variants_for(each)) for each in taken) <= 6

@@ -125,7 +125,7 @@ def test_a_sweep_times_and_checks_each_series(gpu, bench):
     assert "up to at least 256 tokens" in text and "do not win, by over 5%, at 256 tokens" in text
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "int4-g64-zp", "int4-row"])
 def test_a_ranks_share_is_right_in_every_format(gpu, bench, format):
     _, _, report = bench("7,2,64,128", "--tp", "2", "--ep", "3", "--format", format, "--tokens", "1024", "--vllm")
     assert [report["shape"][key] for key in ("experts", "remote_experts", "intermediate")] == [3, 4, 64]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fp8moe
-from cases import FORMATS
+from cases import FORMATS, INT4_KINDS
 from fp8moe import cli
 from fp8moe.backends import registry
 from fp8moe.backends.reference import Reference
@@ -80,10 +80,11 @@ def test_info_shows_the_gpu_the_build_and_what_dispatch_passes_over(no_gpu, mach
     _, text, rows = run("info")
     assert "Test GPU (capability 12.0), 99 KB" in text
     assert "sm_80, sm_90, sm_100, sm_120, built with CUDA 13.0; the driver supports CUDA 13.1" in text
-    assert rows[-3:] == [
+    assert rows[-4:] == [
         ["mxfp8", "triton", "sm80", ""],
         ["nvfp4", "sm80", "sm80", "triton"],
         ["mxfp4", "sm80", "sm80", ""],
+        ["int4", "sm80", "sm80", ""],
     ]
     assert re.search("passes over its triton back end: .*the driver said no", text)
 
@@ -102,7 +103,7 @@ def test_selftest_judges_every_format(only_backend, run, faults, expected_status
     only_backend(**faults)
     status, text, rows = run("selftest")
     assert status == expected_status, text
-    assert {row[1] for row in rows} >= set(FORMATS) and {row[-1] for row in rows} == {result}
+    assert {row[1] for row in rows} >= {*FORMATS, *INT4_KINDS} and {row[-1] for row in rows} == {result}
     assert {row[3] for row in rows} == {"experts", "linear"}
     assert ("the driver said no" in text) == (crash in faults.values())
 
@@ -114,7 +115,10 @@ def test_selftest_passes_on_this_gpu(run):
     assert status == 0, text
     if torch.cuda.get_device_capability() == (9, 0):
         assert {(row[0], row[1], row[3]) for row in rows if row[-1] == "ok"} >= {
-            (b, f, layer) for b in ("sm90", "triton", "sm80") for f in FORMATS for layer in ("experts", "linear")
+            (backend, format, layer)
+            for backend in ("sm90", "triton", "sm80")
+            for format in {*FORMATS, *INT4_KINDS} - set(INT4_KINDS if backend == "triton" else ())
+            for layer in ("experts", "linear")
         }
 
 

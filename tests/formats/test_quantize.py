@@ -13,6 +13,8 @@ from fp8moe import QTensor, quantize, quantize_experts
 from oracle import Bound, assert_close, assert_same_bits
 from twins import assert_same_results
 
+FLOAT_FORMATS = [format for format in FORMATS if format != "int4"]
+
 
 @pytest.mark.parametrize("kind", [*FORMATS, "halves", "e8m0", "block64", "block32"])
 def test_dequantize(any_device, kind):
@@ -34,7 +36,9 @@ def test_round_trip(any_device, format, shape):
     values = torch.randn(shape) * 2 ** torch.randn(*shape[:-2], 1, 1).mul(8)
     q = quantize(values.to(any_device), format).to("cpu")
     assert (q.format, q.shape) == (format, shape)
-    assert_close(oracle.values(q), values.double(), Bound(0.16, 0.13) if "fp4" in format else Bound(0.04, 0.03))
+    # int4 has one scale for a row of 200, whose largest value sets its error.
+    bounds = {"nvfp4": Bound(0.16, 0.13), "mxfp4": Bound(0.16, 0.13), "int4": Bound(0.22, 0.14)}
+    assert_close(oracle.values(q), values.double(), bounds.get(format, Bound(0.04, 0.03)))
 
 
 def test_the_largest_value_survives_in_a_ragged_block(any_device):
@@ -53,7 +57,7 @@ def test_extreme_maxima_stay_finite(any_device, format, size):
     assert ((values.double() - size).abs() <= max(0.2 * size, 1e-38 if size else 0)).all()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FLOAT_FORMATS)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_nan_and_inf_make_nan_of_what_shares_their_scale_and_no_more(any_device, format, poison):
     values, expected = torch.randn(2, 130, 200), torch.zeros(2, 130, 200, dtype=torch.bool)
@@ -80,7 +84,7 @@ def test_under_a_given_global_scale_inf_saturates_and_nan_takes_its_block():
     assert result[0] == 448 and result[16:32].isnan().all() and (result[32:] == 1).all()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FLOAT_FORMATS)
 def test_a_zero_block_has_the_smallest_scale_and_keeps_its_signs(format):
     q = quantize(torch.tensor([[0.0, -0.0]]), format)
     assert q.data.view(torch.uint8).tolist() == [[0x80] if "fp4" in format else [0, 0x80]]

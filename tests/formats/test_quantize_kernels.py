@@ -5,8 +5,9 @@ import functools
 import pytest
 import torch
 
-from cases import FORMATS, KINDS, random_weight
+from cases import KINDS, random_weight
 from fp8moe import QTensor, quantize
+from fp8moe.formats.table import KERNEL_FORMATS
 from fp8moe.impls import register
 from fp8moe.reference import quantizers
 from twins import assert_equals_twin, assert_same_results
@@ -15,7 +16,8 @@ pytestmark = pytest.mark.gpu
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SWIZZLED = ["mxfp8", "nvfp4", "mxfp4"]
-TARGETS = [{"format": format} for format in FORMATS] + [{"format": format, "swizzle": True} for format in SWIZZLED]
+TARGETS = [{"format": format} for format in KERNEL_FORMATS]
+TARGETS += [{"format": format, "swizzle": True} for format in SWIZZLED]
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: "-".join(map(str, target.values())))
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -141,8 +143,7 @@ def spread_out(q):
         bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
         return torch.stack([bits, bits], -1).view(tensor.dtype)[..., 1]
 
-    data, scale, *global_scale = map(gapped, q.tensors())
-    return QTensor(data, scale, q.format, *global_scale, block=q.block)
+    return q.map(gapped)
 
 
 @pytest.mark.racecheck

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fp8moe import quantize
-from fp8moe.formats.table import FORMATS, ROUNDINGS
+from fp8moe.formats.table import KERNEL_FORMATS, ROUNDINGS
 from oracle import assert_same_bits
 
 
@@ -46,7 +46,7 @@ def test_arithmetic_equals_the_twin(quant, format, rounding, scale):
     values = blocks_of_eight()
     expected = quantize(values, format, rounding=rounding, scale=scale)
     codes, scales = torch.empty_like(expected.data), torch.empty_like(expected.scale)
-    options = (list(FORMATS).index(format), ROUNDINGS.index(rounding), ctypes.c_float(scale or 0))
+    options = (list(KERNEL_FORMATS).index(format), ROUNDINGS.index(rounding), ctypes.c_float(scale or 0))
     quant.quantize(*options, address(values), len(values), address(codes), address(scales))
     assert_same_bits(scales, expected.scale)
     assert_same_bits(codes, expected.data)

@@ -135,7 +135,7 @@ def test_experts_can_be_moved_in_every_format(weight_only_target, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_views_pack_like_contiguous_weights(weight_only_target, kind):
     weight = weight_only_target.put(random_weight(3, 138, 202, kind))
-    stored = {name: getattr(weight, name) for name in ("data", "scale", "global_scale")}
+    stored = {name: getattr(weight, name) for name in ("data", "scale", "global_scale", "zero_point")}
     # As integers, since torch cannot copy every narrow float type with strides.
     integers = {1: torch.uint8, 4: torch.int32}
 

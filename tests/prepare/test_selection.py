@@ -54,7 +54,7 @@ def test_hopper_gets_sm90s_weight_only_kernels_and_says_why(machine, kind, w2_ki
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (10, 0), (10, 3), (12, 0), (12, 1)], ids=str)
 def test_other_gpus_get_triton_for_their_native_formats_and_otherwise_sm80(machine, capability):
     machine(capability)
-    native = FORMATS[:4] if capability == (8, 9) else set(FORMATS) - {"nvfp4"} if capability >= (10, 0) else []
+    native = FORMATS[:4] if capability == (8, 9) else {*FORMATS} - {"nvfp4", "int4"} if capability >= (10, 0) else []
     for kind in FORMATS:
         for weight_only in (None, True, False):
             case = problem(kind, weight_only=weight_only, batch_invariant=True)
@@ -77,6 +77,7 @@ def test_nvfp4_meets_fp4_activations_only_when_asked(machine, capability):
         ((8, 6), {}, r"it needs capability 8\.9, .*Test GPU"),
         ((8, 9), {"kind": "mxfp8"}, "no block-scaled tensor cores"),
         ((8, 9), {"w2_kind": "mxfp4"}, "no block-scaled tensor cores"),
+        ((10, 0), {"w2_kind": "int4"}, "no mainloop for int4"),
         ((10, 0), {"weight_only": True}, "it quantizes activations"),
         ((10, 0), {"kind": "mxfp4", "fp4_activations": True}, "only nvfp4 weights meet FP4 activations"),
     ],

@@ -14,11 +14,14 @@ import oracle
 from fp8moe import Activation, QTensor
 
 E4M3 = torch.float8_e4m3fn
-FORMATS = ["fp8_tensor", "fp8_channel", "fp8_group", "fp8_block", "mxfp8", "nvfp4", "mxfp4"]
+FORMATS = ["fp8_tensor", "fp8_channel", "fp8_group", "fp8_block", "mxfp8", "nvfp4", "mxfp4", "int4"]
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 DEFAULT_KIND = "fp8_block"  # unless the test's target has its own
+# Each group size, which is 32 for plain int4, without and with zero points.
+INT4_KINDS = [f"int4{groups}{zero_points}" for zero_points in ("", "-zp") for groups in ("", "-g64", "-g128", "-row")]
 # Every way to store scales: see random_weight.
-KINDS = [*FORMATS, "block64", "block32", "e8m0"]
+KINDS = [*FORMATS, "block64", "block32", "e8m0", "int4-g64-zp", "int4-g128", "int4-row-zp"]
+TRITON_KINDS = [kind for kind in KINDS if kind not in INT4_KINDS]
 # One format for each weight-only decoder. fp8_group gets the one with a scale for each row of a block.
 DECODERS = ["fp8_channel", "fp8_block", "fp8_group", "mxfp8", "nvfp4", "mxfp4"]
 # Each side of every token-tile size, and enough for many tiles.
@@ -31,7 +34,7 @@ class Target:
     device: str
     weight_only: bool = False
     fp4_activations: bool = False
-    only_kind: str | None = None  # of weights, for kernels that take no other
+    only_kind: str | None = None  # of weights, for kernels that take no other or that decode it their own way
 
     @property
     def layer_bound(self):
@@ -77,17 +80,24 @@ SM80 = Target("sm80", "cuda", weight_only=True)
 SM90 = Target("sm90", "cuda")
 SM90_A16 = Target("sm90", "cuda", weight_only=True)
 SM90_W4A8 = Target("sm90", "cuda", only_kind="mxfp4")
+INT4_REFERENCE = Target("reference", "cpu", weight_only=True, only_kind="int4-zp")
+SM80_INT4 = Target("sm80", "cuda", weight_only=True, only_kind="int4-zp")
+SM90_INT4 = Target("sm90", "cuda", weight_only=True, only_kind="int4")
 TRITON = Target("triton", "cuda")
 TRITON_FP4 = Target("triton", "cuda", fp4_activations=True)
 ON_SM80 = pytest.param(SM80, marks=pytest.mark.sm80, id="sm80")
 ON_SM90 = pytest.param(SM90, marks=pytest.mark.sm90, id="sm90")
 ON_SM90_A16 = pytest.param(SM90_A16, marks=pytest.mark.sm90, id="sm90a16")
 ON_SM90_W4A8 = pytest.param(SM90_W4A8, marks=pytest.mark.sm90, id="sm90w4a8")
+ON_SM80_INT4 = pytest.param(SM80_INT4, marks=pytest.mark.sm80, id="sm80int4")
+ON_SM90_INT4 = pytest.param(SM90_INT4, marks=pytest.mark.sm90, id="sm90int4")
 ON_TRITON = pytest.param(TRITON, marks=pytest.mark.triton, id="triton")
 
 
 def triton_for(*kinds):
     """The target for these weights. Skips the test on a GPU that has no tensor cores for them."""
+    if set(kinds) & set(INT4_KINDS):
+        pytest.skip("no GPU has tensor cores for int4 with scales")
     if torch.cuda.get_device_capability() == (8, 9) and set(kinds) & {"mxfp8", "mxfp4", "nvfp4"}:
         pytest.skip("Ada has no block-scaled tensor cores")
     return TRITON_FP4 if "nvfp4" in kinds else TRITON
@@ -116,9 +126,12 @@ class Layer:
 def random_weight(experts, rows, columns, kind=None, *, gain=1.0, device="cpu"):
     """Every scale differs from its neighbours, by up to 4x, so that reading the wrong one shows.
 
-    `kind` is a format, or block64, block32, e8m0 (128x128 blocks) or halves (fp8_tensor with [E, 2] scales).
+    `kind` is a format, or block64, block32, e8m0 (128x128 blocks), halves (fp8_tensor with [E, 2] scales) or one of
+    INT4_KINDS.
     """
     kind = kind or DEFAULT_KIND
+    if kind in INT4_KINDS:
+        return random_int4(experts, rows, columns, kind, gain=gain, device=device)
 
     def scales(*shape, typical):
         return gain / (typical * math.sqrt(columns)) * 2 ** (2 * torch.rand(experts, *shape, device=device) - 1)
@@ -150,6 +163,39 @@ def random_weight(experts, rows, columns, kind=None, *, gain=1.0, device="cpu"):
         return QTensor(data, scale, "fp8_block", block=(block, block))
     shape = {"fp8_tensor": (), "halves": (2,), "fp8_channel": (rows, 1), "fp8_group": (rows, groups(128))}[kind]
     return QTensor(data, scales(*shape, typical=64), "fp8_tensor" if kind == "halves" else kind)
+
+
+def int4_group(kind):
+    """The K that this kind of weight needs a multiple of, to keep its groups."""
+    if kind not in INT4_KINDS or "row" in kind:
+        return 2
+    return 128 if "g128" in kind else 64 if "g64" in kind else 32
+
+
+def random_int4(
+    experts, rows, columns, kind="int4", *, scale_bits=3, scale_dtype=torch.float32, gain=1.0, device="cpu"
+):
+    """Scales have both signs, and zero points run from 0 to 16.
+
+    The kernels round (code - z) * scale to 16 bits, which is exact for scales of 3 significant bits. Where the kind's
+    groups do not divide K, the weight has the next smaller ones that do, or else one scale a row.
+    """
+    group = next((size for size in (128, 64, 32) if size <= int4_group(kind) and columns % size == 0), columns)
+    shape = (experts, rows, columns // group)
+    data = torch.randint(256, (experts, rows, columns // 2), dtype=torch.uint8, device=device)
+    sizes = gain / (4.6 * math.sqrt(columns)) * 2 ** (2 * torch.rand(shape, device=device) - 1)
+    scale = significant_bits(sizes.copysign(torch.randn(shape, device=device)), scale_bits).to(scale_dtype)
+    if not kind.endswith("-zp"):
+        return QTensor(data, scale, "int4")
+    # Most lie near the middle. Otherwise a token's sum would dominate its products, and errors would scatter.
+    spread = torch.where(torch.rand(shape, device=device) < 1 / 32, 8, 1.25)
+    zero_point = (7.5 + spread * torch.randn(shape, device=device)).round().clamp(0, 16)
+    return QTensor(data, scale, "int4", zero_point=zero_point.to(torch.uint8))
+
+
+def significant_bits(values, bits):
+    mantissa, exponent = torch.frexp(values)
+    return torch.ldexp((mantissa * 2**bits).round() / 2**bits, exponent)
 
 
 def random_layer(

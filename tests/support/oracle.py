@@ -17,6 +17,10 @@ GROUP_WIDTHS = {"fp8_group": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
 def values(q, index=()):
     """A QTensor's values, or those at `index` of its first dimension."""
     data, scale = q.data[index], q.scale[index]
+    if q.format == "int4":
+        codes = torch.stack([data & 15, data >> 4], -1).reshape(*scale.shape, -1).double()
+        zero_point = 8 if q.zero_point is None else q.zero_point[index][..., None]
+        return codes.sub_(zero_point).mul_(scale[..., None]).flatten(-2)
     if data.dtype == torch.uint8:
         table = torch.tensor(E2M1 + [-value for value in E2M1], device=data.device)
         codes = torch.stack([data & 15, data >> 4], -1).flatten(-2)

@@ -12,6 +12,7 @@ from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import E2M1_MAX, E4M3_MAX
 from fp8moe.formats.quantization import quantize
 from fp8moe.formats.slicing import stack
+from fp8moe.formats.variants import VARIANTS
 from fp8moe.reference.expert import activate
 
 # vLLM needs one whole-matrix scale for an expert's gate and up, and would round them again. These hold 8 deviations.
@@ -57,16 +58,18 @@ class Batch:
         return sum(count > 0 for count in self.counts)
 
 
-def random_weights(shape: Shape, format: str, device: torch.device) -> Weights:
+def random_weights(shape: Shape, variant: str, device: torch.device) -> Weights:
     """Quantized an expert at a time, so that they never exist in float32. The meta device gives their outline."""
+    format, group_size, symmetric = VARIANTS[variant]
+    convert = functools.partial(quantize, format=format, group_size=group_size, symmetric=symmetric)
 
     def projection(rows: int, columns: int) -> QTensor:
         if device.type == "meta":
-            return quantize(torch.empty(shape.experts, rows, columns, device=device), format)
+            return convert(torch.empty(shape.experts, rows, columns, device=device))
         deviation = columns**-0.5
         scale = deviation * _SCALES_A_DEVIATION[format] if format in _SCALES_A_DEVIATION else None
         values = (torch.randn(rows, columns, device=device) * deviation for _ in range(shape.experts))
-        return stack((quantize(matrix, format, scale=scale) for matrix in values), shape.experts, device)
+        return stack((convert(matrix, scale=scale) for matrix in values), shape.experts, device)
 
     w13 = itertools.repeat((shape.intermediate, shape.hidden), 2 if shape.gated else 1)
     return Weights(shape, tuple(itertools.starmap(projection, w13)), projection(shape.hidden, shape.intermediate))

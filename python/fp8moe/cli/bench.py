@@ -18,7 +18,7 @@ from fp8moe.benchmark.roofline import DATASHEETS
 from fp8moe.benchmark.shapes import MODELS, Shape, parse_sizes
 from fp8moe.benchmark.sweep import sweep
 from fp8moe.cli import report, values
-from fp8moe.formats.table import FORMATS
+from fp8moe.formats.variants import VARIANTS
 from fp8moe.runtime.checks import either
 from fp8moe.runtime.device import Gpu
 from fp8moe.spec.arguments import check_batch_size
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     models = f"a config.json, its folder or its Hub name; the sizes E,k,H,I; or one of {', '.join(MODELS)}"
     add("model", metavar="MODEL", help=models)
-    add("--format", choices=FORMATS, help=f"of the weights; default: the config's, or else {DEFAULT_FORMAT}")
+    add("--format", choices=VARIANTS, help=f"of the weights; default: the config's, or else {DEFAULT_FORMAT}")
     add("--tp", type=values.positive, default=1, metavar="SIZE", help="time one tensor-parallel rank's share")
     add("--ep", type=values.positive, default=1, metavar="SIZE", help="time one expert-parallel rank's share")
     add("--tokens", type=values.positive, nargs="+", default=_TOKENS, metavar="T", help=f"default: 1 to {_TOKENS[-1]}")

@@ -9,11 +9,12 @@ import torch
 from fp8moe.backends import registry
 from fp8moe.backends.base import Backend
 from fp8moe.cli import report, values
-from fp8moe.formats.table import BLOCKS, DEFAULT_BLOCK, FORMATS
+from fp8moe.formats.table import BLOCKS, DEFAULT_BLOCK
+from fp8moe.formats.variants import VARIANTS
 from fp8moe.prepare import probes, self_check
 from fp8moe.spec.problem import Options, Problem
 
-_WEIGHTS = {format: (format, DEFAULT_BLOCK) for format in FORMATS} | {"fp8_block 32x32": ("fp8_block", BLOCKS[-1])}
+_WEIGHTS = {name: (name, DEFAULT_BLOCK) for name in VARIANTS} | {"fp8_block 32x32": ("fp8_block", BLOCKS[-1])}
 _ACTIVATIONS = {
     "16-bit": Options(weight_only=True),
     "8-bit": Options(weight_only=False),
@@ -52,10 +53,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _cases(backend: Backend, where: torch.device) -> Iterator[tuple[str, str, str, probes.Probe, Problem]]:
-    for (layer, make_probe), (weights, (format, block)) in itertools.product(_LAYERS.items(), _WEIGHTS.items()):
+    for (layer, make_probe), (weights, (variant, block)) in itertools.product(_LAYERS.items(), _WEIGHTS.items()):
         layouts = []
         for activations, options in _ACTIVATIONS.items():
-            probe = make_probe(format, options, where, block)
+            probe = make_probe(variant, options, where, block)
             problem = probes.random_problem(probe)
             if backend.refusals(problem, forced=True):
                 continue

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8moe.formats import QTensor
 from fp8moe.formats.slicing import stack
-from fp8moe.formats.table import FORMATS, ROUNDINGS, WHOLE_ROW
+from fp8moe.formats.table import FORMATS, ROUNDINGS
 from fp8moe.runtime import ops
 from fp8moe.runtime.checks import (
     VALUE_DTYPES,
@@ -45,8 +45,8 @@ def quantize(
     check_choice("rounding", rounding, ROUNDINGS)
     check_flag("swizzle", swizzle)
     check_flag("symmetric", symmetric)
-    if group_size is not None:
-        check_size("group_size", group_size, least=WHOLE_ROW)
+    if not isinstance(group_size, (int, torch.SymInt, type(None))):
+        raise TypeError(f"group_size: expected an int or None, got {type(group_size).__name__}")
     if scale is not None and not isinstance(scale, Tensor):
         check_positive("scale", scale)
         scale = torch.full((), scale, dtype=torch.float32, device=tensor.device)

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from fp8moe.formats.integers import INT4_CODES
 from fp8moe.formats.minifloats import CODE_TYPES, E2M1_CODES, E4M3, E4M3_CODES, E8M0, CodeType
-from fp8moe.runtime.checks import (
-    FLOAT_DTYPES,
-)
+from fp8moe.runtime.checks import FLOAT_DTYPES, either
 
 DEFAULT_BLOCK = (128, 128)
 BLOCKS = (DEFAULT_BLOCK, (64, 64), (32, 32))
@@ -51,6 +49,20 @@ class Format:
     @property
     def has_matrix_scale(self) -> bool:
         return self.rows is None or self.has_global_scale
+
+    def choose_group_size(self, asked: int | None, columns: int) -> int | None:
+        """From the `group_size` of `quantize` to that of `ScaleGrid`."""
+        sizes = self.group_sizes
+        if asked is None:
+            return sizes[0] if sizes and columns % sizes[0] == 0 else None
+        if asked in (WHOLE_ROW, columns):
+            return None
+        if asked not in sizes or columns % asked:
+            raise ValueError(
+                f"group_size: expected {either(sizes)} that divides K = {columns}, or {WHOLE_ROW} for one scale a "
+                f"row, got {asked}"
+            )
+        return asked
 
 
 FORMATS = {

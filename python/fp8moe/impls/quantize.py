@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8moe.formats import QTensor, from_storage
 from fp8moe.formats.minifloats import CODE_TYPES, E4M3
-from fp8moe.formats.table import FORMATS, KERNEL_FORMATS, ROUNDINGS, WHOLE_ROW, ScaleGrid, swizzled_bytes
+from fp8moe.formats.table import FORMATS, KERNEL_FORMATS, ROUNDINGS, ScaleGrid, swizzled_bytes
 from fp8moe.impls.register import as_stack, binary_serves, for_binary, implements
 from fp8moe.reference import quantizers
 from fp8moe.runtime.checks import (
@@ -131,21 +131,6 @@ def _check_options(target: _Target) -> None:
         raise ValueError(f"symmetric: expected True for {format}, which has no zero points, got False")
 
 
-def _group_size(target: _Target, columns: int) -> int | None:
-    """As `ScaleGrid` takes it."""
-    sizes, asked = FORMATS[target.format].group_sizes, target.group_size
-    if asked is None:
-        return sizes[0] if sizes and columns % sizes[0] == 0 else None
-    if asked in (WHOLE_ROW, columns):
-        return None
-    if asked not in sizes or columns % asked:
-        raise ValueError(
-            f"group_size: expected {either(sizes)} that divides K = {columns}, or {WHOLE_ROW} for one scale a row, "
-            f"got {asked}"
-        )
-    return asked
-
-
 def _allocate(source: Tensor | QTensor, target: _Target) -> QTensor:
     format = target.format
     spec, shape, device = FORMATS[format], source.shape, source.device
@@ -153,7 +138,7 @@ def _allocate(source: Tensor | QTensor, target: _Target) -> QTensor:
         expected = "[..., N, K]" if spec.values_per_byte == 1 else f"[..., N, K] with an even K for {format}"
         raise shape_error("tensor", expected, shape)
     *batch, rows, columns = shape
-    grid = ScaleGrid(format, rows, columns, group_size=_group_size(target, columns))
+    grid = ScaleGrid(format, rows, columns, group_size=spec.choose_group_size(target.group_size, columns))
     data = torch.empty((*batch, rows, columns // spec.values_per_byte), dtype=spec.codes.dtype, device=device)
     if target.swizzle:
         scale = torch.empty((*batch, swizzled_bytes(*grid.shape)), dtype=torch.uint8, device=device)

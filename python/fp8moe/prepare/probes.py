@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from fp8moe.formats import QTensor
+from fp8moe.formats.integers import INT4_LAST_ZERO_POINT, INT4_MIDPOINT
 from fp8moe.formats.minifloats import E8M0_BIAS, encode_e4m3
 from fp8moe.formats.table import DEFAULT_BLOCK, FORMATS, GROUP, ScaleGrid
+from fp8moe.formats.variants import VARIANTS
 from fp8moe.spec.activation import Activation
 from fp8moe.spec.problem import Matrix, Options, Problem
 
@@ -20,6 +22,8 @@ class PieceSketch(NamedTuple):
     format: str
     block: tuple[int, int]
     rows: int
+    group_size: int | None
+    has_zero_point: bool
 
 
 class MatrixSketch(NamedTuple):
@@ -39,16 +43,21 @@ class Probe(NamedTuple):
     is_dense: bool = False  # one plain matrix, which `linear` takes too
 
 
-def layer_probe(format: str, options: Options, device: torch.device, block: tuple[int, int] = DEFAULT_BLOCK) -> Probe:
-    w13 = MatrixSketch("w13", (PieceSketch(format, block, 2 * _LEAST_SIZE),), _LEAST_SIZE, has_bias=True, gated=True)
-    w2 = MatrixSketch("w2", (PieceSketch(format, block, _LEAST_SIZE),), _LEAST_SIZE, has_bias=True, gated=False)
+def layer_probe(variant: str, options: Options, device: torch.device, block: tuple[int, int] = DEFAULT_BLOCK) -> Probe:
+    w13 = MatrixSketch("w13", (_piece(variant, block, 2 * _LEAST_SIZE),), _LEAST_SIZE, has_bias=True, gated=True)
+    w2 = MatrixSketch("w2", (_piece(variant, block, _LEAST_SIZE),), _LEAST_SIZE, has_bias=True, gated=False)
     return Probe((w13, w2), options, device)
 
 
-def dense_probe(format: str, options: Options, device: torch.device, block: tuple[int, int] = DEFAULT_BLOCK) -> Probe:
-    pieces = (PieceSketch(format, block, _LEAST_SIZE),)
+def dense_probe(variant: str, options: Options, device: torch.device, block: tuple[int, int] = DEFAULT_BLOCK) -> Probe:
+    pieces = (_piece(variant, block, _LEAST_SIZE),)
     weight = MatrixSketch("weight", pieces, _LEAST_SIZE, has_bias=False, gated=False)
     return Probe((weight,), options, device, is_dense=True)
+
+
+def _piece(variant: str, block: tuple[int, int], rows: int) -> PieceSketch:
+    format, group_size, symmetric = VARIANTS[variant]
+    return PieceSketch(format, block, rows, FORMATS[format].choose_group_size(group_size, _LEAST_SIZE), not symmetric)
 
 
 def probe_like(problem: Problem) -> Probe:
@@ -59,7 +68,10 @@ def probe_like(problem: Problem) -> Probe:
 
     def sketch(matrix: Matrix) -> MatrixSketch:
         parts = matrix.parts if len(matrix.pieces) == 1 else 1
-        pieces = [PieceSketch(p.format, p.block, parts * resized(p.shape[1] // parts)) for p in matrix.pieces]
+        pieces = [
+            PieceSketch(p.format, p.block, parts * resized(p.shape[1] // parts), p.group_size, p.zero_point is not None)
+            for p in matrix.pieces
+        ]
         if parts == 2 and pieces[0].format == "fp8_block" and matrix.rows <= pieces[0].block[0]:
             # One block covers gate and up, so no scale changes at an odd row. Larger, that takes a pair.
             pieces = [pieces[0]._replace(rows=pieces[0].rows // 2)] * 2
@@ -98,12 +110,20 @@ class Random:
         # Like a quantizer's, the codes use most of their range.
         spread = spec.codes.largest / (7 if spec.codes.bits == 8 else 3)
         data = spec.codes.encode(spread * self.normal(EXPERTS, piece.rows, columns))
-        scale = self.sizes(EXPERTS, *ScaleGrid(piece.format, piece.rows, columns, piece.block).stored_shape)
-        gain, global_scale = 0.7 / spread * columns**-0.5, None
+        grid = ScaleGrid(piece.format, piece.rows, columns, piece.block, piece.group_size)
+        scale = self.sizes(EXPERTS, *grid.stored_shape)
+        gain, global_scale, zero_point = 0.7 / spread * columns**-0.5, None, None
         if spec.has_global_scale:
             scale, global_scale = encode_e4m3(scale), gain * self.sizes(EXPERTS)
         elif spec.has_exponent_scales:
             scale = ((gain * scale).log2().round() + E8M0_BIAS).to(torch.uint8)
+        elif spec.has_signed_scales:
+            # The kernels round code times scale to 16 bits, which three significant bits of scale survive.
+            mantissa, exponent = torch.frexp(gain * scale.copysign(self.normal(*scale.shape)))
+            scale = torch.ldexp((8 * mantissa).round() / 8, exponent)
         else:
             scale *= gain
-        return QTensor(data, scale, piece.format, global_scale, block=piece.block).to(self._device)
+        if piece.has_zero_point:
+            centres = INT4_MIDPOINT + spread * self.normal(*scale.shape)
+            zero_point = centres.round().clamp(0, INT4_LAST_ZERO_POINT).to(torch.uint8)
+        return QTensor(data, scale, piece.format, global_scale, zero_point, block=piece.block).to(self._device)
