@@ -84,10 +84,15 @@ def test_a_mixed_export_has_its_experts_format(config_of):
     assert format_of(config_of({"quantization_config": settings})) == "nvfp4"
 
 
-def test_an_integer_checkpoint_needs_a_format(config_of, capsys, tmp_path):
-    config_of(SIZES | {"quantization_config": {"quant_method": "awq", "bits": 4}})
+@pytest.mark.parametrize("method", ["awq", "gptq", "w4afp8"])
+def test_int4_checkpoints_have_int4_experts(config_of, method):
+    assert format_of(config_of({"quantization_config": {"quant_method": method}})) == "int4"
+
+
+def test_other_integers_need_a_format(config_of, capsys, tmp_path):
+    config_of(SIZES | {"quantization_config": {"quant_method": "gptq", "bits": 8}})
     assert cli.main(["bench", str(tmp_path), "--gpu", "A100"]) == 1
-    assert "the experts in INT4; choose a format to time with --format" in capsys.readouterr().err
+    assert "the experts in INT8; choose a format to time with --format" in capsys.readouterr().err
     assert cli.main(["bench", str(tmp_path), "--gpu", "A100", "--format", "nvfp4"]) == 0
 
 

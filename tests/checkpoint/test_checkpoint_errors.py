@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fp8moe
-from checkpoints import BFLOAT16, EXPERTS, INDEX, INT4, WRITERS, fused_layer, per_expert_layer, random_matrix, save
+from checkpoints import BFLOAT16, EXPERTS, INDEX, WRITERS, fused_layer, per_expert_layer, random_matrix, save
 
 BLOCK = WRITERS["block"]
 FILE, SECOND_SHARD = "model.safetensors", "model-00002-of-00002.safetensors"
@@ -103,15 +103,10 @@ def test_the_block_size_is_never_guessed_from_the_grid(tmp_path):
         fp8moe.load_weight(save(tmp_path, tensors, WRITERS["block64"].config()), UP)
 
 
-def test_int4_from_compressed_tensors(tmp_path):
-    assert_both_refuse(save_changed(tmp_path, INT4, {}), FILE, EXPERTS, "weight_packed", "INT4", "not supported")
-
-
 @pytest.mark.parametrize(
     ("settings", "data", "scale"),
     [
-        ({"quant_method": "gptq", "bits": 4}, ("qweight", torch.int32), "scales"),
-        ({"quant_method": "awq", "bits": 4}, ("qweight", torch.int32), "scales"),
+        ({"quant_method": "quark"}, ("weight", torch.int32), "weight_scale"),
         ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, ("weight", torch.uint8), "weight_scale"),
     ],
 )
@@ -311,7 +306,7 @@ def test_a_projection_that_the_format_cannot_hold(tmp_path):
         ({"ep": (0, 0)}, ValueError, "size of ep"),
         ({"ep": (0, 4)}, ValueError, "3 experts"),
         ({"tp": (0, 129)}, ValueError, "at most 128"),
-        ({"quantize": "int4"}, ValueError, "quantize"),
+        ({"quantize": "int8"}, ValueError, "quantize"),
         ({"backend": "sm70"}, ValueError, "backend"),
         ({"weights_only": True}, TypeError, "weights_only"),
     ],

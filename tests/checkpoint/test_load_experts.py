@@ -15,6 +15,7 @@ import fp8moe
 import oracle
 from checkpoints import BFLOAT16, EXPERTS, INDEX, WRITERS, fused_layer, per_expert_layer, save
 from fp8moe import Activation
+from int4_checkpoints import gptq
 
 SILU, SWIGLU_OAI = Activation("silu"), Activation("swiglu_oai")
 BLOCK, NVFP4 = WRITERS["block"], WRITERS["modelopt_nvfp4"]
@@ -305,6 +306,15 @@ def test_no_shard_is_downloaded_for_a_layer_that_is_refused(hub):
     with pytest.raises(fp8moe.CheckpointError, match=r"org/model/model-.*pass quantize="):
         load("org/model")
     assert hub.downloaded() == {"config.json", INDEX}
+
+
+def test_no_shard_is_downloaded_to_doubt_act_order(hub):
+    writer = gptq(desc_act=True)
+    save(hub.remote, per_expert_layer(writer).tensors, {}, 2)
+    (hub.remote / "quantize_config.json").write_text(json.dumps(writer.settings))
+    with pytest.raises(fp8moe.CheckpointError, match="the config says grouped act-order"):
+        load("org/model")
+    assert hub.downloaded() == {"config.json", "quantize_config.json", INDEX}
 
 
 def test_pickles_on_the_hub_are_not_downloaded(hub):

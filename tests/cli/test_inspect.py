@@ -7,6 +7,7 @@ import checkpoints
 import fp8moe
 from checkpoints import BFLOAT16, EXPERTS, WRITERS, per_expert_layer, random_matrix, save
 from fp8moe.checkpoint.files import Files
+from int4_checkpoints import INT4_WRITERS, gptq, pack_quantized
 
 Q_PROJ, ROUTER = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.gate"
 
@@ -74,9 +75,31 @@ def test_every_problem_is_listed(tmp_path, run):
     assert f"{Q_PROJ}.weight" in problems[2] and "scale is missing" in problems[2]
 
 
-def test_int4_is_a_problem(tmp_path, run):
-    status, text, _ = run("inspect", written(tmp_path, checkpoints.INT4))
-    assert status == 1 and "INT4" in text.partition("Problems:")[2]
+@pytest.mark.parametrize(
+    ("writer", "format"),
+    [
+        ("ct", "int4 g32"),
+        ("ct_channel_asymmetric", "int4 per-row asymmetric"),
+        ("awq", "int4 g128 asymmetric"),
+        ("gptq", "int4 g128"),
+        ("w4afp8", "int4 g128"),
+    ],
+)
+def test_int4_from_the_headers_alone(tmp_path, run, monkeypatch, writer, format):
+    monkeypatch.delattr(Files, "view")
+    folder = written(tmp_path, INT4_WRITERS[writer], WRITERS["block"] if writer == "w4afp8" else None)
+    status, text, rows = run("inspect", folder, "--tp", "3")
+    assert status == 0 and "Problems: none" in text and "Notes: none" in text
+    assert [f"`{EXPERTS}.{{0-2}}.up_proj`", "3", format, "[128, 256]"] in [row[:4] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("writer", "cause"),
+    [(gptq(bits=8), "8-bit"), (gptq(16), "group size of 16"), (pack_quantized(actorder="group"), "act-order")],
+)
+def test_integers_that_are_not_supported_are_a_problem(tmp_path, run, writer, cause):
+    status, text, _ = run("inspect", written(tmp_path, writer))
+    assert status == 1 and cause in text.partition("Problems:")[2]
 
 
 def test_fp8_under_an_unknown_name_is_a_problem(tmp_path, run):

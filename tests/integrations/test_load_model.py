@@ -9,7 +9,7 @@ import torch
 import fp8moe
 import models
 from cases import FORMATS
-from checkpoints import BFLOAT16, INDEX, INT4, WRITERS, save
+from checkpoints import BFLOAT16, INDEX, WRITERS, save
 from fp8moe import CheckpointError, nn
 from models import save_model
 
@@ -225,15 +225,9 @@ def test_fp8_under_an_unknown_name_is_never_cast_without_its_scale(tmp_path):
         load(saved, quantize="mxfp8")
 
 
-def test_int4_is_refused_by_name(tmp_path):
-    saved = save_model(tmp_path, "qwen3_moe", INT4, num_hidden_layers=1)
-    with pytest.raises(CheckpointError, match=r"model\.safetensors: .*weight_packed: .*INT4"):
-        load(saved)
-
-
 @pytest.mark.parametrize(
     ("options", "error"),
-    [({"quantize": "int4"}, ValueError), ({"ignore": ["re:("]}, ValueError), ({"torch_dtype": "auto"}, TypeError)],
+    [({"quantize": "int8"}, ValueError), ({"ignore": ["re:("]}, ValueError), ({"torch_dtype": "auto"}, TypeError)],
 )
 def test_wrong_arguments_are_refused_before_reading(options, error):
     with pytest.raises(error, match=f"^{next(iter(options))}: expected"):

@@ -17,7 +17,6 @@ class ModelConfig:
         self.files, self._name = files, name
         self.config = files.json(name)
         top = self.config or {}
-        modelopt_file = files.json("hf_quant_config.json")
         try:
             self.text_config: dict[str, Any] = dict(top)
             model_types = [top.get("model_type")]
@@ -26,10 +25,10 @@ class ModelConfig:
                 model_types.insert(0, self.text_config.get("model_type"))
             self.model_types = list(dict.fromkeys(map(str, filter(None, model_types))))  # from the inside out
             self.family = families.family_of(self.model_types, top.get("architectures") or ())
-            self.quant_config = QuantConfig(
-                self.text_config | {key: top[key] for key in top if top[key]}, modelopt_file
-            )
+            self.quant_config = QuantConfig(self.text_config | {key: top[key] for key in top if top[key]}, files)
             self.unsupported = self.quant_config.unsupported
+        except CheckpointError:
+            raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise self.config_error(f"its settings are malformed ({error})") from error
 

@@ -11,6 +11,7 @@ from fp8moe.formats.table import BLOCKS, GROUP, MX_GROUP, ceil_div
 from fp8moe.runtime.checks import FLOAT_DTYPES, either
 
 PACKED_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+INTEGERS_READ = "only INT4 is supported, where the config says pack-quantized, awq, gptq or w4afp8"
 _EXPONENT_DTYPES = (torch.uint8, E8M0)
 
 
@@ -59,7 +60,7 @@ def detect(data: Tensor, scale: Tensor, global_scale: Tensor | None, blocks: Seq
 
 def _fp4(data: Tensor, scale: Tensor, global_scale: Tensor | None) -> QTensor:
     if scale.dtype in FLOAT_DTYPES:
-        raise ValueError("it holds integers with float scales, as INT4 and INT8 do, which are not supported")
+        raise ValueError(f"it holds integers with float scales, as INT4 and INT8 do; {INTEGERS_READ}")
     if scale.dim() != data.dim():  # a QTensor would take them for swizzled, which nothing in a file can confirm
         raise ValueError(f"expected a row of scales for each row of FP4 values, got shape {list(scale.shape)}")
     if global_scale is None:

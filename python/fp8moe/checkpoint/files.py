@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8moe.checkpoint import names
 from fp8moe.formats.minifloats import E4M3, E8M0
 
 
@@ -26,7 +27,8 @@ Source = str | os.PathLike[str]
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 NOT_SAFETENSORS = "the file is not in the safetensors format"
-_SMALL_FILES = ("config.json", "hf_quant_config.json", "generation_config.json", INDEX)
+QUANTIZERS_FILES = ("quantize_config.json", "quant_config.json")  # GPTQ's and AWQ's
+_SMALL_FILES = ("config.json", "hf_quant_config.json", "generation_config.json", INDEX, *QUANTIZERS_FILES)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SHARD_NAME = re.compile(r"(.+)-(\d+)-of-(\d+)\.safetensors")
 _DTYPES = {
@@ -125,13 +127,17 @@ class Files:
         mapped: Tensor = self._mapped[shard].get_tensor(tensor)
         return mapped
 
+    def is_at_hand(self, tensor: str) -> bool:
+        """Whether `view` would download nothing."""
+        return not self.is_on_hub or (self.folder / self.shard_of[tensor]).exists()
+
     def unlisted(self, prefix: str = "") -> dict[str, CheckpointError]:
-        """Tensors that the shards read so far hold, and the index leaves out."""
+        """Tensors that the shards read so far hold, and the index leaves out. Static scales are not missed."""
         return {
             tensor: CheckpointError(self.describe(shard), tensor, f"it is not loaded, since {INDEX} does not list it")
             for shard, header in self._headers.items()
             for tensor in header
-            if tensor not in self.shard_of and tensor.startswith(prefix)
+            if tensor not in self.shard_of and tensor.startswith(prefix) and not names.is_static_scale(tensor)
         }
 
     def other_files(self) -> list[str]:

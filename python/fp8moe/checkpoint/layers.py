@@ -13,6 +13,7 @@ from fp8moe.api import sharding
 from fp8moe.api.moe import Experts, prepare_experts
 from fp8moe.checkpoint import formula, names
 from fp8moe.checkpoint.files import CheckpointError
+from fp8moe.checkpoint.int4.matrices import without_idle_zero_points
 from fp8moe.checkpoint.reader import Checkpoint, StoredModule, Weight, format_name, is_part_of_a_linear_layer
 from fp8moe.formats import QTensor, slicing
 from fp8moe.formats.quantization import quantize
@@ -156,12 +157,17 @@ class StoredLayer:
                 refusal = refusal or self.error(f"its experts must share a format, but {' and '.join(kinds)}")
         return refusal
 
-    def matrices(self, role: str, share: Share, *, outlines: bool = False) -> Iterator[Weight]:
-        """Each expert's slice of a projection, as a view of the file or as meta tensors."""
+    def matrices(self, role: str, share: Share, device: torch.device | None = None) -> Iterator[Weight]:
+        """Each expert's slice of a projection, as a view of the file, unless `device` is meta or unpacks INT4."""
+        outlines = device == META
         for expert in share.experts:
             module = self.module(role, expert)
-            weight, is_joined = self._read(role, expert, outlines)
+            weight, is_joined = self._read(role, expert, outlines or bool(module.int4))
             span = self._span(role, share, module.is_interleaved) if is_joined else share.intermediate
+            if module.int4 and not outlines:
+                rows, columns = (None, span) if role == "down" else (span, None)
+                yield module.int4.read(expert, rows, columns, device)
+                continue
             if len(weight.shape) == 3:  # the expert's axis stays for now, since [E, 2] scales need it
                 weight = weight[expert][None] if isinstance(weight, Tensor) else weight.stack_of_one((expert,))
             try:
@@ -181,11 +187,14 @@ class StoredLayer:
         present = [bias for bias in first if bias is not None]
         if 0 < len(present) < len(first):
             raise self.error("only one of gate and up has a bias")
+        may_be_idle = device != META and self.module("down", share.experts[0]).may_have_idle_bias
+        if may_be_idle and not any(bias is not None and bias.any() for bias in (*present, down)):
+            return None, None
         w13_bias = torch.cat(present, 1).to(device) if present else None
         return w13_bias, down.to(device) if down is not None and share.adds_down_bias else None
 
     def stacked(self, role: str, share: Share, format: str | None, device: torch.device) -> QTensor:
-        matrices = self.matrices(role, share, outlines=device == META)
+        matrices = self.matrices(role, share, device)
         return slicing.stack((_quantized(matrix, format, device) for matrix in matrices), len(share.experts), device)
 
     def check_activation(self, activation: Activation) -> None:
@@ -197,7 +206,7 @@ class StoredLayer:
         self, share: Share, format: str | None, device: torch.device, activation: Activation, options: dict[str, Any]
     ) -> Experts:
         self.check_activation(activation)
-        *w13, w2 = (self.stacked(role, share, format, device) for role in self.roles)
+        *w13, w2 = without_idle_zero_points([self.stacked(role, share, format, device) for role in self.roles])
         w13_bias, w2_bias = self.biases(share, device)
         options = self._checkpoint.options_for([*w13, w2], options)
         try:
@@ -322,6 +331,8 @@ def _is_stray(checkpoint: Checkpoint, tensor: str, layer: StoredLayer) -> bool:
     name, suffix = names.split(tensor)
     if name in checkpoint.modules and checkpoint.modules[name].projection:
         return not is_part_of_a_linear_layer(suffix)
+    if names.is_static_scale(tensor):  # w4afp8 has them under w1, w2 and w3, whatever the weights' names
+        return False
     inside = tensor.removeprefix(f"{layer.name}.")
     return not (names.is_router(inside) or names.is_shared_expert(inside) or names.ROUTING_TABLE.fullmatch(suffix))
 
@@ -334,7 +345,9 @@ def _take(weight: Weight, span: range, along_rows: bool) -> Weight:
 
 
 def _quantized(weight: Weight, format: str | None, device: torch.device) -> QTensor:
-    if isinstance(weight, QTensor):  # widened, so that it stacks with experts that are quantized here
-        return replace(weight, scale=weight.scale.float()) if weight.scale.dtype in HALF_DTYPES else weight
+    if isinstance(weight, QTensor):
+        # Widened, so that it stacks with experts that are quantized here. INT4 has too many scales for that.
+        widens = weight.scale.dtype in HALF_DTYPES and weight.format != "int4"
+        return replace(weight, scale=weight.scale.float()) if widens else weight
     assert format is not None  # or there was a refusal
     return quantize(weight.to(device), format)

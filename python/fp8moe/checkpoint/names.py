@@ -9,6 +9,7 @@ DATA = ("weight", "weight_packed", "blocks", "qweight", "")
 SCALE = ("weight_scale", "weight_scale_inv", "scale_inv", "scales", "scale")
 GLOBAL_SCALE = ("weight_scale_2", "weight_global_scale", "scale_2", "scale2")
 ZERO_POINT = "weight_zero_point"
+OF_INTEGERS = ("qzeros", "g_idx", "weight_g_idx")
 # Static scales of activations and of the KV cache. Ours are dynamic, so these are never read.
 STATIC_SCALE = re.compile(
     r"(input|output|activation|act|q|k|v|kv|prob)_(global_)?(scale(_ub|_2)?|zero_point(_2)?|amax)|[kv]_bias"
@@ -89,6 +90,10 @@ def projection(module: str) -> Projection | None:
 def table_of(module: str) -> str | None:
     """The embedding that a module is a shard of."""
     return match[1] if (match := _SHARD.fullmatch(module)) else None
+
+
+def is_static_scale(tensor: str) -> bool:
+    return STATIC_SCALE.fullmatch(split(tensor)[1]) is not None
 
 
 def is_router(module: str) -> bool:

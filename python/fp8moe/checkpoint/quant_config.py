@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from fp8moe.checkpoint import names
+from fp8moe.checkpoint.files import Files
+from fp8moe.checkpoint.int4.layouts import W4AFP8
+from fp8moe.checkpoint.int4.settings import integer_claim, integer_settings, own_file
 from fp8moe.checkpoint.patterns import Patterns
 from fp8moe.formats.table import DEFAULT_BLOCK, MX_GROUP, NVFP4_GROUP
 
@@ -22,12 +25,17 @@ _MODELOPT_FORMATS = {
 class QuantConfig:
     """A claim is one of our formats, or else the config's own word for something that we do not run."""
 
-    def __init__(self, config: Mapping[str, Any], modelopt_file: Mapping[str, Any] | None) -> None:
+    def __init__(self, config: Mapping[str, Any], files: Files | None) -> None:
+        """`files` may hold further settings, beside `config`."""
         stated = config.get("quantization_config") or config.get("compression_config") or {}
+        modelopt_file = files.json("hf_quant_config.json") if files else None
         older = {} if modelopt_file is None else {"quant_method": "modelopt", **modelopt_file.get("quantization", {})}
-        self._values = values = {**older, **stated}
+        own = own_file(files, {**older, **stated}.get("quant_method")) if files else {}
+        self._values = values = {**own, **older, **stated}
+        self.integers = integer_settings(values, own)
         self.method: str | None = values.get("quant_method")
-        self._ignored = Patterns([pattern for key in _IGNORE_KEYS for pattern in values.get(key) or ()])
+        ignored = [pattern for key in _IGNORE_KEYS for pattern in values.get(key) or ()]
+        self._ignored = Patterns([*ignored, *self.integers.skipped])
         self._by_module = {name: _modelopt(entry) for name, entry in (values.get("quantized_layers") or {}).items()}
 
         groups = (values.get("config_groups") or {}).values()
@@ -61,7 +69,7 @@ class QuantConfig:
                 return "Quark wrote its scales as e5m3, or as exponents with no bias"
             if spec.get("qscheme") == "per_channel" and spec.get("ch_axis") not in (None, 0, -2):
                 return "Quark gave each column a scale"
-        return None
+        return self.integers.unsupported
 
     @property
     def routed_formats(self) -> set[str]:
@@ -97,6 +105,8 @@ class QuantConfig:
     def _overall(self, specs: list[Mapping[str, Any]]) -> set[str]:
         if self._by_module:
             return set(self._by_module.values())
+        if self.integers.layout is W4AFP8:
+            return {"fp8_block"}
         if self.method == "fp8":
             return {"fp8_block" if self._values.get("weight_block_size") else "fp8_tensor"}
         if self._values.get("quant_algo"):  # ModelOpt's config_groups only resemble those of compressed-tensors
@@ -105,12 +115,14 @@ class QuantConfig:
             return {_compressed_tensors(spec) for spec in specs if spec}
         if self._quark_specs:
             return {_quark(spec) for spec in self._quark_specs}
-        if self.method in ("awq", "gptq"):
-            return {f"INT{self._values.get('bits', 4)}"}
+        if self.integers.schemes:
+            return {integer_claim(scheme.bits) for scheme in self.integers.schemes}
         return {self.method} if self.method else set()
 
     def _for_experts(self, config: Mapping[str, Any]) -> set[str]:
         """DeepSeek-V4's experts differ from its other layers. Engines disagree on what no expert_dtype means."""
+        if self.integers.layout is W4AFP8:
+            return {"int4"}
         default = "fp4" if config.get("model_type") == "deepseek_v4" and self.method else None
         stated = self._values.get("expert_dtype", config.get("expert_dtype", default))
         is_fp4 = stated == "fp4" or self._values.get("store_dtype") == "mxfp4"
@@ -133,7 +145,7 @@ def _block(spec: Mapping[str, Any]) -> Any:
 def _compressed_tensors(spec: Mapping[str, Any]) -> str:
     bits, strategy, group = spec.get("num_bits"), spec.get("strategy"), spec.get("group_size")
     if spec.get("type", "int") == "int":
-        return f"INT{bits}"
+        return integer_claim(bits)
     if group == MX_GROUP:
         return f"mxfp{bits}"
     return "nvfp4" if bits == 4 else f"fp{bits}_{strategy}"

@@ -1,7 +1,7 @@
 """A checkpoint as modules, each with a weight in the format that its tensors show."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from fp8moe.checkpoint import grids, names, orientation
 from fp8moe.checkpoint.config import ModelConfig
-from fp8moe.checkpoint.detection import PACKED_DTYPES, detect
+from fp8moe.checkpoint.detection import INTEGERS_READ, PACKED_DTYPES, detect
 from fp8moe.checkpoint.files import CheckpointError, Files, Source
+from fp8moe.checkpoint.int4 import matrices
 from fp8moe.checkpoint.orientation import Parts
 from fp8moe.formats import QTensor, format_and_block
 from fp8moe.formats.minifloats import E4M3
@@ -22,7 +23,7 @@ _Read = Callable[[str], Tensor]
 # A plain module may have a parameter of one of these names.
 _COMMON_WORDS = ("scale", "scales", "scale_2", "scale2")
 _WEIGHT_SUFFIXES = {*names.DATA, *names.SCALE, *names.GLOBAL_SCALE} - {*_COMMON_WORDS}
-_KNOWN_SUFFIXES = {*_WEIGHT_SUFFIXES, *_COMMON_WORDS, *names.RECORDS, names.ZERO_POINT, "bias"}
+_KNOWN_SUFFIXES = {*_WEIGHT_SUFFIXES, *_COMMON_WORDS, *names.RECORDS, names.ZERO_POINT, *names.OF_INTEGERS, "bias"}
 _FUSED_PAIRS = ({"gate_up_proj", "down_proj"}, {"fc1", "fc2"})  # those that some writer transposes
 
 
@@ -88,7 +89,20 @@ class StoredModule:
     @functools.cached_property
     def outline(self) -> Weight:
         """The weight on the meta device. Every error that the headers can show is raised here."""
-        return self._assemble(self._files.outline, 0)
+        return self.int4.outline if self.int4 else self._assemble(self._files.outline, 0)
+
+    @functools.cached_property
+    def int4(self) -> matrices.Int4Matrices | None:
+        """Its tensors, if they are packed integers."""
+        found = matrices.find(self._files, self.parts, self._checkpoint.quant_config.integers)
+        if found:
+            self._check_for_other_parts(_KNOWN_SUFFIXES - {"bias", *names.RECORDS} - found.layout.suffixes)
+        return found
+
+    @property
+    def may_have_idle_bias(self) -> bool:
+        """Whether its writer gives a bias of zeros to layers that have none."""
+        return "bias" in self.parts and self.int4 is not None and self.int4.layout.has_idle_biases
 
     @property
     def is_quantized(self) -> bool:
@@ -97,7 +111,7 @@ class StoredModule:
     @property
     def is_regridded(self) -> bool:
         """Whether its blocks end off the grid of any block format, so that it comes as fp8_group."""
-        return self.is_quantized and self._regridding is not None
+        return self.is_quantized and not self.int4 and self._regridding is not None
 
     @property
     def data_name(self) -> str:
@@ -118,6 +132,8 @@ class StoredModule:
 
         A caller that reads only the gate's rows (0) or the up projection's (1) gets that half's global scale.
         """
+        if self.int4:
+            return matrices.without_idle_zero_points([self.int4.read()])[0]
         self._check_zero_point()
         return self._assemble(self._files.view, half)
 
@@ -136,9 +152,9 @@ class StoredModule:
     def is_transposed(self) -> bool:
         """Llama-4 and others store fused experts as [E, K, N]."""
         own, sibling = self._data(self._files.outline), self._fused_sibling
-        if self.projection is None or own.dim() != 3 or "blocks" in self.parts:
+        if self.projection is None or own.dim() != 3 or "blocks" in self.parts or self.int4:
             return False
-        if sibling is None:
+        if sibling is None or sibling.int4:
             return self._checkpoint.family.transposes and "" in self.parts
         if "blocks" in sibling.parts:  # gpt-oss, whose other forms are transposed
             return True
@@ -282,14 +298,19 @@ class StoredModule:
 
     def _check_quantized_parts(self, data: Tensor) -> None:
         claimed = self._checkpoint.quant_config.formats
-        is_claimed_integer = bool(claimed) and all(format.startswith("INT") for format in claimed)
+        is_claimed_integer = bool(claimed) and all(format.upper().startswith("INT") for format in claimed)
         if data.dtype != E4M3 and (data.dtype not in PACKED_DTYPES or is_claimed_integer):
-            kind = "" if data.dtype.is_floating_point else ", as in INT4 or INT8"
-            raise self.error(f"weights in {data.dtype}{kind} are not supported, only e4m3 and FP4{self._claim()}")
+            if data.dtype.is_floating_point:
+                raise self.error(f"weights in {data.dtype} are not supported, only e4m3, FP4 and INT4{self._claim()}")
+            raise self.error(f"it is {data.dtype}, as INT4 or INT8 may be; {INTEGERS_READ}{self._claim()}")
         if data.dim() not in (2, 3):
             raise self.error(f"expected a quantized weight of shape [N, K] or [E, N, K], got {list(data.shape)}")
+        self._check_for_other_parts(names.OF_INTEGERS)
+
+    def _check_for_other_parts(self, of_other_formats: Collection[str]) -> None:
         for suffix, name in self.parts.items():
-            if not is_part_of_a_linear_layer(suffix) and not names.ROUTING_TABLE.fullmatch(suffix):
+            is_known = is_part_of_a_linear_layer(suffix) or names.ROUTING_TABLE.fullmatch(suffix)
+            if not is_known or suffix in of_other_formats:
                 cause = f"it is no part of a supported format, and the weight may be wrong without it{self._claim()}"
                 raise self._files.error(name, cause)
 

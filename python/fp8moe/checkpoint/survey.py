@@ -110,7 +110,7 @@ class Survey:
                 self.bytes += files.outline(tensor).nbytes
                 self._broken_shards.remove(shard)
                 self._checkpoint.check_stray(tensor)
-        if self._checkpoint.quant_config.method and names.STATIC_SCALE.fullmatch(names.split(tensor)[1]):
+        if self._checkpoint.quant_config.method and names.is_static_scale(tensor):
             self.note(tensor, "static scales are ignored, since activations get dynamic ones and the KV cache none")
 
     def _add_module(self, module: StoredModule) -> None:

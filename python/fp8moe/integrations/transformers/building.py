@@ -72,7 +72,7 @@ class Builder:
             weight = torch.zeros_like(getattr(module, name), device=self.device, memory_format=torch.contiguous_format)
             rows = (weight.mT if experts.is_transposed(module) else weight)[: stored.count]  # LongCat may have spares
             for role, targets in zip(roles, _parts(rows, len(roles), experts.is_interleaved(module)), strict=True):
-                for target, matrix in zip(targets, stored.matrices(role, share), strict=True):
+                for target, matrix in zip(targets, stored.matrices(role, share, self.device), strict=True):
                     target.copy_(widen(copy_to(matrix, self.device), weight.dtype))
             setattr(module, name, torch.nn.Parameter(weight))
             if bias is not None:

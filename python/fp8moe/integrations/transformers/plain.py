@@ -33,7 +33,7 @@ class PlainTensors:
         kept = {piece.name: piece.weight_tensors for pieces in plan.linears.values() for piece in pieces}
         for planned in plan.experts.values():
             kept |= {module.name: [*module.parts.values()] for module in planned.stored.modules.values()}
-        done = {tensor for tensors in kept.values() for tensor in tensors}
+        done = {tensor for tensors in kept.values() for tensor in tensors} | {*plan.idle_biases}
         for module in checkpoint.modules.values():
             if module.name in kept:
                 continue
@@ -49,7 +49,7 @@ class PlainTensors:
             if (destination := architecture.destination(name)) is not None:
                 checkpoint.check_stray(name)
                 self._sources[name] = _Source(destination)
-            elif not names.STATIC_SCALE.fullmatch(names.split(name)[1]) and self._files.outline(name).numel():
+            elif not names.is_static_scale(name) and self._files.outline(name).numel():
                 self._unplaced.append(name)
         self._check_needs()
         self._check_unplaced()
@@ -59,6 +59,9 @@ class PlainTensors:
 
         It has the right shape and takes no memory, so transformers neither allocates nor initialises the weight.
         """
+        for name in self._plan.idle_biases:
+            if self._files.view(name).any():
+                raise self._no_place(name)
         # transformers reports these by name, unless the model expects them, as it does a draft model's layers.
         tensors = dict.fromkeys(self._unplaced, torch.empty(0))
         for name, (_, module) in self._sources.items():
@@ -118,11 +121,13 @@ class PlainTensors:
             parent, _, leaf = module.rpartition(".")
             is_part = (module in running and "bias" in suffix) or (parent in running and "lora" in leaf)
             is_norm = parent in parents and "norm" in leaf and any(part.isdigit() for part in parent.split("."))
-            if (is_part or is_norm) and not architecture.is_spare(name):
-                cause = (
-                    f"the config's {architecture.model_class.__name__} has no place for it, and would run without it"
-                )
-                raise CheckpointError(self._files.name, name, cause)
+            scales_an_activation = parent in parents and suffix == "scales"  # AWQ's
+            if (is_part or is_norm or scales_an_activation) and not architecture.is_spare(name):
+                raise self._no_place(name)
+
+    def _no_place(self, tensor: str) -> CheckpointError:
+        cause = f"the config's {self._architecture.model_class.__name__} has no place for it, and would run without it"
+        return CheckpointError(self._files.name, tensor, cause)
 
     def mismatch(self, parameter: str, expected: list[int], stored: list[int]) -> CheckpointError:
         return CheckpointError(self._files.name, parameter, f"the config makes it {expected}, and it is {stored}")

@@ -37,6 +37,7 @@ class Plan:
         self.experts: dict[str, PlannedExperts] = {}
         self.linears: dict[str, list[StoredModule]] = {}  # the pieces to join along N
         self.left_wide: dict[str, list[str]] = collections.defaultdict(list)  # by reason, against the user's wish
+        self.idle_biases: list[str] = []  # tensors that the model has no place for, and that must be zeros
         self.checkpoint, self.architecture, self.format, self._ignore = checkpoint, architecture, format, ignore
 
         for layer in find_layers(checkpoint).values():
@@ -46,6 +47,8 @@ class Plan:
         for module in checkpoint.modules.values():
             if module.name not in taken and (destination := architecture.destination(plain_name(module))):
                 by_parameter[destination.parameter].append((destination, module))
+                if module.may_have_idle_bias and architecture.destination(module.parts["bias"]) is None:
+                    self.idle_biases.append(module.parts["bias"])
         for sources in by_parameter.values():
             sources.sort(key=lambda source: source[0].position)
             self._plan_matrix(sources[0][0], [module for _, module in sources])
@@ -82,6 +85,8 @@ class Plan:
 
         refusal = layer.refusal(range(layer.count), self.format)
         _check_experts(layer, module)
+        if not _has_biases(module):
+            self.idle_biases += [each.parts["bias"] for each in layer.modules.values() if each.may_have_idle_bias]
         is_wanted = self.format is not None or any(stored.is_quantized for stored in layer.modules.values())
         is_wanted &= not any(map(self._ignore.match, (path, *(stored.name for stored in layer.modules.values()))))
         activation = self._activation(layer, module, runs_here=is_wanted and not refusal)
@@ -165,6 +170,10 @@ def _why_not_linear(module: Any, destination: Destination) -> str | None:
     return None
 
 
+def _has_biases(module: Any) -> bool:
+    return getattr(module, "down_proj_bias", None) is not None
+
+
 def _check_experts(layer: StoredLayer, module: Any) -> None:
     count, hidden, size = module.down_proj.shape
     expected = (count, size, hidden) if experts.is_transposed(module) else (count, hidden, size)
@@ -172,7 +181,7 @@ def _check_experts(layer: StoredLayer, module: Any) -> None:
         raise layer.error(f"the config makes E, H and I {list(expected)}, and the tensors have {list(stored)}")
     if ("gate" in layer.roles) != (experts.first_projection(module) == "gate_up_proj"):
         raise layer.error(f"its projections are {', '.join(layer.roles)}, which are not those of the config's model")
-    has_bias = getattr(module, "down_proj_bias", None) is not None
+    has_bias = _has_biases(module)
     for stored_module in layer.modules.values():
-        if ("bias" in stored_module.parts) != has_bias:
+        if ("bias" in stored_module.parts) != has_bias and not stored_module.may_have_idle_bias:
             raise stored_module.error("its bias is missing" if has_bias else "it has a bias, and the model has none")

@@ -42,7 +42,10 @@ class _Quantizer(NamedTuple):
 _QUANTIZERS = {
     "fp8": _Quantizer("accelerate", ("fp8_block", "mxfp8", "mxfp4")),
     "compressed-tensors": _Quantizer("compressed_tensors", ("fp8_tensor", "fp8_channel", "mxfp4")),
+    "awq": _Quantizer("gptqmodel", ()),
+    "gptq": _Quantizer("gptqmodel", ()),
     "modelopt": None,
+    "w4afp8": None,
 }
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 _SPREADING = ("tp_plan", "tp_size", "distributed_config", "device_mesh")
