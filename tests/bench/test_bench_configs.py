@@ -84,9 +84,17 @@ def test_a_mixed_export_has_its_experts_format(config_of):
     assert format_of(config_of({"quantization_config": settings})) == "nvfp4"
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq", "w4afp8"])
-def test_int4_checkpoints_have_int4_experts(config_of, method):
-    assert format_of(config_of({"quantization_config": {"quant_method": method}})) == "int4"
+@pytest.mark.parametrize(
+    ("settings", "variant"),
+    [
+        ({"quant_method": "awq", "group_size": 64, "zero_point": True}, "int4-g64-zp"),
+        ({"quant_method": "gptq", "group_size": 32, "sym": True}, "int4"),
+        ({"quant_method": "gptq", "group_size": -1, "sym": True}, "int4-row"),
+        ({"quant_method": "w4afp8"}, "int4-g128"),
+    ],
+)
+def test_int4_is_timed_with_the_configs_groups_and_zero_points(config_of, settings, variant):
+    assert format_of(config_of({"quantization_config": settings})) == variant
 
 
 def test_other_integers_need_a_format(config_of, capsys, tmp_path):

@@ -7,7 +7,7 @@ from fp8moe.benchmark.shapes import Shape
 from fp8moe.checkpoint import formula
 from fp8moe.checkpoint.config import CONFIG, EXPERT_COUNT_KEYS, ModelConfig
 from fp8moe.checkpoint.files import Files
-from fp8moe.formats.table import FORMATS
+from fp8moe.formats.variants import VARIANTS, int4_name
 from fp8moe.runtime.checks import either
 from fp8moe.spec.activation import KINDS
 
@@ -41,7 +41,10 @@ def shape_of(config: ModelConfig) -> Shape:
 def format_of(config: ModelConfig) -> str | None:
     """None where the experts are not quantized."""
     formats = sorted(config.quant_config.routed_formats)
-    if len(formats) > 1 or not set(formats) <= set(FORMATS):
+    if formats == ["int4"]:
+        schemes = (scheme for scheme in config.quant_config.integers.schemes if scheme.bits == 4)
+        formats = sorted({int4_name(scheme.group_size, scheme.is_symmetric) for scheme in schemes}) or formats
+    if len(formats) > 1 or not set(formats) <= set(VARIANTS):
         raise config.config_error(f"it has the experts in {either(formats)}; choose a format to time with --format")
     return formats[0] if formats else None
 

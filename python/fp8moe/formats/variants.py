@@ -13,9 +13,13 @@ class Variant(NamedTuple):
     symmetric: bool = True
 
 
-_INT4_NAMES = {None: "int4", **{size: f"int4-g{size}" for size in INT4_GROUPS[1:]}, WHOLE_ROW: "int4-row"}
+def int4_name(group_size: int | None, symmetric: bool) -> str:
+    groups = "" if group_size in (None, INT4_GROUPS[0]) else "-row" if group_size == WHOLE_ROW else f"-g{group_size}"
+    return f"int4{groups}{'' if symmetric else '-zp'}"
+
+
 VARIANTS = {format: Variant(format) for format in FORMATS} | {
-    name + suffix: Variant("int4", size, symmetric)
-    for suffix, symmetric in (("", True), ("-zp", False))
-    for size, name in _INT4_NAMES.items()
+    int4_name(size, symmetric): Variant("int4", size, symmetric)
+    for symmetric in (True, False)
+    for size in (None, *INT4_GROUPS[1:], WHOLE_ROW)
 }
