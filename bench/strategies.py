@@ -21,6 +21,7 @@ from fp8moe.benchmark.measure import ColdLayer
 from fp8moe.benchmark.timing import time_side_by_side
 from fp8moe.benchmark.workload import random_batch, random_weights
 from fp8moe.cli.values import positive
+from fp8moe.formats.table import FORMATS
 from fp8moe.formats.variants import VARIANTS
 from shapes import OTHER_LAYERS, parse_layer
 
@@ -28,6 +29,7 @@ DEVICE = torch.device("cuda")
 TOKENS = (2, 3, 8, 24, 48, 100, 180, 400, 700, 1500, 2500, 6000)
 SAMPLES = 3
 NOTEWORTHY = 1.02
+TWO_CTA_ROWS = 32  # of the largest tile, where two CTAs share an SM
 
 
 def alternatives(layer: ColdLayer[Fp8moe], tokens: int) -> dict[str, Forced]:
@@ -36,17 +38,24 @@ def alternatives(layer: ColdLayer[Fp8moe], tokens: int) -> dict[str, Forced]:
         return {"chosen": Forced(), "small batch": Forced(is_small_batch=1), "planned": Forced(is_small_batch=0)}
     mean_rows = tokens * layer.shape.top_k / layer.shape.experts
     is_fp8 = layer.copies[0].rounds_activations
+    format = layer.weights.w2.format
     smaller_tiles = (16, 32, 64) if is_fp8 else (16, 32, 64, 128)
     multiprocessors = torch.cuda.get_device_properties(DEVICE).multi_processor_count
     found = {"chosen": Forced(), "discard": Forced(discards_rows=1), "keep": Forced(discards_rows=0)}
     found |= {"prefetch": Forced(prefetches=1), "no-prefetch": Forced(prefetches=0)}
-    found |= {f"tile{rows}": Forced(tile_rows=rows) for rows in smaller_tiles if 2 * rows >= mean_rows}
+    for rows in (rows for rows in smaller_tiles if 2 * rows >= mean_rows):
+        found[f"tile{rows}"] = Forced(tile_rows=rows, ctas_per_sm=1 if rows > TWO_CTA_ROWS else -1)
+    if not is_fp8 and FORMATS[format].codes.bits == 4 and mean_rows <= 2 * TWO_CTA_ROWS:
+        found |= {"one CTA": Forced(ctas_per_sm=1), "two CTAs": Forced(ctas_per_sm=2)}
+    if is_fp8 and format == "mxfp4":
+        found |= {"sorted": Forced(sorts_input=1), "gathered": Forced(sorts_input=0)}
     if tokens > 64:
         found["after"] = Forced(leaving_ctas=0)
         if is_fp8:
             found |= {"pairs": Forced(cluster=2), "single": Forced(cluster=1)}
         for share in (3, 6):
-            found[f"beside1/{share}"] = Forced(cluster=1, leaving_ctas=multiprocessors // share, discards_rows=1)
+            leaving = multiprocessors // share
+            found[f"beside1/{share}"] = Forced(cluster=1, leaving_ctas=leaving, discards_rows=1, ctas_per_sm=1)
     return found
 
 
