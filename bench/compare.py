@@ -58,7 +58,7 @@ class Case(NamedTuple):
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add, formats = parser.add_argument, [suite.format for suite in SUITES]
-    add("--suites", nargs="+", choices=formats, default=formats, help="default: all")
+    add("--suites", nargs="+", choices=formats, default=formats, help="run in the order given; default: all")
     add("--layers", nargs="+", type=parse_layer, help=f"in place of each suite's own: {', '.join(LAYERS)}, or E,k,H,I")
     add("--tokens", nargs="+", type=positive, default=TOKENS, help="default: %(default)s")
     add("--jobs", type=positive, help="processes that compile; default: as many as the CPUs and the GPU's memory allow")
@@ -196,7 +196,8 @@ def main() -> int:
     setup = records.start("vllm") | {"humming-kernels": records.version("humming-kernels")}
     saved, tokens = suites_to_keep(args.json, setup, args.suites), sorted(set(args.tokens))
     layers = [*dict.fromkeys(args.layers or ())]
-    suites = [suite._replace(layers=layers or suite.layers) for suite in SUITES if suite.format in args.suites]
+    by_format = {suite.format: suite._replace(layers=layers or suite.layers) for suite in SUITES}
+    suites = [by_format[format] for format in dict.fromkeys(args.suites)]
     cases = [Case(suite, layer) for suite in suites for layer in suite.layers]
     os.environ.update(ENVIRONMENT | os.environ)
     with contextlib.ExitStack() as cleanup:

@@ -69,6 +69,7 @@ HUMMING_A8 = HummingPeer("Humming A8", fp8_activations=True)
 
 _WHOLE_BLOCKS = [layer for layer in MAIN_LAYERS if layer.shape.intermediate % 128 == 0]
 _MXFP4_MODELS = [LAYERS[name] for name in ("gpt-oss-20b", "dsv4-flash-tp4", "dsv3-ep8")]
+_INT4_MODELS = [LAYERS[name] for name in ("kimi-k2-tp8", "dsv3-ep8", "qwen3-30b")]
 
 # A back end that is forced meets the peer that is built as it is: Marlin uses mma.sync, as sm80 does.
 SUITES = (
@@ -78,4 +79,5 @@ SUITES = (
     Suite("fp8_tensor", {WEIGHT_ONLY: (MARLIN, HUMMING_A16), ON_SM80: (MARLIN,)}),
     Suite("nvfp4", {WEIGHT_ONLY: (MARLIN, HUMMING_A16), ON_SM80: (MARLIN,)}),
     Suite("mxfp4", {WITH_FP8: (MARLIN, HUMMING_A16, HUMMING_A8), WEIGHT_ONLY: (MARLIN, HUMMING_A16)}, _MXFP4_MODELS),
+    Suite("int4", {WEIGHT_ONLY: (MARLIN, HUMMING_A16), ON_SM80: (MARLIN,)}, _INT4_MODELS),
 )

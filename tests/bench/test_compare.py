@@ -14,6 +14,7 @@ import serving
 import suites
 import trials
 from fp8moe.benchmark.contenders import TorchBf16
+from fp8moe.benchmark.workload import random_weights
 from shapes import parse_layer
 from workers import Worker, WorkerError, summary
 
@@ -76,8 +77,8 @@ def command(script_gpu, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(trials.gc, "collect", lambda: None)
     path = tmp_path / "compare.json"
 
-    def run(against, *words):
-        monkeypatch.setattr(compare, "SUITES", [suites.Suite(name, against, LAYERS) for name in ("mxfp8", "nvfp4")])
+    def run(against, *words, formats=("mxfp8", "nvfp4")):
+        monkeypatch.setattr(compare, "SUITES", [suites.Suite(name, against, LAYERS) for name in formats])
         monkeypatch.setattr(sys, "argv", ["compare.py", "--json", str(path), "--tokens", *map(str, TOKENS), *words])
         return compare.main(), capsys.readouterr().out, json.loads(path.read_text())["suites"]
 
@@ -125,6 +126,18 @@ def test_a_peer_with_no_time_is_named_with_its_reason(command, spoil, tokens, re
 def test_a_point_with_no_comparison_fails_the_command(command, against):
     status, text, _ = command(against, "--suites", "mxfp8")
     assert status == 1 and "has no time" in text
+
+
+def test_int4_is_timed_as_checkpoints_store_it(command):
+    status, _, [suite] = command({suites.WEIGHT_ONLY: (StandIn("peer"),)}, formats=["int4"])
+    assert status == 0 and suite["kernels"]["fp8moe weight-only"] == ["reference W4A16"]
+    for weight in random_weights(LAYERS[0].shape, "int4", torch.device("cpu")).projections:
+        assert (weight.group_size, weight.scale.dtype, weight.zero_point) == (32, torch.bfloat16, None)
+
+
+def test_suites_run_in_the_order_given_and_are_saved_in_the_tables(command):
+    _, text, found = command({suites.DEFAULT: (StandIn("peer"),)}, "--suites", "nvfp4", "mxfp8", "--jobs", "1")
+    assert text.index("nvfp4") < text.index("mxfp8") and [suite["format"] for suite in found] == ["mxfp8", "nvfp4"]
 
 
 def test_some_suites_update_a_file_only_of_the_same_gpu(command, script_gpu):

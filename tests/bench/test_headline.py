@@ -9,6 +9,7 @@ import pytest
 
 import headline
 from sections import SECTIONS
+from suites import SUITES
 
 SETUP = {"gpu": "Test <GPU>", "driver": "500", "torch": "2", "triton": "3", "vllm": "4"}
 
@@ -68,6 +69,13 @@ def test_the_docs_hold_the_committed_results():
     files = headline.generate(headline.ROOT)
     stale = [path.name for path, text in files.items() if not path.exists() or path.read_text("utf-8") != text]
     assert not stale, "run python bench/headline.py"
+
+
+def test_the_method_lists_every_suites_layers():
+    page = (headline.ROOT / "docs/performance.md").read_text("utf-8")
+    for name, shape in {layer for suite in SUITES for layer in suite.layers}:
+        sizes = f"{shape.experts},{shape.top_k},{shape.hidden},{shape.intermediate}"
+        assert re.search(rf"^\| {name} \|.*\| {sizes} \|$", page, re.MULTILINE), name
 
 
 def test_every_section_is_in_a_page_and_every_result_is_used():

@@ -64,7 +64,7 @@ class Vllm:
             self._layer = layer = fused_moe.FusedMoEFactory(
                 *(shape.routed_experts, shape.top_k, shape.hidden, shards * shape.intermediate),
                 params_dtype=torch.bfloat16,
-                quant_config=_quant_config(weights.w2.format) if quantized else None,
+                quant_config=_quant_config(weights) if quantized else None,
                 tp_size=shards * ceil_div(shape.routed_experts, shape.experts),  # or the expert-parallel size
                 prefix="model.layers.0.mlp.experts",
                 activation="silu" if shape.gated else "relu2_no_mul",
@@ -140,16 +140,43 @@ def _unsharded(weight: QTensor, expert: int, shards: int, is_down: bool) -> QTen
     return QTensor(data, scale, matrix.format)
 
 
-def _quant_config(format: str) -> Any:
+def _quant_config(weights: Weights) -> Any:
+    format = weights.w2.format
+    if format == "int4":
+        return get_quantization_config("compressed-tensors").from_config(_int4_settings(weights))
     if format not in _CHECKPOINTS:
         raise ValueError(f"{format} weights are not loaded into vLLM here")
     method, convention = _CHECKPOINTS[format]
     return get_quantization_config(method).from_config(convention.config([]))
 
 
+def _int4_settings(weights: Weights) -> dict[str, Any]:
+    """A pack-quantized checkpoint's config, which has one kind of group for all projections."""
+    scheme: dict[str, Any] = {"num_bits": 4, "type": "int", "symmetric": weights.w2.zero_point is None}
+    if all(weight.scale.shape[-1] == 1 for weight in weights.projections):
+        scheme |= {"strategy": "channel"}
+    elif len({weight.group_size for weight in weights.projections}) == 1:
+        scheme |= {"strategy": "group", "group_size": weights.w2.group_size}
+    else:
+        raise ValueError("vLLM needs int4 groups that divide both the hidden and the intermediate size")
+    groups = {"group_0": {"targets": ["Linear"], "weights": scheme}}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups, "ignore": []}
+
+
 def _stored(matrix: QTensor, quantized: bool) -> dict[str, Tensor]:
     """Its tensors, by their suffixes in a checkpoint."""
     if not quantized:
         return {"weight": matrix.dequantize(torch.bfloat16)}
+    if matrix.format == "int4":
+        return _pack_quantized(matrix)
     _, convention = _CHECKPOINTS[matrix.format]
     return dict(zip(("weight", f"weight{convention.scale_suffix}", "weight_scale_2"), matrix.tensors(), strict=False))
+
+
+def _pack_quantized(matrix: QTensor) -> dict[str, Tensor]:
+    """A word holds eight codes of a row, or eight rows' zero points. No MoE kernel reads `weight_shape`."""
+    tensors = {"weight_packed": matrix.data.view(torch.int32), "weight_scale": matrix.scale}
+    if matrix.zero_point is not None:
+        pairs = matrix.zero_point[0::2] | matrix.zero_point[1::2] << 4
+        tensors["weight_zero_point"] = pairs.T.flatten().view(torch.int32).view(pairs.shape[1], -1).T
+    return tensors

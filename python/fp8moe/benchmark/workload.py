@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -61,7 +61,11 @@ class Batch:
 def random_weights(shape: Shape, variant: str, device: torch.device) -> Weights:
     """Quantized an expert at a time, so that they never exist in float32. The meta device gives their outline."""
     format, group_size, symmetric = VARIANTS[variant]
-    convert = functools.partial(quantize, format=format, group_size=group_size, symmetric=symmetric)
+
+    def convert(values: Tensor, scale: float | None = None) -> QTensor:
+        weight = quantize(values, format, scale=scale, group_size=group_size, symmetric=symmetric)
+        # Checkpoints store int4's scales in the model's type, and vLLM would round wider ones to it.
+        return replace(weight, scale=weight.scale.bfloat16()) if format == "int4" else weight
 
     def projection(rows: int, columns: int) -> QTensor:
         if device.type == "meta":
