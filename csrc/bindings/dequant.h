@@ -6,14 +6,13 @@
 
 namespace fp8moe::bindings {
 
-constexpr int kWeightOnlyTensors = 3;  // of a matrix: its blocks, row scales and biases
+constexpr int kWeightOnlyTensors = 4;  // of a matrix: its blocks, row scales, biases and records
 constexpr int kMatrixFields = sizeof(dequant::MatrixFields) / sizeof(int64_t);
 
 inline dequant::DecoderId decoder_of(int64_t id) { return member_of<dequant::DecoderId>("decoder", id); }
 
 inline bool has_row_exponents(dequant::DecoderId id) {
-  return dequant::with_decoder(id,
-                               []<class Decoder>(Decoder) { return Decoder::kScaling == dequant::Scaling::kExponent; });
+  return dequant::with_decoder(id, []<class Decoder>(Decoder) { return dequant::kHasRowExponents<Decoder>; });
 }
 
 inline CallShape weight_only_needs(const Operands& operands, const Batch& batch) {
@@ -45,12 +44,23 @@ inline PackedMatrix packed_matrix(const Operands& operands, int gemm, std::span<
   const Tensor& row_scale = operands.packed[first + 1];
   const int groups = !has_exponents && row_scale.dim() == 4 && row_scale.size(2) == 1 ? 1 : kRowGroups;
   const void* blocks = table(0, ScalarType::Byte, int64_t{shape.chunks} * block_bytes(decoder), false);
+  Records records{};
+  if (const int bytes = record_bytes(decoder); bytes > 0) {
+    const int spans = shape.chunks * kChunkSpans;
+    require(own.scale_period == spans ||
+                (own.scale_period > 0 && 4 % own.scale_period == 0 && spans % own.scale_period == 0),
+            "descriptor: expected one made by a pack op");
+    const int per_slab = spans / own.scale_period;
+    records = {static_cast<const uint8_t*>(table(3, ScalarType::Byte, int64_t{per_slab} * bytes, false)),
+               Divisor(own.scale_period), per_slab};
+  }
   return {{.blocks = static_cast<const uint8_t*>(blocks),
            .row_scale = table(1, has_exponents ? ScalarType::Byte : ScalarType::Float, groups * kGroupRows, false),
            .bias = static_cast<const float*>(table(2, ScalarType::Float, kSlabRows, true)),
            .row_scale_groups = groups,
            .scale_period = int(own.scale_period),
-           .decoder = decoder},
+           .decoder = decoder,
+           .records = records},
           shape};
 }
 

@@ -27,7 +27,7 @@ struct HopperCall : CallBase<Workspace> {
     const Descriptor& layer = operands.descriptor;
     const sm90::Problem problem{shape, batch.expert_rows, batch.id_limit, layer.batch_invariant, multiprocessors,
                                 family};
-    strategy = forced.empty() ? choose_strategy(problem) : force_strategy(problem, struct_from<ForcedStrategy>(forced));
+    strategy = choose_strategy(problem, forced.empty() ? ForcedStrategy{} : struct_from<ForcedStrategy>(forced));
     params.activation = layer.activation;
     params.intermediate = workspace.intermediate;
     params.output = shape.routes ? workspace.expert_outputs : StripRows{this->out.half_rows()};
@@ -36,7 +36,8 @@ struct HopperCall : CallBase<Workspace> {
     params.plan.tile_rows = strategy.tile_rows;
     params.schedule = {.tile_rows = strategy.tile_rows,
                        .cluster = strategy.cluster,
-                       .ctas = multiprocessors / strategy.cluster * strategy.cluster,
+                       .ctas_per_sm = strategy.ctas_per_sm,
+                       .ctas = multiprocessors / strategy.cluster * strategy.cluster * strategy.ctas_per_sm,
                        .splits_k = shape.splits_k,
                        .leaving_ctas = strategy.leaving_ctas};
     params.partials = workspace.partials;

@@ -9,10 +9,12 @@ namespace {
 
 using namespace fp8moe::sm90::weight_only;
 
-// Of the first matrix.
 int code_bits(std::span<const int64_t> fields) {
-  const int64_t decoder = struct_from<dequant::MatrixFields>(fields.first(kMatrixFields)).decoder;
-  return dequant::with_decoder(decoder_of(decoder), []<class Decoder>(Decoder) { return Decoder::Codes::kBits; });
+  const auto of_matrix = [](std::span<const int64_t> matrix) {
+    return dequant::with_decoder(decoder_of(struct_from<dequant::MatrixFields>(matrix).decoder),
+                                 []<class Decoder>(Decoder) { return Decoder::Codes::kBits; });
+  };
+  return std::max(of_matrix(fields.first(kMatrixFields)), of_matrix(fields.last(kMatrixFields)));
 }
 
 struct Call : SlabCall<Workspace, LayerParams, 1> {

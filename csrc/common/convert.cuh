@@ -34,13 +34,20 @@ FP8MOE_DEVICE float2 unpack_pair(uint32_t pair) {
   }
 }
 
-// Both values of `pair` times one of `factors`. Choosing the half is part of the instruction.
 template <Scalar kType>
-FP8MOE_DEVICE uint32_t multiply_pair(uint32_t pair, uint32_t factors, int half) {
-  using Pair = std::conditional_t<kType == Scalar::kBf16, __nv_bfloat162, __half2>;
-  const Pair both = reinterpret_cast<const Pair&>(factors);
-  const Pair product = __hmul2(reinterpret_cast<const Pair&>(pair), half ? Pair{both.y, both.y} : Pair{both.x, both.x});
-  return reinterpret_cast<const uint32_t&>(product);
+using HalfPair = std::conditional_t<kType == Scalar::kBf16, __nv_bfloat162, __half2>;
+
+template <Scalar kType>
+FP8MOE_DEVICE HalfPair<kType> as_pair(uint32_t bits) {
+  return reinterpret_cast<const HalfPair<kType>&>(bits);
+}
+
+FP8MOE_DEVICE uint32_t word_of(auto pair) { return reinterpret_cast<const uint32_t&>(pair); }
+
+// One of a pair's values, twice. That choice is part of the instruction that reads it.
+template <class Pair>
+FP8MOE_DEVICE Pair twice(Pair pair, int half) {
+  return half ? Pair{pair.y, pair.y} : Pair{pair.x, pair.x};
 }
 
 // Until it has waited for the kernel before it, a kernel that started early may find stale values in L1.

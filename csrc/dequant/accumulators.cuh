@@ -60,7 +60,7 @@ class AccumulatorUnits {
 
 // Of a group's four rows.
 template <class Decoder>
-using RowScales = std::conditional_t<Decoder::kScaling == Scaling::kExponent, uchar4, float4>;
+using RowScales = std::conditional_t<kHasRowExponents<Decoder>, uchar4, float4>;
 
 template <class Decoder>
 FP8MOE_DEVICE RowScales<Decoder> load_row_scales(const Weights& weights, int slab) {
@@ -82,7 +82,7 @@ FP8MOE_DEVICE void decode_scales(const RowScales<Decoder> (&all)[kSlabs], Scalar
     const int member = i % kGroupRows;
     const auto own = member == 0 ? stored.x : member == 1 ? stored.y : member == 2 ? stored.z : stored.w;
     float& scale = scales[i / kGroupRows][member] = own;
-    if constexpr (Decoder::kScaling == Scaling::kExponent)
+    if constexpr (kHasRowExponents<Decoder>)
       scale = __int_as_float(max(own << 23, 1 << 22));  // e8m0's 0 is a subnormal float
     largest = fmaxf(largest, scale);
   }

@@ -1,7 +1,7 @@
-// How a 32-bit word holds FP8 or FP4 codes, so that a few logic operations turn it into pairs of bf16 numbers.
+// How a 32-bit word holds 8-bit or 4-bit codes, so that a few logic operations turn it into pairs of bf16 numbers.
 //
-// A code's bits are only moved: its sign to bf16's sign, and the rest to the foot of the exponent and the head of the
-// mantissa. That is exact for zeros and subnormals too, but leaves the value a fixed power of two too small.
+// A minifloat's bits are only moved: its sign to bf16's sign, and the rest to the foot of the exponent and the head of
+// the mantissa. That is exact for zeros and subnormals too, but leaves the value a fixed power of two too small.
 //
 // No shifted copies of that bit pattern tile a word. So some pairs are the XOR of two shifts, which costs nothing
 // since masking is a three-input operation anyway, and `encode` solves for the word that gives the wanted codes.
@@ -26,6 +26,11 @@ struct Minifloat {
   static constexpr uint32_t kMask = kMagnitudes | 0x80008000;
   static constexpr int kVectorRows = 4;  // whose words lie together
   static constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
+
+  // The code that one half of a pair holds.
+  static constexpr uint32_t code_in(uint32_t half, int /*index*/) {
+    return half >> 15 << (kBits - 1) | (half & 0x7fff) >> kShift;
+  }
 };
 
 struct E4m3 : Minifloat<8, 4> {
@@ -70,7 +75,22 @@ struct IndexedE2m1 : Minifloat<4, 2> {
   }
 };
 
-// The same pair in fp16, whose exponent is three bits shorter.
+// Unsigned integers, at the foot of the mantissa. That counts in equal steps through eight bits, so odd pairs need no
+// shift of their own, and are 16 times too large.
+struct Uint4 {
+  static constexpr int kBits = 4;
+  static constexpr int kPairs = 4;
+  static constexpr int kVectorRows = 4;
+
+  static FP8MOE_HOST_DEVICE constexpr uint32_t mask(int index) { return 0x000f000f << index % 2 * kBits; }
+  static FP8MOE_HOST_DEVICE constexpr uint32_t shifted(uint32_t word, int index) { return word >> index / 2 * 8; }
+  static FP8MOE_HOST_DEVICE constexpr uint32_t pair(uint32_t word, int index) {
+    return shifted(word, index) & mask(index);
+  }
+  static constexpr uint32_t code_in(uint32_t half, int index) { return half >> index % 2 * kBits; }
+};
+
+// A minifloat pair in fp16, whose exponent is three bits shorter.
 template <class Codes>
 FP8MOE_HOST_DEVICE constexpr uint32_t fp16_pair(uint32_t word, int index) {
   const uint32_t pair = Codes::pair(word, index);
@@ -83,7 +103,7 @@ constexpr uint32_t codes_of(uint32_t word) {
   uint32_t codes = 0;
   for (int i = 0; i < 2 * Codes::kPairs; ++i) {
     const uint32_t half = Codes::pair(word, i / 2) >> i % 2 * 16 & 0xffff;
-    codes |= (half >> 15 << (Codes::kBits - 1) | (half & 0x7fff) >> Codes::kShift) << i * Codes::kBits;
+    codes |= Codes::code_in(half, i / 2) << i * Codes::kBits;
   }
   return codes;
 }

@@ -1,7 +1,7 @@
 // One type for each way of scaling codes along K. Each says how a block stores its scales and what they decode to.
 //
-// Codes are multiplied by a 16-bit factor before the MMA, which is exact. Whatever is left of a weight's value, the
-// `gain` and the row's own scale, is applied to the fp32 accumulators.
+// Codes are multiplied by a 16-bit factor before the MMA, which is exact for all but integers. Whatever is left of a
+// weight's value, the `gain` and the row's own scale, is applied to the fp32 accumulators.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 
 namespace fp8moe::dequant {
 
-enum class Scaling { kNone, kFloat, kExponent, kE4m3 };
+enum class Scaling { kNone, kFloat, kExponent, kE4m3, kRecords };
 
 constexpr int exponent_bias(Scalar type) { return type == Scalar::kBf16 ? 127 : 15; }
 
@@ -30,6 +30,7 @@ struct BlockFormat {
   static constexpr int kGroupScaleBytes = kScaleSteps * kMembers * sizeof(Scale);
   static constexpr int kScaleBytes = kGroups * kGroupScaleBytes;
   static constexpr int kBlockBytes = BlockCodes<Codes>::kBytes + (kScaleBytes + 31) / 32 * 32;  // whole sectors of L2
+  static constexpr int kStoredBytes = kBlockBytes;
 
   static FP8MOE_HOST_DEVICE constexpr int group_offset(int group) {
     return BlockCodes<Codes>::kBytes + group % kGroups * kGroupScaleBytes;
@@ -103,6 +104,63 @@ struct Nvfp4 : BlockFormat<E2m1, Scaling::kE4m3, uint8_t, 16> {
   }
 };
 
+// INT4's groups are of many widths, so their scales lie apart from the blocks, in records: one for each slab and group,
+// ordered as blocks are. In shared memory a block's codes are followed by a record for each of its two spans.
+//
+// A scale has fp16's 11 bits, relative to its row's largest. The leading eight, rounded, lie where bf16 has them, and
+// the other three in the head of its exponent.
+template <bool kZeroPoints>
+struct Integers {
+  using Codes = Uint4;
+  using Scale = float;  // as the packer gets it
+  static constexpr Scaling kScaling = Scaling::kRecords;
+  static constexpr bool kHasZeroPoints = kZeroPoints;
+  static constexpr int kScaleMembers = kGroupRows;
+  static constexpr int kGroupScaleBytes = (1 + kZeroPoints) * kGroupRows * sizeof(uint16_t);  // scales, zero points
+  static constexpr int kRecordBytes = kRowGroups * kGroupScaleBytes;
+  static constexpr int kScaleBytes = kChunkSpans * kRecordBytes;
+  static constexpr int kStoredBytes = BlockCodes<Codes>::kBytes;
+  static constexpr int kBlockBytes = kStoredBytes + kScaleBytes;
+
+  static constexpr int kMiddleCode = 8;  // the zero point where there are none
+  static constexpr int kOctaves = 28;    // below a row's largest scale, past which a scale counts as zero
+
+  static constexpr int gain_exponent(Scalar type) { return type == Scalar::kBf16 ? 8 : -10; }
+
+  static FP8MOE_HOST_DEVICE constexpr int group_offset(int group) { return kStoredBytes + group * kGroupScaleBytes; }
+
+  // `relative` is below 2, and at least 2^-kOctaves, in magnitude.
+  static FP8MOE_HOST_DEVICE constexpr uint16_t store(float relative) {
+    const uint32_t bits = std::bit_cast<uint32_t>(relative), magnitude = (bits & 0x7fffffff) - ((127 - kOctaves) << 23);
+    const uint32_t rounded = ((magnitude + 0xfff + (magnitude >> 13 & 1)) >> 13) + kHalfUp;
+    return bits >> 31 << 15 | rounded % 8 << 12 | rounded / 8;
+  }
+
+  // Minus the zero point, in the steps of a pair.
+  static FP8MOE_HOST_DEVICE constexpr uint16_t store_zero_point(int zero_point) { return 0x8000 | zero_point; }
+
+  // Of a fragment's two rows. Zero bytes give finite ones.
+  template <Scalar kType>
+  static FP8MOE_HOST_DEVICE uint32_t factors(uint32_t word) {
+    if constexpr (kType == Scalar::kBf16) return ptx::mask_and_set(word, 0x8fff8fff, 0x70007000);
+    const uint32_t magnitudes = (word & 0x0fff0fff) << 3 | (word >> 12 & 0x00070007);
+    return (magnitudes + 0x10001 * (0x400 - kHalfUp)) | (word & 0x80008000);
+  }
+
+ private:
+  static constexpr int kHalfUp = 4;  // half of bf16's last place
+};
+
+struct Int4 : Integers<false> {};
+struct Int4ZeroPoints : Integers<true> {};
+
+template <class Decoder>
+constexpr bool kHasRecords = Decoder::kScaling == Scaling::kRecords;
+
+// Whether a row's own scale is a power of two that the packer chooses.
+template <class Decoder>
+constexpr bool kHasRowExponents = Decoder::kScaling == Scaling::kExponent || kHasRecords<Decoder>;
+
 // Calls `visit` with the decoder that has this id.
 template <class Visit>
 auto with_decoder(DecoderId id, Visit visit) {
@@ -121,6 +179,10 @@ auto with_decoder(DecoderId id, Visit visit) {
       return visit(Mxfp4{});
     case DecoderId::kMxfp4Indexed:
       return visit(Mxfp4Indexed{});
+    case DecoderId::kInt4:
+      return visit(Int4{});
+    case DecoderId::kInt4ZeroPoints:
+      return visit(Int4ZeroPoints{});
   }
   throw std::logic_error("fp8moe: with_decoder has no case for this DecoderId");
 }
@@ -137,7 +199,13 @@ void with_common_decoder(DecoderId id, auto visit) {
 }
 
 inline int block_bytes(DecoderId id) {
-  return with_decoder(id, []<class Decoder>(Decoder) { return Decoder::kBlockBytes; });
+  return with_decoder(id, []<class Decoder>(Decoder) { return Decoder::kStoredBytes; });
+}
+
+// 0 for a decoder that has none.
+inline int record_bytes(DecoderId id) {
+  return with_decoder(
+      id, []<class Decoder>(Decoder) { return (Decoder::kBlockBytes - Decoder::kStoredBytes) / kChunkSpans; });
 }
 
 }  // namespace fp8moe::dequant

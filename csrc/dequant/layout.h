@@ -16,6 +16,8 @@ namespace fp8moe::dequant {
 
 constexpr int kStep = 16;  // columns of one MMA
 constexpr int kSteps = kChunk / kStep;
+constexpr int kSpan = 32;  // columns that are the unit of a scale period
+constexpr int kChunkSpans = kChunk / kSpan;
 constexpr int kWarpVectorBytes = 32 * kVectorBytes;
 
 // A thread's accumulators belong to one group, so its results are neighbours in the output.
@@ -44,6 +46,13 @@ struct BlockOrder {
     const int in_panel = slab % panel_slabs, first_slab = slab - in_panel;
     return (int64_t{expert} * slabs + first_slab) * chunks + chunk * slabs_from(first_slab) + in_panel;
   }
+};
+
+// INT4's scales, which decoders.h describes.
+struct Records {
+  const uint8_t* data;
+  Divisor period;  // the spans that each serves
+  int per_slab;
 };
 
 template <class Codes>

@@ -98,6 +98,8 @@ struct ForcedStrategy {
   int64_t leaving_ctas = -1;
   int64_t discards_rows = -1;
   int64_t prefetches = -1;
+  int64_t ctas_per_sm = -1;
+  int64_t sorts_input = -1;
 };
 
 }  // namespace fp8moe
@@ -198,8 +200,10 @@ enum class DecoderId : int {
   kNvfp4,
   kMxfp4,
   kMxfp4Indexed,
+  kInt4,
+  kInt4ZeroPoints,
 };
-constexpr int member_count(DecoderId) { return 7; }
+constexpr int member_count(DecoderId) { return 9; }
 
 struct MatrixFields {
   int64_t decoder;

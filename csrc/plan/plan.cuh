@@ -128,7 +128,7 @@ struct SortPlanner {
   }
 
   // Warps take turns at the cursors, which keeps the sort stable.
-  FP8MOE_DEVICE void place(uint32_t first_pair, int* cursor) const {
+  FP8MOE_DEVICE void place(uint32_t first_pair, int* cursor, const int* padding) const {
     const uint32_t pair = first_pair + threadIdx.x;
     const int lane = threadIdx.x % 32, expert = local_expert(params.routing, load_id(pair));
     const uint32_t alike = __match_any_sync(~0u, expert);
@@ -144,6 +144,8 @@ struct SortPlanner {
     }
     row = __shfl_sync(~0u, row, __ffs(alike) - 1) + rank;
     write_pair(params, pair, expert >= 0 ? row : -1);
+    if (params.padded_row_of_pair && pair < params.routing.pairs)
+      params.padded_row_of_pair[pair] = expert >= 0 ? row + padding[expert] : -1;
   }
 
   FP8MOE_DEVICE void run() const {
@@ -161,17 +163,21 @@ struct SortPlanner {
     scan_experts(first_row);
     if (blockIdx.x == 0) return write_plan(params.plan, first_row, rows);
 
+    int* const padding = remaining;
 #pragma unroll
-    for (int i = 0; i < kThreadExperts; ++i) cursor[own_expert(i)] += first_row[i];
+    for (int i = 0; i < kThreadExperts; ++i) {
+      cursor[own_expert(i)] += first_row[i];
+      padding[own_expert(i)] = padded_row(own_expert(i), first_row[i]) - first_row[i];
+    }
     __syncthreads();
     const uint32_t chunk_end = min(chunk_begin + chunk_pairs(), uint32_t(params.routing.pairs));
-    for (uint32_t first = chunk_begin; first < chunk_end; first += kPlanThreads) place(first, cursor);
+    for (uint32_t first = chunk_begin; first < chunk_end; first += kPlanThreads) place(first, cursor, padding);
   }
 };
 
 // The same plan from one warp, for a batch with a lane for each pair. It waits for memory once, and for no other warp.
 struct WarpPlanner {
-  static constexpr int kMaxPairs = 32;
+  static constexpr int kMaxPairs = kFewPairs;
 
   SortParams params;
 

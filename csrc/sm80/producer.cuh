@@ -2,6 +2,7 @@
 // MMAs.
 #pragma once
 
+#include "dequant/slab.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "sm80/arguments.h"
@@ -115,21 +116,31 @@ class Producer {
     const WarpShare<Tile> share = WarpShare<Tile>::loaded(work, threadIdx.x / 32, 0);
     const int first_chunk = skipped_chunks + share.part * round_chunks_;
     const int64_t block = (int64_t{work.expert} * slabs + share.slab) * chunks + first_chunk;
-    weights_ = ptx::opaque(params.gemms[work.gemm].weights.blocks + block * Decoder::kBlockBytes +
+    weights_ = ptx::opaque(params.gemms[work.gemm].weights.blocks + block * Decoder::kStoredBytes +
                            threadIdx.x % 32 * kVectorBytes);
+    if constexpr (kHasRecords<Decoder>) {
+      records_ = params.gemms[work.gemm].weights.records;
+      first_span_ = block * kChunkSpans + RecordLane<Decoder>::span();
+    }
     weight_chunks_ = min(slabs - share.slab, work.rounds) * chunks - first_chunk;
   }
 
   FP8MOE_DEVICE void copy_weights(int chunk, uint32_t stage) const {
     const int in_block = threadIdx.x % 32 * kVectorBytes;
     const uint32_t target = ptx::opaque(stage + threadIdx.x / 32 * Decoder::kBlockBytes + in_block);
-    const uint8_t* source = weights_ + uint64_t{uint32_t(chunk)} * Decoder::kBlockBytes;
+    const uint8_t* source = weights_ + uint64_t{uint32_t(chunk)} * Decoder::kStoredBytes;
 #pragma unroll
-    for (int offset = 0; offset < Decoder::kBlockBytes; offset += kWarpVectorBytes) {
-      const bool is_inside = offset + kWarpVectorBytes <= Decoder::kBlockBytes || in_block < Decoder::kScaleBytes;
+    for (int offset = 0; offset < Decoder::kStoredBytes; offset += kWarpVectorBytes) {
+      const bool is_inside = offset + kWarpVectorBytes <= Decoder::kStoredBytes || in_block < Decoder::kScaleBytes;
       // With larger tiles, several often share the weights.
       ptx::copy_or_zero_if<std::is_same_v<Tile, Narrow>>(chunk < item_chunks_ && is_inside, target + offset,
                                                          source + offset, chunk >= weight_chunks_);
+    }
+    if constexpr (kHasRecords<Decoder>) {
+      const uint64_t record = (first_span_ + chunk * kChunkSpans) / records_.period;
+      ptx::copy_or_zero_if<false>(chunk < item_chunks_ && RecordLane<Decoder>::copies(), target + Decoder::kStoredBytes,
+                                  records_.data + record * Decoder::kRecordBytes + RecordLane<Decoder>::offset(),
+                                  chunk >= weight_chunks_);
     }
   }
 
@@ -152,6 +163,8 @@ class Producer {
   int next_chunk_;
   const uint8_t* weights_;
   int weight_chunks_;
+  Records records_;
+  uint32_t first_span_;  // among all slabs'
   const uint8_t* tokens_[kPasses];
   int token_chunks_;
   int token_chunk_;

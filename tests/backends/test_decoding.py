@@ -148,6 +148,43 @@ def test_one_value_anywhere_keeps_an_mx_block_from_counting_as_zero(target, kind
     check_exact(target, with_scale(weight_of(kind, codes), 120 + 12 * lone), one_hot(dtype))
 
 
+def int4_weight(scale, zero_point=None):
+    """Each group of 32 holds every code twice."""
+    codes = (torch.arange(len(scale))[:, None] + torch.arange(K)) % 16
+    weight = with_codes(random_weight(1, len(scale), K, "int4"), codes[None])
+    return dataclasses.replace(weight, scale=scale[None], zero_point=zero_point)
+
+
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_an_int4_weight_is_rounded_once_under_every_scale_of_the_tokens_type(target, has_zero_points, dtype):
+    """17 is prime, so each zero point meets many scales, at every position."""
+    steps = round(1 / torch.finfo(dtype).eps)
+    index = torch.arange(4 * steps).view(-1, 8)
+    scale = ((1 + index % steps / steps) * 2.0 ** -(index // steps) * (-1) ** (index // 3)).to(dtype)
+    weight = int4_weight(scale, (index % 17).to(torch.uint8)[None] if has_zero_points else None)
+    rounded = oracle.values(weight, 0).T.to(dtype).double()
+    check_between(target, weight, one_hot(dtype), rounded, rounded)
+
+
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_int4_scales_far_below_the_largest_or_zero(target, has_zero_points, dtype):
+    depths, largest = {torch.bfloat16: (29, 2.0**60), torch.float16: (25, 2.0**10)}[dtype]
+    rows, groups = torch.arange(8 * depths)[:, None], torch.arange(8)
+    scale = torch.where(groups == rows % 8, largest, 1.25 * largest * 2.0 ** -(rows // 8))
+    scale[groups == (rows + 3) % 8] = 0
+    zero_point = ((rows + groups) % 17).to(torch.uint8)[None] if has_zero_points else None
+    check_exact(target, int4_weight(scale, zero_point), one_hot(dtype))
+
+
+def test_a_zero_int4_group_with_a_huge_scale_harms_no_other(target, dtype):
+    zero = torch.arange(8) == torch.arange(64)[:, None] % 8
+    zero[-1] = True
+    zero_point = torch.randint(16, (1, 64, 8), dtype=torch.uint8)
+    weight = int4_weight(torch.where(zero, 2.0**100, 0.375), zero_point)
+    codes = torch.where(zero, zero_point, torch.randint(16, zero.shape)).repeat_interleave(32, 2)
+    check_exact(target, with_codes(weight, codes), one_hot(dtype))
+
+
 @pytest.mark.parametrize("kind", ["fp8_tensor", "fp8_channel", *BLOCKS, "nvfp4"])
 def test_float_scales_and_tokens_keep_all_their_bits(target, kind, dtype):
     weight = weight_of(kind, torch.randint(256, (160, K)))
@@ -176,7 +213,7 @@ def test_cancelling_blocks_leave_the_low_bits_of_a_scale(target, kind, dtype):
     check_exact(target, with_scale(weight, scales), one_hot(dtype, columns=K // 2).repeat(2, 2))
 
 
-@pytest.mark.parametrize("kind", ["fp8_tensor", "fp8_channel", *BLOCKS, *MX, "nvfp4"])
+@pytest.mark.parametrize("kind", ["fp8_tensor", "fp8_channel", *BLOCKS, *MX, "nvfp4", "int4"])
 def test_nothing_overflows_before_a_scale_is_applied(target, kind, dtype):
     """Tokens near fp16's largest meet the largest code in every column, under a scale of 2^-21."""
     weight = weight_of(kind, torch.full((32, K), 7 if kind.endswith("fp4") else 0x7E))

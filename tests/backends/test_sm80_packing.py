@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import oracle
-from cases import E4M3, FORMATS, VIEWS, dirty, random_layer, random_weight
+from cases import E4M3, FORMATS, INT4_KINDS, VIEWS, dirty, random_layer, random_weight
 from fp8moe import QTensor
 from fp8moe.backends.sm80 import Sm80
 from fp8moe.backends.sm90.backend import Sm90
@@ -16,8 +16,9 @@ from fp8moe.runtime import device
 from fp8moe.spec.problem import Options, experts_problem, weight_problem
 
 SHARED_BYTES = 163 * 1024
-FP8, FP8_BLOCKS, FP8_ROW_BLOCKS, MXFP8, NVFP4, MXFP4 = range(6)
-BLOCK_BYTES = [2048, 2080, 2304, 2112, 1152, 1088]
+FP8, FP8_BLOCKS, FP8_ROW_BLOCKS, MXFP8, NVFP4, MXFP4, _, INT4, INT4_ZERO_POINTS = range(9)
+INTEGERS = INT4, INT4_ZERO_POINTS
+BLOCK_BYTES = [2048, 2080, 2304, 2112, 1152, 1088, 1088, 1024, 1024]
 UNWRITTEN = -1.0
 
 
@@ -30,9 +31,10 @@ def place(rows, gate_rows):
 
 
 def decode(source, decoder):
-    if decoder not in (NVFP4, MXFP4):
+    if decoder not in (NVFP4, MXFP4, *INTEGERS):
         return source.view(E4M3).float().double()
-    table = torch.tensor(oracle.E2M1 + [-value for value in oracle.E2M1], dtype=torch.float64)
+    values = range(16) if decoder in INTEGERS else oracle.E2M1 + [-value for value in oracle.E2M1]
+    table = torch.tensor(values, dtype=torch.float64)
     return table[torch.stack([source % 16, source // 16], -1).flatten(-2).long()]
 
 
@@ -51,8 +53,10 @@ class FakeKernel:
         first = data.storage_offset() // data.stride(0)
         return whole[:, first : first + len(data)]
 
-    def __call__(self, source, scale, height, width, decoder, first_row, gate_rows, panel_slabs, data, row_scale):
-        assert source.dtype == data.dtype == torch.uint8 and len(source) == len(data) == len(row_scale)
+    def __call__(self, source, scale, zero_point, height, width, decoder, first_row, gate_rows, panel_slabs, *packed):
+        data, row_scale, records = packed
+        assert source.dtype == data.dtype == torch.uint8 and len(source) == len(data) == len(row_scale) == len(records)
+        assert not records.any() and (zero_point is None or decoder == INT4_ZERO_POINTS)
         assert data.is_contiguous() and data.shape[3] == BLOCK_BYTES[decoder] and not data.any()
         self.panel_slabs.add(panel_slabs)
         values = decode(source, decoder)
@@ -63,6 +67,9 @@ class FakeKernel:
         elif decoder in (FP8_BLOCKS, FP8_ROW_BLOCKS):
             assert scale.dtype == torch.float32 and ((scale >= 0) & (scale < 2)).all()
             grid = scale
+        elif decoder in INTEGERS:
+            assert scale.dtype == torch.float32
+            grid, values = scale, values - (8 if zero_point is None else zero_point.repeat_interleave(width, 2))
         else:
             assert (scale.dtype, height, width) == (torch.uint8, 1, 16 if decoder == NVFP4 else 32)
             grid = scale.view(E4M3).float() if decoder == NVFP4 else 2.0 ** (scale.double() - 127)
@@ -90,13 +97,13 @@ def pack(problem):
     packed = [dirty(shape, dtype, "cpu") if all(shape) else torch.empty(shape) for shape, dtype in layout.tensors]
     packing.write(packed)
     extra = layout.descriptor.extra
-    assert len(packed) == 3 * len(problem.matrices) and len(extra) == 1 + 2 * len(problem.matrices)
-    return [(packed[3 * i : 3 * i + 3], *extra[1 + 2 * i : 3 + 2 * i]) for i in range(len(problem.matrices))]
+    assert len(packed) == 4 * len(problem.matrices) and len(extra) == 1 + 2 * len(problem.matrices)
+    return [(packed[4 * i : 4 * i + 4], *extra[1 + 2 * i : 3 + 2 * i]) for i in range(len(problem.matrices))]
 
 
 def check_matrix(kernel, packed, weight, bias=None, gated=False):
     """Returns the decoder, the scale period and G."""
-    (data, row_scale, packed_bias), decoder, period = packed
+    (data, row_scale, packed_bias, records), decoder, period = packed
     expected = torch.cat([oracle.values(piece) for piece in oracle.pieces(weight)], 1)
     experts, rows, columns = expected.shape
     slabs, groups = math.ceil(rows / 32), row_scale.shape[2]
@@ -108,7 +115,9 @@ def check_matrix(kernel, packed, weight, bias=None, gated=False):
     values, scales, origins = kernel.held_by(data)[..., :columns]
     assert (origins[:, padding] == UNWRITTEN).all()
     result = (values * scales)[:, slab, g, r]
-    if decoder in (MXFP8, MXFP4):
+    record_shape = (slabs, 2 * data.shape[2] / period, 64 if decoder == INT4 else 128) if decoder in INTEGERS else (0,)
+    assert records.shape == (experts, *record_shape)
+    if decoder in (MXFP8, MXFP4, *INTEGERS):
         assert row_scale.dtype == torch.uint8 and groups == 8 and not row_scale.any()
     else:
         assert row_scale.dtype == torch.float32 and row_scale.isfinite().all()
@@ -118,7 +127,7 @@ def check_matrix(kernel, packed, weight, bias=None, gated=False):
 
     if decoder == FP8_BLOCKS:  # A block has room for one scale for each r % 2.
         assert torch.equal(origins[:, slab, g, r], origins[:, slab, 0, r % 2])
-    if decoder in (FP8_BLOCKS, FP8_ROW_BLOCKS):  # The kernel applies a scale once a period.
+    if decoder in (FP8_BLOCKS, FP8_ROW_BLOCKS, *INTEGERS):  # The kernel applies a scale once a period.
         assert torch.equal(scales, scales[..., torch.arange(columns) // (32 * period) * 32 * period])
     if bias is None:
         assert packed_bias.shape == (experts, 0)
@@ -185,6 +194,21 @@ def test_gate_and_up_in_different_formats(kernel, gate, up, expected):
 
 
 @pytest.mark.parametrize(
+    ("columns", "kinds", "expected"),
+    [
+        (96, ["int4"], (INT4, 1)),
+        (384, ["int4-g64-zp"], (INT4_ZERO_POINTS, 2)),
+        (384, ["int4-g128", "int4-row"], (INT4, 4)),
+        (384, ["int4-row-zp", "int4"], (INT4_ZERO_POINTS, 1)),
+        (330, ["int4-row"], (INT4, 12)),
+    ],
+    ids=str,
+)
+def test_int4_has_a_record_for_each_of_its_finest_groups(kernel, columns, kinds, expected):
+    assert check_weight(kernel, [random_weight(2, 45, columns, kind) for kind in kinds])[:2] == expected
+
+
+@pytest.mark.parametrize(
     ("pieces", "expected"),
     [
         ([(160, "fp8_block"), (96, "block64"), (7, "e8m0")], (FP8_BLOCKS, 2, 1)),
@@ -212,7 +236,7 @@ def test_a_grid_row_keeps_its_size_in_the_row_factor(kernel, kind, gain):
     weight.scale.uniform_(0.25, 1.99).mul_(gain)
     (packed,) = pack(weight_problem(weight, Options()))
     check_matrix(kernel, packed, weight)
-    data, row_scale, _ = packed[0]
+    data, row_scale, *_ = packed[0]
     assert (torch.frexp(row_scale).mantissa == 0.5).all() and (row_scale >= torch.finfo(torch.float32).tiny).all()
     assert gain < 2.0**-126 or (kernel.held_by(data)[1].amax(-1) >= 1).all()
 
@@ -259,6 +283,19 @@ def test_packed_size_is_close_to_the_checkpoints(kind, hidden, intermediate):
     packed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
     # fp8_group is for activations. As a weight, its scales are repeated for each 32 of K.
     assert packed <= stored * (1.125 if kind == "fp8_group" else 1.05)
+
+
+@pytest.mark.parametrize("kind", INT4_KINDS)
+@pytest.mark.parametrize(("hidden", "intermediate"), [(7168, 256), (2048, 768), (2048, 1408), (4096, 128)])
+def test_int4_stays_within_its_documented_size(kind, hidden, intermediate):
+    """Checkpoints have 16-bit scales, and two zero points a byte."""
+    layer = random_layer(2, hidden, intermediate, kind, device="meta")
+    has_zero_points = layer.w2.zero_point is not None
+    stored = sum(w.data.nbytes + (2 + has_zero_points / 2) * w.scale.numel() for w in (layer.w13, layer.w2))
+    specs = Sm80().layout(experts_problem(**layer.weights(), options=Options())).tensors
+    assert sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs) <= stored * (
+        1.1 if has_zero_points else 1.03
+    )
 
 
 def test_sm90_asks_for_panels_of_four_slabs_and_the_same_tables(kernel):

@@ -26,7 +26,7 @@ MAGNITUDES = torch.arange(127, dtype=torch.uint8).view(E4M3).double()
 
 def dump_codes(source, *arguments):
     """Stands in for the weight-only packer: enough to tell one weight's operand from another's."""
-    data = arguments[-2]
+    data = arguments[-3]
     data.flatten(1)[:, : source[0].numel()] = source.flatten(1)
 
 

@@ -24,8 +24,17 @@ from cases import (
     random_weight,
     with_codes,
 )
-from forcing import PLAIN, batch_with, check_one_call, check_waves_in_one_workspace, forced, gpu_layer
-from forcing import SCHEDULES as ALL_SCHEDULES
+from forcing import (
+    BIASES,
+    FEW_AND_MANY,
+    PLAIN,
+    SLAB_SCHEDULES,
+    batch_with,
+    check_one_call,
+    check_waves_in_one_workspace,
+    forced,
+    gpu_layer,
+)
 from fp8moe import QTensor
 from fp8moe.backends.sm90.backend import Forced
 from fp8moe.spec.activation import KINDS
@@ -34,19 +43,19 @@ from oracle import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.sm90
 
-BIASES = ("w13", "w2")
 LONG_K = 4168  # 32 blocks and a part, which no split divides evenly
 
 # For two experts: the fullest and the emptiest tile of each loop, and then experts that are cut in two to eight.
 EACH_LOOP = [[8, 1], [16, 9], *([rows, rows - 15] for rows in range(32, 113, 16)), [113, 224], [225, 0], [129, 700]]
-FEW_AND_MANY = [[3, 0, 20], [170, 33, 1]]
 FEW_ROWS = [[0, 5, 0], [5, 0, 9], [16, 17, 1], [0, 0, 64], [30, 1, 33]]
 COUNTS = [0, 1, 16, 17, 33, 64, 65, 96, 112, 113, 224, 225, 500]
-SCHEDULES = {"plain": PLAIN, "beside": ALL_SCHEDULES["beside"], "discard": ALL_SCHEDULES["discard"]}
+SORTED = PLAIN._replace(sorts_input=1)
 SAME_BITS = {
-    **SCHEDULES,
+    **SLAB_SCHEDULES,
     **{f"tiles of {rows}": PLAIN._replace(tile_rows=rows) for rows in range(16, 112, 16)},
     "prefetch": PLAIN._replace(prefetches=1),
+    "sorted": SORTED,
+    "sorted, in tiles of 48": SORTED._replace(tile_rows=48),
     "what only W8A8 has": PLAIN._replace(cluster=2),
     "chosen": Forced(),
 }
@@ -161,10 +170,25 @@ def test_schedules_give_the_same_bits(hidden, intermediate, activation):
         assert_same_bits(forced(experts, strategy)(x, weights, ids), plain, name)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(("hidden", "intermediate", "top_k"), [(256, 384, 1), (1224, 1096, 3), (648, 1672, 8)])
+def test_sorted_input_gives_the_same_bits(hidden, intermediate, top_k):
+    """With an expert that has no rows, one with several raster groups, dropped ids, and tokens that arrive in FP8."""
+    layer = layer_for(6, hidden, intermediate)
+    experts, (x, weights, ids) = SM90.prepare(layer), random_batch(layer, 3001, top_k, device="cuda")
+    ids[ids == 2], ids[5::7, -1] = 4, -1
+    ids[100:, 0] = 3
+    for tokens in (x, x.half(), fp8moe.quantize(x, "fp8_group")):
+        scratch = [dirty(experts.workspace_bytes(*ids.shape), torch.uint8, "cuda") for _ in range(2)]
+        gathered = forced(experts, PLAIN, scratch[0])(tokens, weights, ids)
+        assert_same_bits(forced(experts, SORTED, scratch[1])(tokens, weights, ids), gathered)
+        assert (scratch[1] != 0xFF).sum() > (scratch[0] != 0xFF).sum(), "sorting writes a padded row for each pair"
+    assert_close(gathered, oracle.fused_moe(tokens, layer, weights, ids), SM90.layer_bound)
+
+
+@pytest.mark.parametrize("schedule", SLAB_SCHEDULES)
 def test_many_waves_back_to_back_in_one_workspace(schedule):
     layer = layer_for(40, 1792, 384)
-    check_waves_in_one_workspace(SM90.prepare(layer), layer, SCHEDULES[schedule])
+    check_waves_in_one_workspace(SM90.prepare(layer), layer, SLAB_SCHEDULES[schedule])
 
 
 @pytest.mark.parametrize("counts", [[5, 0, 9], [500, 113, 33]], ids=["split", "whole"])
@@ -236,10 +260,11 @@ def test_update_keeps_the_family_or_refuses():
         (Forced(is_small_batch=1), 1280, [2, 1, 0]),
         (Forced(is_small_batch=0), 1280, [2, 1, 0]),
         (PLAIN, 1096, [170, 40, 9]),
-        (SCHEDULES["beside"], 1280, [112, 64, 20]),
-        (SCHEDULES["discard"], 1280, [200, 12, 3]),
+        (SLAB_SCHEDULES["beside"], 1280, [112, 64, 20]),
+        (SLAB_SCHEDULES["discard"], 1280, [200, 12, 3]),
+        (SORTED, 232, [0, 270, 25]),
     ],
-    ids=["small-batch", "split", "plain", "beside", "discard"],
+    ids=["small-batch", "split", "plain", "beside", "discard", "sorted"],
 )
 def test_a_short_call_on_each_path(strategy, hidden, counts):
     check_one_call(SM90, layer_for(len(counts), hidden, 168), strategy, counts)

@@ -1,10 +1,12 @@
 """Forces every path through sm90's weight-only kernels, for each decoder, scale period and 16-bit type.
 
 An item is up to 160 tokens times two panels of four slabs, with a compiled loop for 8 tokens and for each multiple of
-16. K goes in chunks of 64 through a pipeline of 5 to 16 stages, and is split in calls of up to 64 tokens.
+16. K goes in chunks of 64 through a pipeline of 5 to 16 stages, and is split in calls of up to 64 tokens. With 4-bit
+weights and few rows an SM holds two CTAs, whose items have up to 32 tokens.
 """
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import pytest
@@ -24,8 +26,18 @@ from cases import (
     random_tokens,
     random_weight,
 )
-from forcing import PLAIN, batch_with, check_one_call, check_waves_in_one_workspace, forced, gpu_layer
-from forcing import SCHEDULES as ALL_SCHEDULES
+from forcing import (
+    BIASES,
+    FEW_AND_MANY,
+    PLAIN,
+    SLAB_SCHEDULES,
+    batch_with,
+    check_one_call,
+    check_small_batch,
+    check_waves_in_one_workspace,
+    forced,
+    gpu_layer,
+)
 from fp8moe.backends.sm90.backend import Forced
 from oracle import assert_close, assert_same_bits
 
@@ -50,24 +62,26 @@ VARIANTS = {
     "mxfp8": Variant("mxfp8", 3, 1),
     "nvfp4": Variant("nvfp4", 4, 1),
     "mxfp4": Variant("mxfp4", 5, 1),
+    "int4": Variant("int4-row", 7, 24),  # test_int4_kernels.py has the groups
+    "int4-zp": Variant("int4-row-zp", 8, 24),
 }
-BIASES = ("w13", "w2")
 LONG_K = 2136  # 33 chunks and a part, which no split divides evenly
 
 # For two experts: the fullest and the emptiest tile of each loop, and then experts that are cut in two to five.
 EACH_LOOP = [[8, 1], [16, 9], *([rows, rows - 15] for rows in range(32, 161, 16)), [161, 320], [321, 0], [177, 700]]
-# A call that may split K, and one with tiles of three sizes that may not.
-FEW_AND_MANY = [[3, 0, 20], [170, 33, 1]]
 FEW_ROWS = [[0, 1, 0], [5, 0, 9], [16, 17, 1], [0, 0, 64], [30, 1, 33]]
 # Experts with no tile, one and several.
 COUNTS = [0, 1, 16, 17, 33, 64, 97, 128, 160, 161, 320, 321, 500]
-SCHEDULES = {"plain": PLAIN, "beside": ALL_SCHEDULES["beside"], "discard": ALL_SCHEDULES["discard"]}
+TWO_CTAS = PLAIN._replace(ctas_per_sm=2)
+FOUR_BITS = [kind for kind in DECODERS if "4" in kind]
 SAME_BITS = {
-    **SCHEDULES,
+    **SLAB_SCHEDULES,
     **{f"tiles of {rows}": PLAIN._replace(tile_rows=rows) for rows in (16, 32, 48, 128)},
     "prefetch": PLAIN._replace(prefetches=1),
     "no prefetch": PLAIN._replace(prefetches=0),
     "what only FP8 has": PLAIN._replace(cluster=2),
+    "two CTAs": TWO_CTAS,
+    "two CTAs, beside": TWO_CTAS._replace(leaving_ctas=40, discards_rows=1),
     "chosen": Forced(),
 }
 
@@ -183,10 +197,26 @@ def test_gemms_with_one_decoder_and_different_periods(kind, w2_kind):
     check_fused(SM90_A16, gpu_layer(3, 712, 328, kind, w2_kind=w2_kind), [*FEW_AND_MANY, [1, 2, 0]])
 
 
-@pytest.mark.parametrize(("schedule", "kind"), list(zip([*SCHEDULES] * 2, DECODERS, strict=True)))
+@pytest.mark.parametrize(("schedule", "kind"), list(zip(itertools.cycle(SLAB_SCHEDULES), DECODERS)))
 def test_many_waves_back_to_back_in_one_workspace(schedule, kind):
     layer = gpu_layer(40, 1792, 384, kind)
-    check_waves_in_one_workspace(SM90_A16.prepare(layer), layer, SCHEDULES[schedule])
+    check_waves_in_one_workspace(SM90_A16.prepare(layer), layer, SLAB_SCHEDULES[schedule])
+
+
+@pytest.mark.parametrize("kind", FOUR_BITS)
+def test_many_waves_of_two_ctas_an_sm(kind):
+    layer = gpu_layer(40, 1792, 384, kind)
+    check_waves_in_one_workspace(SM90_A16.prepare(layer), layer, TWO_CTAS)
+
+
+@pytest.mark.parametrize("kind", FOUR_BITS)
+@pytest.mark.parametrize("ctas_per_sm", [1, 2])
+def test_splitting_the_last_wave(kind, ctas_per_sm):
+    """Each GEMM has 9 to 17 weight tiles an expert, so that these many experts leave a part of a wave over."""
+    layer = gpu_layer(32, LONG_K, LONG_K, kind, biases=BIASES)
+    for used in (5, 9, 16, 20, 31):
+        counts = [34 if used < 20 else 1, *[1] * used, *[0] * (31 - used)]
+        check_one_call(SM90_A16, layer, PLAIN._replace(ctas_per_sm=ctas_per_sm), counts)
 
 
 @pytest.mark.parametrize("kind", ["fp8_block", "nvfp4"])
@@ -203,32 +233,18 @@ def test_a_gemm_in_dirty_scratch_writes_only_its_rows(counts, kind):
     assert_same_bits(out[rows:], dirty((20, 600), x.dtype, "cuda"))
 
 
-def check_small_batch(layer):
-    run = forced(SM90_A16.prepare(layer), Forced(is_small_batch=1))
-    for case, (tokens, top_k) in enumerate([(1, 1), (1, 32), (2, 3), (3, 10), (4, 1), (4, 8)]):
-        x, weights, ids = random_batch(layer, tokens, top_k, device="cuda")
-        ids[-1, 1::4], weights[-1, 1::4] = layer.experts, torch.nan
-        on_input, label = case % 3 == 2, f"{tokens} tokens, top {top_k}"
-        expected = oracle.fused_moe(x, layer, weights, ids, weight_on_input=on_input)
-        for dtype in HALF_DTYPES:
-            assert_close(run(x.to(dtype), weights, ids, on_input), expected, SM90_A16.layer_bound, label)
-    quantized = fp8moe.quantize(x, "fp8_group")  # which needs the plan's side job, even when small-batch is forced
-    assert_close(run(quantized, weights, ids), oracle.fused_moe(quantized, layer, weights, ids), SM90_A16.layer_bound)
-    assert not run(x, weights, torch.full_like(ids, -1)).any()
-
-
 @pytest.mark.parametrize("name", VARIANTS)
 @pytest.mark.parametrize(("hidden", "intermediate"), [(72, 40), (4100, 200), (328, 2440)])
 def test_the_small_batch_kernel(hidden, intermediate, name):
     """With too little K to share out, and with a long K in each GEMM."""
-    check_small_batch(layer_for(name, 5, hidden, intermediate))
+    check_small_batch(SM90_A16, layer_for(name, 5, hidden, intermediate))
 
 
 @pytest.mark.parametrize(
     ("kind", "w2_kind", "activation"), [("nvfp4", "fp8_block", "relu2"), ("fp8_tensor", "mxfp4", "swiglu_oai")]
 )
 def test_the_small_batch_kernel_with_different_decoders(kind, w2_kind, activation):
-    check_small_batch(gpu_layer(9, 1000, 200, kind, w2_kind=w2_kind, activation=activation))
+    check_small_batch(SM90_A16, gpu_layer(9, 1000, 200, kind, w2_kind=w2_kind, activation=activation))
 
 
 @pytest.mark.parametrize("kind", ["fp8_block", "nvfp4"])
@@ -252,10 +268,19 @@ def test_an_expert_that_overflows_spoils_only_its_own_tokens(tokens, kind):
         (Forced(is_small_batch=0), "fp8_block", None, [2, 1, 0]),
         (PLAIN, "mxfp8", None, [170, 40, 9]),
         (PLAIN, "fp8_group", "mxfp4", [70, 0, 9]),
-        (SCHEDULES["beside"], "fp8_channel", None, [140, 40, 20]),
-        (SCHEDULES["discard"], "nvfp4", None, [200, 12, 3]),
+        (SLAB_SCHEDULES["beside"], "fp8_channel", None, [140, 40, 20]),
+        (SLAB_SCHEDULES["discard"], "nvfp4", None, [200, 12, 3]),
+        *((TWO_CTAS, kind, None, [40, 12, 3]) for kind in FOUR_BITS),
     ],
-    ids=["small-batch", "split", "plain", "two-launches", "beside", "discard"],
+    ids=[
+        "small-batch",
+        "split",
+        "plain",
+        "two-launches",
+        "beside",
+        "discard",
+        *(f"two-ctas-{kind}" for kind in FOUR_BITS),
+    ],
 )
 def test_a_short_call_on_each_path(strategy, kind, w2_kind, counts):
     check_one_call(SM90_A16, gpu_layer(len(counts), 1280, 200, kind, w2_kind=w2_kind), strategy, counts)

@@ -13,6 +13,7 @@
 #include "dequant.h"
 #include "plan.h"
 #include "sm80_launch.h"
+#include "sm90/w4a8/workspace.h"
 #include "sm90/w8a8/small_batch/arguments.h"
 #include "sm90/w8a8/workspace.h"
 #include "sm90/weight_only/small_batch/arguments.h"
@@ -43,6 +44,7 @@ std::vector<Work> schedule(const std::vector<int>& counts, std::pair<int, int> f
   const ScheduleShape shape{{{first.first, first.second, true}, {second.first, second.second, true}},
                             tile_rows,
                             cluster,
+                            1,
                             ctas,
                             splits_k,
                             leaving_ctas};
@@ -109,6 +111,11 @@ Strategy strategy(int experts, int top_k, int width, int intermediate_size, int6
   return choose_strategy({call, tokens, experts, batch_invariant, 132, w8a8::family_for(call, fine_scales)});
 }
 
+Strategy w4a8_strategy(int experts, int top_k, int width, int intermediate_size, int64_t tokens) {
+  const CallShape call{experts, width, intermediate_size, width, tokens, top_k, true, true, tokens <= kSplitTileRows};
+  return choose_strategy({call, tokens, experts, false, 132, w4a8::family_for(call)});
+}
+
 // In 16-bit values from the start of the workspace's region, for the first of each vector.
 py::array_t<int64_t> expert_output_offsets(int rows, int width, int intermediate_size) {
   const w8a8::Workspace space({1, width, intermediate_size, width, rows, 1, true, true, false}, nullptr);
@@ -153,6 +160,14 @@ std::map<std::string, int64_t> weight_only_workspace(int experts, int width, int
       weight_only::Workspace({experts, width, intermediate_size, width, tokens, top_k, true, true, true}, nullptr));
 }
 
+std::map<std::string, int64_t> w4a8_workspace(int experts, int width, int intermediate_size, int64_t tokens,
+                                              int top_k) {
+  const w4a8::Workspace space({experts, width, intermediate_size, width, tokens, top_k, true, true, true}, nullptr);
+  return {{"sorted_rows", space.sorted_input.rows},
+          {"input_bytes", at(space.input.scale) - at(space.input.data)},
+          {"end", space.bytes()}};
+}
+
 }  // namespace
 
 PYBIND11_MODULE(native, module) {
@@ -193,7 +208,9 @@ PYBIND11_MODULE(native, module) {
       .def_readonly("is_small_batch", &Strategy::is_small_batch)
       .def_readonly("tile_rows", &Strategy::tile_rows)
       .def_readonly("cluster", &Strategy::cluster)
-      .def_readonly("leaving_ctas", &Strategy::leaving_ctas);
+      .def_readonly("leaving_ctas", &Strategy::leaving_ctas)
+      .def_readonly("ctas_per_sm", &Strategy::ctas_per_sm)
+      .def_readonly("sorts_input", &Strategy::sorts_input);
   module.def("schedule", &schedule<w8a8::Tiling>);
   module.def("weight_only_schedule", &schedule<weight_only::Tiling<8>>);
   module.def("four_bit_schedule", &schedule<weight_only::Tiling<4>>);
@@ -202,6 +219,9 @@ PYBIND11_MODULE(native, module) {
   module.def("weight_only_workspace", &weight_only_workspace);
   module.def("small_batch_blocks", &small_batch_blocks);
   module.def("strategy", &strategy);
+  module.def("w4a8_strategy", &w4a8_strategy);
+  module.def("w4a8_workspace", &w4a8_workspace);
+  module.def("padded_row", &padded_row);
   module.def("expert_output_offsets", &expert_output_offsets);
   module.def("divide", [](uint32_t dividend, uint32_t divisor) {
     return std::pair{dividend / Divisor(divisor), dividend % Divisor(divisor)};

@@ -139,3 +139,38 @@ def test_deeper_mx_blocks_fade_and_never_wrap_around(native, name, dtype):
 def test_an_all_zero_mx_block_above_the_largest_scale_stays_zero(native, name, dtype):
     decoder = getattr(native.dequant, name)
     assert factors(decoder, [decoder.store(exponent, 0) for exponent in range(255)], dtype).isfinite().all()
+
+
+def test_every_int4_code_in_every_position_whatever_its_neighbours(native):
+    """Pairs count in bf16's smallest steps, and odd ones in sixteens."""
+    rng = random.Random(0)
+    rows = [[code if i == place else rng.randrange(16) for i in range(8)] for place in range(8) for code in range(16)]
+    steps = 2.0**-133 * torch.tensor([1, 1, 16, 16] * 2, dtype=torch.float64)
+    assert torch.equal(unpack(native.dequant.int4.codes, rows, BF16).double(), torch.tensor(rows) * steps)
+
+
+def int4_scales(decoder, scales, dtype):
+    """What one step of a code is worth under each scale, which is relative to its row's exponent."""
+    stored = [decoder.store(scale) for scale in scales.tolist()]
+    words = [first | second << 16 for first, second in zip(stored[0::2], stored[1::2], strict=True)]
+    step = {BF16: 2.0**-133, FP16: 2.0**-4}[dtype]
+    gain = 2.0 ** typed(decoder, "gain", dtype)
+    return halves([typed(decoder, "factors", dtype)(word) for word in words], dtype).double() * step * gain
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(BF16, 8), (FP16, 11)], ids=str)
+def test_an_int4_scale_of_the_tokens_type_is_exact_at_every_depth(native, dtype, bits):
+    decoder = native.dequant.int4
+    sizes = (1 + torch.arange(2 ** (bits - 1)) / 2 ** (bits - 1)) * 2.0 ** -torch.arange(decoder.OCTAVES + 1)[:, None]
+    scales = sizes.flatten().double().copysign(torch.randn(sizes.numel()))
+    assert torch.equal(int4_scales(decoder, scales, dtype), scales)
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(BF16, 2.0**-8 + 2.0**-11), (FP16, 2.0**-11)], ids=str)
+def test_other_int4_scales_are_rounded_to_nearest(native, dtype, bound):
+    scales = torch.cat([1 + torch.rand(4094), torch.tensor([2 - 2.0**-23, -2 + 2.0**-23])]).double()
+    assert ((int4_scales(native.dequant.int4, scales, dtype) / scales - 1).abs() <= bound).all()
+
+
+def test_a_zeroed_int4_record_has_finite_factors(native, dtype):
+    assert halves([typed(native.dequant.int4, "factors", dtype)(0)], dtype).isfinite().all()

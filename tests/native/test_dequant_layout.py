@@ -15,16 +15,22 @@ def decoder(request, native):
     return getattr(native.dequant, request.param)
 
 
+@pytest.fixture(params=[decoder.name for decoder in DECODERS if not decoder.record_bytes])
+def with_block_scales(request, native):
+    return getattr(native.dequant, request.param)
+
+
 def test_python_has_the_binarys_decoders(native):
     assert (SLAB_ROWS, CHUNK_COLUMNS) == (native.dequant.SLAB_ROWS, native.dequant.CHUNK)
     assert CHUNK_COLUMNS // native.dequant.fp8_blocks.SCALE_STEPS == decoders.SCALE_COLUMNS
-    for index, (name, block_bytes, _) in enumerate(DECODERS):
+    for index, (name, block_bytes, _, record_bytes) in enumerate(DECODERS):
         decoder = getattr(native.dequant, name)
-        assert (index, block_bytes) == (decoder.ID, decoder.BLOCK_BYTES)
+        assert (index, block_bytes, record_bytes) == (decoder.ID, decoder.BLOCK_BYTES, decoder.RECORD_BYTES)
         assert decoder.IS_FOUND_BY_ID
 
 
-def test_codes_and_then_scales_fill_a_block_once(native, decoder):
+def test_codes_and_then_scales_fill_a_block_once(native, with_block_scales):
+    decoder = with_block_scales
     rows = range(2 if decoder is native.dequant.fp8_blocks else SLAB_ROWS)
     words = [decoder.codes.offset(row, word) for row in range(SLAB_ROWS) for word in range(decoder.codes.ROW_WORDS)]
     scales = [decoder.scale_offset(row, step) for row in rows for step in range(decoder.SCALE_STEPS)]
@@ -52,7 +58,8 @@ def test_a_lanes_vectors_are_its_mma_fragments(decoder):
         assert codes.column(word, code) == 8 * ((vector * per_word + code) // 2) + 2 * (lane % 4) + code % 2
 
 
-def test_a_groups_scales_are_one_aligned_load_with_a_step_after_another(decoder):
+def test_a_groups_scales_are_one_aligned_load_with_a_step_after_another(with_block_scales):
+    decoder = with_block_scales
     for group in range(SLAB_ROWS // 4):
         start = decoder.group_offset(group)
         places = [

@@ -112,6 +112,25 @@ def test_short_four_bit_items_take_two_chunks_a_stage(native, chunks, splits_k):
     assert all(work.k_begin < work.k_end for work in works)
 
 
+@pytest.mark.parametrize("experts", [1, 5, 9, 16, 20, 31, 40, 100])
+@pytest.mark.parametrize(("tile_rows", "ctas"), [(16, 264), (32, 264), (64, 132), (64, 3)])
+def test_a_split_last_wave_covers_k_once_and_fits_its_scratch(native, experts, tile_rows, ctas):
+    shapes = (17, 34), (9, 224)
+    works = native.four_bit_schedule([2] * experts, *shapes, tile_rows, ctas, True, 1, 0)
+    check_prerequisites([work for work in works if work.split == work.splits - 1])
+    for gemm, (columns, chunks) in enumerate(shapes):
+        own = [work for work in works if work.gemm == gemm]
+        stages = [(work.expert, work.column_tile, k) for work in own for k in range(work.k_begin, work.k_end)]
+        assert stages == [*itertools.product(range(experts), range(columns), range(chunks // 2))]
+        parts = [work.item for work in own if work.splits > 1]
+        assert parts == [*range(len(parts))] and len(parts) <= native.SPLIT_ROWS // tile_rows
+
+
+def test_only_the_tiles_past_the_first_wave_are_split(native):
+    works = native.four_bit_schedule([1] * 150, (2, 80), (20, 3), 32, 264, True, 1, 0)
+    assert [work.splits for work in works if work.gemm == 0] == [1] * 264 + [5] * 36 * 5
+
+
 def test_no_rows_give_no_work(native):
     assert native.schedule([0, 0], (2, 8), (2, 8), 16, 132, True, 1, 0) == []
 

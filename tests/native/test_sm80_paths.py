@@ -16,6 +16,8 @@ each_tile = pytest.mark.parametrize("tile", sm80_cases.MEANS)
 
 
 def decoder_id(format):
+    if format == "int4-zp":
+        return decoders.DECODERS.index(decoders.INT4_ZERO_POINTS)
     return next(i for i, decoder in enumerate(decoders.DECODERS) if format in decoder.formats)
 
 
@@ -53,7 +55,7 @@ def test_block_counts(native, decoder, tile):
     case, counts = sm80_cases.BLOCK_COUNTS[tile], native.sm80.tile(getattr(native.sm80, tile.upper())).block_counts
     assert not any(sm80_cases.dropped_ids(tile, call) for call in case.calls)  # `grouped_gemm` gets the same calls
     wanted = {"evened", *(f"{count} blocks" for count in counts)}
-    for shared_kb in [99] if tile == "wide" and decoder.endswith("fp4") else [99, ALL_KB]:
+    for shared_kb in [99] if tile == "wide" and "4" in decoder else [99, ALL_KB]:
         assert not wanted - paths_taken(native.sm80, tile, decoder, case, shared_kb)
 
 

@@ -21,7 +21,7 @@ def test_every_compiled_pipeline_holds_its_tile(native, decoder):
     sm80 = native.sm80
     for tile_id in compiled_tiles(sm80, decoder):
         tile, pipeline = sm80.tile(tile_id), sm80.pipeline(tile_id, decoder, MULTIPROCESSORS, A100_BYTES)
-        weight_bytes = sm80.WARPS * DECODERS[decoder].block_bytes
+        weight_bytes = sm80.WARPS * (DECODERS[decoder].block_bytes + 2 * DECODERS[decoder].record_bytes)
         assert pipeline.stages >= 3
         assert pipeline.stages * pipeline.stage_bytes < pipeline.shared_bytes
         assert pipeline.stage_bytes >= weight_bytes + 128 * tile.rows

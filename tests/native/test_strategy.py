@@ -32,6 +32,20 @@ def test_only_what_the_weight_only_kernels_can_do(native, layer):
     for tokens, invariant, quantized, bits in itertools.product(TOKENS, (False, True), (False, True), (4, 8)):
         chosen = native.weight_only_strategy(*layer, tokens, invariant, quantized, bits)
         assert chosen.is_small_batch == (tokens <= 4 and tokens * layer[1] <= 32 and not invariant and not quantized)
-        assert chosen.tile_rows in ((160,) if invariant or tokens > 64 else (16, 64))
+        sizes = (160,) if invariant or tokens > 64 else (16, 64)
+        assert chosen.tile_rows in (sizes if chosen.ctas_per_sm == 1 else (16, 32))
+        assert chosen.ctas_per_sm == 1 or bits == 4
+        assert not chosen.sorts_input
         assert chosen.cluster == 1
         assert not chosen.leaving_ctas or layer[2] % 256 == 0
+
+
+def test_an_sm_holds_two_ctas_while_one_short_tile_holds_most_experts_rows(native):
+    chosen = [native.weight_only_strategy(128, 8, 2048, 768, tokens, False, False, 4) for tokens in (8, 256, 512)]
+    assert [strategy.ctas_per_sm for strategy in chosen] == [2, 2, 1]
+
+
+def test_only_large_batches_of_wide_experts_are_sorted(native):
+    assert native.w4a8_strategy(8, 2, 4096, 14336, 4096).sorts_input
+    assert not native.w4a8_strategy(8, 2, 4096, 14336, 256).sorts_input
+    assert not native.w4a8_strategy(256, 6, 4096, 512, 8192).sorts_input

@@ -1,6 +1,7 @@
 """Where a call keeps its scratch."""
 
 import itertools
+import random
 
 import pytest
 
@@ -70,3 +71,23 @@ def test_expert_output_vectors_have_places_of_their_own(native, hidden, intermed
     assert len(set(offsets)) == len(offsets)
     assert not (offsets % 8).any()
     assert 0 <= offsets.min() <= 2 * (offsets.max() + 8) <= starts["end"] - starts["expert_outputs"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_w4a8_sorts_only_within_the_documented_bound(native, seed):
+    rng = random.Random(seed)
+    experts, top_k = rng.choice([1, 8, 128]), rng.choice([1, 2, 4, 8])
+    hidden, intermediate = rng.choice([1000, 2880, 7168]), rng.choice([512, 1096, 2048, 2880, 14336])
+    spaces = [native.w4a8_workspace(experts, hidden, intermediate, tokens, top_k) for tokens in TOKENS]
+    assert [space["end"] for space in spaces] == sorted(space["end"] for space in spaces)
+    for tokens, space in zip(TOKENS, spaces, strict=True):
+        assert space["input_bytes"] >= max(tokens, space["sorted_rows"]) * -(-hidden // 128) * 128
+        assert space["end"] <= tokens * top_k * (2 * hidden + 2 * intermediate) + 2 * tokens * hidden + 32 * 2**20
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_padded_rows_keep_each_expert_apart_and_on_the_swizzles_grid(native, seed):
+    counts = random.Random(seed).choices([0, 1, 7, 8, 9, 200], k=30)
+    starts = [native.padded_row(expert, row) for expert, row in enumerate(itertools.accumulate(counts, initial=0))]
+    assert all(start % 8 == 0 for start in starts)
+    assert all(start + count <= following for start, count, following in zip(starts, counts, starts[1:], strict=False))

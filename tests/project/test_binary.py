@@ -159,10 +159,11 @@ def test_the_w4a8_kernel_has_every_width_of_fp8_wgmma_and_no_other(hopper_kernel
     assert {opcode for opcode in opcodes if "MMA" in opcode} == wanted
 
 
-def test_weight_only_layer_kernels_have_every_width_of_wgmma(hopper_kernels):
-    layers = only(A16_LAYER, hopper_kernels)
-    wanted = {f"HGMMA.64x{tokens}x16.F32{suffix}" for tokens in range(32, 161, 16) for suffix in ("", ".BF16")}
-    assert len(layers) == COMMON_DECODERS
+@pytest.mark.parametrize(("occupancy", "rows", "decoders"), [("OneCta", 160, COMMON_DECODERS), ("TwoCtas", 32, 4)])
+def test_weight_only_layer_kernels_have_every_width_of_wgmma(occupancy, rows, decoders, hopper_kernels):
+    layers = only(f"{A16_LAYER}.*{occupancy}", hopper_kernels)
+    wanted = {f"HGMMA.64x{tokens}x16.F32{suffix}" for tokens in range(16, rows + 1, 16) for suffix in ("", ".BF16")}
+    assert len(layers) == decoders
     assert all(wanted <= opcodes for opcodes in layers.values())
 
 

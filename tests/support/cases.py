@@ -23,7 +23,7 @@ INT4_KINDS = [f"int4{groups}{zero_points}" for zero_points in ("", "-zp") for gr
 KINDS = [*FORMATS, "block64", "block32", "e8m0", "int4-g64-zp", "int4-g128", "int4-row-zp"]
 TRITON_KINDS = [kind for kind in KINDS if kind not in INT4_KINDS]
 # One format for each weight-only decoder. fp8_group gets the one with a scale for each row of a block.
-DECODERS = ["fp8_channel", "fp8_block", "fp8_group", "mxfp8", "nvfp4", "mxfp4"]
+DECODERS = ["fp8_channel", "fp8_block", "fp8_group", "mxfp8", "nvfp4", "mxfp4", "int4", "int4-zp"]
 # Each side of every token-tile size, and enough for many tiles.
 ROWS_PER_EXPERT = [1, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 200, 300, 2150]
 

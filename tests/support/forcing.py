@@ -1,21 +1,27 @@
-"""Runs sm90 with a forced strategy (csrc/sm90/common/strategy.h), for either family of kernels."""
+"""Runs sm90 with a forced strategy (csrc/sm90/common/strategy.h), for any family of kernels."""
 
 import torch
 
+import fp8moe
 import oracle
 from calls import shuffled_ids
-from cases import SM90, dirty, random_batch, random_layer
+from cases import HALF_DTYPES, SM90, dirty, random_batch, random_layer
 from fp8moe import QTensor
 from fp8moe.backends.sm90.backend import Forced
 from oracle import assert_close, assert_same_bits
 
-PLAIN = Forced(is_small_batch=0, cluster=1, leaving_ctas=0, discards_rows=0)
+PLAIN = Forced(is_small_batch=0, cluster=1, leaving_ctas=0, discards_rows=0, ctas_per_sm=1, sorts_input=0)
 # None of these changes a token's arithmetic.
 SCHEDULES = {
     "pairs": PLAIN._replace(cluster=2),
     "beside": PLAIN._replace(leaving_ctas=40, discards_rows=1),
     "discard": PLAIN._replace(discards_rows=1),
 }
+# The families that decode their weights have no pairs.
+SLAB_SCHEDULES = {"plain": PLAIN, "beside": SCHEDULES["beside"], "discard": SCHEDULES["discard"]}
+BIASES = ("w13", "w2")
+# A call that may split K, and one with tiles of three sizes that may not.
+FEW_AND_MANY = [[3, 0, 20], [170, 33, 1]]
 
 
 def forced(experts, strategy, workspace=None):
@@ -48,6 +54,20 @@ def check_one_call(target, layer, strategy, counts):
     x, weights, ids = batch_with(counts, layer)
     y = forced(target.prepare(layer), strategy)(x, weights, ids)
     assert_close(y, oracle.fused_moe(x, layer, weights, ids), target.layer_bound)
+
+
+def check_small_batch(target, layer):
+    run = forced(target.prepare(layer), Forced(is_small_batch=1))
+    for case, (tokens, top_k) in enumerate([(1, 1), (1, 32), (2, 3), (3, 10), (4, 1), (4, 8)]):
+        x, weights, ids = random_batch(layer, tokens, top_k, device="cuda")
+        ids[-1, 1::4], weights[-1, 1::4] = layer.experts, torch.nan
+        on_input, label = case % 3 == 2, f"{tokens} tokens, top {top_k}"
+        expected = oracle.fused_moe(x, layer, weights, ids, weight_on_input=on_input)
+        for dtype in HALF_DTYPES:
+            assert_close(run(x.to(dtype), weights, ids, on_input), expected, target.layer_bound, label)
+    quantized = fp8moe.quantize(x, "fp8_group")  # which needs the plan's side job, even when small-batch is forced
+    assert_close(run(quantized, weights, ids), oracle.fused_moe(quantized, layer, weights, ids), target.layer_bound)
+    assert not run(x, weights, torch.full_like(ids, -1)).any()
 
 
 def check_waves_in_one_workspace(experts, layer, strategy):

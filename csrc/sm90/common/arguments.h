@@ -18,6 +18,18 @@ struct Prefetch {
   const int* counts;  // if set, stands in for the ids
 };
 
+// What every family's LayerParams has. The first GEMM activates into the second one's input, and the second writes
+// `output`.
+struct CommonParams {
+  Activation activation;
+  StripRows output;
+  int* strips_done;  // optional: the finished token tiles of each of the output's strips
+  Plan plan;
+  ScheduleShape schedule;
+  float* partials;  // [kGemms, kPartialFloats], if K may be split
+  Prefetch prefetch;
+};
+
 // Indices into Plan::counters.
 constexpr int kWorkCounter = 0;       // and the next, for a launch that has only the second GEMM
 constexpr int kFinishedCounter = 32;  // of the first GEMM's tiles

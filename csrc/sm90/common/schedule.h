@@ -13,6 +13,7 @@ namespace fp8moe::sm90 {
 constexpr int kWideRows = 128;   // of a wide tile, whose tokens are the MMA's M side
 constexpr int kSwapAbRows = 64;  // beside wide tiles, those up to here are swap-AB: tokens are the N side
 constexpr int kMinTileRows = 16;
+constexpr int kShortRows = 32;   // of a short tile, the largest where an SM holds two CTAs
 constexpr int kStagedRows = 32;  // of the second GEMM's results, that the staging area holds
 
 constexpr int kSplitTileRows = 64;                // tokens of the largest tile that splits K
@@ -29,6 +30,7 @@ struct ScheduleShape {
   GemmShape gemms[kGemms];
   int tile_rows;
   int cluster;  // 2 where CTAs work in pairs, and fetch one work index for both
+  int ctas_per_sm;
   int ctas;
   bool splits_k;
   int leaving_ctas;  // give their SMs to the combine when the second GEMM begins
@@ -54,7 +56,7 @@ struct alignas(16) Work {
   int k_end;
   int splits;
   int split;
-  int item;            // its rank among this GEMM's work indices
+  int item;            // its rank among those of this GEMM's split tiles
   int prerequisites;   // items of the first GEMM that write this token tile's input
   int shares_weights;  // with other token tiles
   int multicasts;      // the pair's other CTA takes the same weights, so each loads a panel for both
@@ -68,23 +70,38 @@ struct alignas(16) Work {
   }
 };
 
+// A GEMM's last tiles are each cut along K into several items.
+struct Splitting {
+  int tiles;
+  int splits;
+};
+
 // Joining a split tile takes about as long as 512 of K.
 template <class Tiling>
-FP8MOE_HOST_DEVICE int choose_splits(const ScheduleShape& shape, int gemm, int tiles) {
-  if (!shape.splits_k || tiles == 0) return 1;
-  const auto most = [&](int items, int min_depth) {
+FP8MOE_HOST_DEVICE Splitting choose_splitting(const ScheduleShape& shape, int gemm, int tiles) {
+  if (!shape.splits_k || tiles == 0) return {tiles, 1};
+  const auto most = [&](int cut, int items, int min_depth) {
     const int min_blocks = min_depth / Tiling::kBlockDepth;
-    return std::min(std::min(items, kSplitRows / shape.tile_rows) / tiles, shape.gemms[gemm].k_blocks / min_blocks);
+    return std::max(
+        std::min(std::min(items, kSplitRows / shape.tile_rows) / cut, shape.gemms[gemm].k_blocks / min_blocks), 1);
   };
+  // A CTA that is bound by decoding cannot use the bandwidth of idle ones, so long items must not be left to a few.
+  // Past two waves of the first GEMM, the second has enough to do meanwhile.
+  if constexpr (Tiling::kSplitsLastWave) {
+    const auto spread = [&](int last) { return Splitting{last, most(last, shape.ctas, 1024)}; };
+    const int quarter_wave = ceil_div(shape.ctas, 4);
+    if (gemm == 0 && tiles > shape.ctas && tiles < 2 * shape.ctas) return spread(tiles - shape.ctas);
+    if (gemm == 1 && tiles > quarter_wave) return spread(tiles > shape.ctas ? quarter_wave : tiles);
+  }
   // Nothing hides the last GEMM's join, and the 30% to 60% of the SMs that this uses can use the full bandwidth.
-  if (gemm == kGemms - 1) return std::max(most(shape.ctas * 3 / 5, 512), 1);
+  if (gemm == kGemms - 1) return {tiles, most(tiles, shape.ctas * 3 / 5, 512)};
   // With two waves the first experts finish early, and their second GEMM overlaps the others' first.
-  return std::max(std::max(most(shape.ctas, 512), most(2 * shape.ctas, 1536)), 1);
+  return {tiles, std::max(most(tiles, shape.ctas, 512), most(tiles, 2 * shape.ctas, 1536))};
 }
 
 // A family's Tiling gives kBlockDepth, a block's share of K; stages_for, the stages that an item's blocks take;
-// kRowGranule, the multiple in which a raster group's tiles share its rows evenly, or 0 if they do not; and
-// kStagesEpilogue, whether the consumers can leave results in a borrowed stage for the store warp.
+// kRowGranule, the multiple in which a raster group's tiles share its rows evenly, or 0 if they do not;
+// kStagesEpilogue, whether the consumers can leave results in a borrowed stage for the store warp; and kSplitsLastWave.
 template <class Tiling>
 class TileScheduler {
  public:
@@ -99,8 +116,9 @@ class TileScheduler {
     const uint32_t item = is_second ? work_index - first_.items : work_index;
     if (item >= phase.items) return {.gemm = kGemms};
 
+    const uint32_t split_item = item - phase.whole_tiles, splits = item < phase.whole_tiles ? 1 : phase.splits;
     uint32_t index = item, split = 0;
-    if (phase.splits > 1) index = item / phase.splits, split = item % phase.splits;
+    if (splits > 1) index = phase.whole_tiles + split_item / splits, split = split_item % splits;
     // Beside the combine, each strip of the output is finished before the next. Otherwise each raster group is.
     const bool by_strip = is_second && shape_.leaving_ctas > 0;
     const uint32_t divisor = by_strip ? token_tiles_ : phase.columns, quotient = index / divisor;
@@ -131,7 +149,7 @@ class TileScheduler {
     const int rows = is_void ? 1 : std::min(group.rows - skipped, most_rows);
     const uint32_t stages = Tiling::stages_for(gemm.k_blocks, rows);
     uint32_t k_begin = 0, k_end = stages;
-    if (phase.splits > 1) k_begin = stages * split / phase.splits, k_end = stages * (split + 1) / phase.splits;
+    if (splits > 1) k_begin = stages * split / splits, k_end = stages * (split + 1) / splits;
     return {.gemm = is_second,
             .expert = group.expert,
             .first_row = group.first_row + skipped,
@@ -140,9 +158,9 @@ class TileScheduler {
             .column_tile = column,
             .k_begin = int(k_begin),
             .k_end = is_void ? 1 : int(k_end),
-            .splits = int(phase.splits),
+            .splits = int(splits),
             .split = int(split),
-            .item = int(item),
+            .item = int(split_item),
             .prerequisites = is_second ? shape_.gemms[0].column_tiles : 0,
             .shares_weights = group.rows > shape_.tile_rows * (multicasts ? 2 : 1),
             .multicasts = multicasts,
@@ -165,13 +183,15 @@ class TileScheduler {
  private:
   struct Phase {
     uint32_t columns;  // work indices for each token tile, before K is split
-    uint32_t splits;
+    uint32_t whole_tiles;
+    uint32_t splits;  // of each of the others
     uint32_t items;
 
     FP8MOE_HOST_DEVICE Phase(const ScheduleShape& call, int gemm, int token_tiles)
-        : columns(call.cluster == 2 ? ceil_div(call.gemms[gemm].column_tiles, 2) : call.gemms[gemm].column_tiles),
-          splits(choose_splits<Tiling>(call, gemm, token_tiles * columns)),
-          items(token_tiles * columns * splits) {}
+        : columns(call.cluster == 2 ? ceil_div(call.gemms[gemm].column_tiles, 2) : call.gemms[gemm].column_tiles) {
+      const Splitting cut = choose_splitting<Tiling>(call, gemm, token_tiles * columns);
+      whole_tiles = token_tiles * columns - cut.tiles, splits = cut.splits, items = whole_tiles + cut.tiles * splits;
+    }
   };
 
   // The rows of its raster group before a tile, and the most that it has.

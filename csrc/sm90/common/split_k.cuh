@@ -12,9 +12,9 @@ namespace fp8moe::sm90 {
 //
 // Storing them as vectors pins their registers. kSwap exchanges neighbours, for accumulators that would otherwise share
 // a register bank with the products that are added to them.
-template <int kVectors, bool kSwap = false, class Params, class Own>
+template <int kVectors, bool kSwap = false, int kLoadsInFlight = 16, class Params, class Own>
 FP8MOE_DEVICE bool join_splits(uint32_t thread, const Params& params, const Work& work, Own own) {
-  constexpr int kBatch = 16 / kVectors;  // splits whose loads are in flight together
+  constexpr int kBatch = kLoadsInFlight / kVectors;  // of splits
   const int splits = warp_uniform(work.splits), first_item = work.item - work.split;
   float* partials = params.partials + work.gemm * kPartialFloats;
   const auto partial = [&](int split, int vector) {

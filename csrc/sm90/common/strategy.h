@@ -13,6 +13,9 @@ namespace fp8moe::sm90 {
 constexpr int64_t kMb = 1 << 20;
 constexpr int64_t kFewRows = 96;  // for an expert: its weights then take longer to load than to multiply
 
+// With this intermediate size, gathering a row costs the first GEMM as much time as writing a copy of it takes.
+constexpr int kGatherColumns = 1536;
+
 struct Strategy {
   bool is_small_batch;  // two launches of the small-batch kernel, in place of plan, layer and combine
   int tile_rows;        // of the largest token tile
@@ -20,6 +23,8 @@ struct Strategy {
   int leaving_ctas;     // give their SMs to the combine when the second GEMM begins; none in pairs
   bool discards_rows;   // the combine drops what it has read from L2
   bool prefetches;      // weights, while the plan is being made
+  int ctas_per_sm;      // two hide each other's waits, where decoding sets the pace
+  bool sorts_input;     // into a copy for each pair, which TMA can load, so that the first GEMM need not gather
 };
 
 // What one family's kernels can do for a call, and where each choice pays for them.
@@ -27,7 +32,9 @@ struct Family {
   int most_tile_rows;
   bool tiles_are_powers_of_two;  // or else any multiple of kMinTileRows
   bool has_cta_pairs;
+  int most_ctas_per_sm;
   bool tiles_expert_outputs;
+  bool can_sort_input;
   bool has_small_batch_kernel;
   bool small_batch_pays;
   // The combine pays beside the layer up to this mean of an expert's rows, and from this many bytes to combine.
@@ -69,22 +76,26 @@ constexpr Strategy what_is_possible(const Problem& problem) {
           .cluster = is_wide && family.has_cta_pairs && problem.multiprocessors > 1 ? 2 : 1,
           .leaving_ctas = is_tiled ? problem.multiprocessors / 3 : 0,
           .discards_rows = is_tiled,
-          .prefetches = true};
+          .prefetches = true,
+          .ctas_per_sm = family.most_ctas_per_sm,
+          .sorts_input = family.can_sort_input && !call.splits_k};
 }
 
-constexpr Strategy choose_strategy(const Problem& problem) {
+constexpr Strategy what_pays(const Problem& problem) {
   const CallShape& call = problem.call;
   const Family& family = problem.family;
   const int64_t mean_rows = call.rows() / std::max<int64_t>(problem.id_limit, 1);
-  const int64_t expert_output_bytes =
-      2 * call.output_width * (call.rows() * call.experts / std::max<int64_t>(problem.id_limit, 1));
+  const int64_t own_rows = call.rows() * call.experts / std::max<int64_t>(problem.id_limit, 1);
+  const int64_t expert_output_bytes = 2 * call.output_width * own_rows;
   Strategy strategy = what_is_possible(problem);
 
   strategy.is_small_batch &= family.small_batch_pays;
+  // With more rows, many experts would need a second short tile.
+  if (mean_rows > kShortRows * 2 / 3) strategy.ctas_per_sm = 1;
   // While the weights' bandwidth is the limit, SMs can be spared. The combine needs them once the expert outputs
   // outgrow L2. With more rows an expert, neither kernel would have enough.
   const bool pays_beside = mean_rows <= family.beside_rows && expert_output_bytes >= family.beside_bytes;
-  const bool combines_beside = strategy.leaving_ctas > 0 && pays_beside;
+  const bool combines_beside = strategy.leaving_ctas > 0 && strategy.ctas_per_sm == 1 && pays_beside;
   // Pairs pay for experts with more than one tile, which uneven routing gives well below that mean.
   if (combines_beside || mean_rows < kMinTileRows || problem.expert_rows <= kWideRows) strategy.cluster = 1;
   // An eighth of them, and more with more rows to combine for each weight loaded.
@@ -93,12 +104,15 @@ constexpr Strategy choose_strategy(const Problem& problem) {
   strategy.discards_rows &= combines_beside || (expert_output_bytes >= 6 * kMb && expert_output_bytes < 64 * kMb);
   // With more rows than this, quantizing them keeps DRAM busy.
   strategy.prefetches = call.rows() <= call.experts * kFewRows;
+  // Sorting takes a launch of its own, which is worth 32 MB.
+  const int64_t rows_saved = own_rows * call.intermediate_size / kGatherColumns - (own_rows - call.tokens);
+  strategy.sorts_input &= mean_rows > kFewRows && rows_saved * call.input_width > 32 * kMb;
   return strategy;
 }
 
-// Overrides each field for which `forced` is not -1, as far as the call allows. Tests and bench/strategies.py use this.
-constexpr Strategy force_strategy(const Problem& problem, const ForcedStrategy& forced) {
-  Strategy strategy = choose_strategy(problem);
+// Tests and bench/strategies.py override each field for which `forced` is not -1, as far as the call allows.
+constexpr Strategy choose_strategy(const Problem& problem, const ForcedStrategy& forced = {}) {
+  Strategy strategy = what_pays(problem);
   const Strategy most = what_is_possible(problem);
   const auto force = [&]<class T>(int64_t value, T Strategy::* field, int64_t least) {
     if (value >= 0) strategy.*field = T(std::clamp<int64_t>(value, least, most.*field));
@@ -109,6 +123,9 @@ constexpr Strategy force_strategy(const Problem& problem, const ForcedStrategy& 
   force(forced.leaving_ctas, &Strategy::leaving_ctas, 0);
   force(forced.discards_rows, &Strategy::discards_rows, 0);
   force(forced.prefetches, &Strategy::prefetches, 0);
+  force(forced.ctas_per_sm, &Strategy::ctas_per_sm, 1);
+  force(forced.sorts_input, &Strategy::sorts_input, 0);
+  if (strategy.ctas_per_sm == 2) strategy.tile_rows = std::min(strategy.tile_rows, kShortRows);
   strategy.tile_rows = problem.family.tiles_are_powers_of_two ? std::bit_floor(unsigned(strategy.tile_rows))
                                                               : strategy.tile_rows / kMinTileRows * kMinTileRows;
   if (strategy.tile_rows < kWideRows) strategy.cluster = 1;

@@ -18,19 +18,21 @@ namespace fp8moe::sm90 {
 FP8MOE_DEVICE void prefetch_weights(const Prefetch& prefetch) {
   constexpr int kBytes = 128 << 10;
   const int expert = some_expert_in_use(prefetch.routing, prefetch.counts, blockIdx.x);
-  if (expert < 0) return;
   const int64_t start = blockIdx.x * prefetch.spacing;
+  if (expert < 0 || start >= prefetch.expert_bytes) return;
   ptx::prefetch_bulk(prefetch.weights + expert * prefetch.expert_bytes + start,
                      min(prefetch.expert_bytes - start, int64_t{kBytes}));
 }
 
 constexpr int kConsumerRegisters = 224;
 
-// What the consumers leave of the 168 that every thread starts with.
-constexpr int producer_registers(int consumer_registers) { return 3 * 168 - 2 * consumer_registers; }
+// What the consumers leave of those that the threads start with.
+constexpr int producer_registers(int consumer_registers, int ctas_per_sm = 1) {
+  return 3 * (65536 / ctas_per_sm / kThreads / 8 * 8) - 2 * consumer_registers;
+}
 
 template <auto kConsume, auto kProduceTokens, auto kProduceWeights, auto kRunStoreWarp,
-          int kRegisters = kConsumerRegisters, class Params, class Shared>
+          int kRegisters = kConsumerRegisters, int kCtasPerSm = 1, class Params, class Shared>
 FP8MOE_DEVICE void take_roles(const Params& params, Shared& shared) {
   if (threadIdx.x == 32 && params.prefetch.weights) prefetch_weights(params.prefetch);
   if (threadIdx.x == 0) {
@@ -50,7 +52,7 @@ FP8MOE_DEVICE void take_roles(const Params& params, Shared& shared) {
     ptx::grow_registers<kRegisters>();
     kConsume(params, warpgroup, shared);
   } else {
-    ptx::shrink_registers<producer_registers(kRegisters)>();
+    ptx::shrink_registers<producer_registers(kRegisters, kCtasPerSm)>();
     const int thread = threadIdx.x - kConsumerThreads;
     const int warp = warp_uniform(thread / 32);
     if (warp < kTokenThreads / 32) {

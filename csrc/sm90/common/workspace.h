@@ -24,11 +24,12 @@ class LayerWorkspace : public CommonWorkspace {
     partials = shape.splits_k ? take<float>(kGemms * kPartialFloats) : nullptr;
   }
 
-  Fp8Rows take_fp8(int64_t rows, int columns) {
-    const int groups = ceil_div(columns, kGroup);
-    return {.data = take<uint8_t>(rows * groups * kGroup),
-            .scale = take<float>(rows * groups),
-            .scale_row_stride = uint32_t(groups),
+  // With room for the codes of `code_rows`, if that is more.
+  Fp8Rows take_fp8(int64_t rows, int columns, int64_t code_rows = 0) {
+    const int groups = ceil_div(columns, kGroup), scales = round_up(groups, kVectorFloats);
+    return {.data = take<uint8_t>(std::max(rows, code_rows) * groups * kGroup),
+            .scale = take<float>(rows * scales),
+            .scale_row_stride = uint32_t(scales),
             .scale_group_stride = 1,
             .stride = uint32_t(groups * kGroup),
             .width = groups * kGroup};

@@ -106,7 +106,7 @@ FP8MOE_DEVICE void mainloop(const LayerParams& params, const Work& work, uint32_
   const uint32_t first_tokens = ptx::shared_address(shared.bytes) + kStageWeightBytes;
   const uint32_t first_scales = ptx::shared_address(shared.token_scales);
   const uint32_t own_scales = ptx::opaque(first_scales + offsets.token_scales(0));
-  const bool is_gathered = !warp_uniform(work.prerequisites);
+  const bool is_gathered = !warp_uniform(work.prerequisites) && !params.sorted_input.data;
   const auto admit_tokens = [&] {
     if (is_gathered) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // cp.async wrote what wgmma reads
   };

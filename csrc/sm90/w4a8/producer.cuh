@@ -9,7 +9,8 @@ namespace fp8moe::sm90::w4a8 {
 
 // Hopper's TMA cannot gather, so a call's input takes cp.async. A pass copies 8 rows. Instructions here take issue
 // slots from the consumers, so each size has a loop of its own, and no copy has a bounds check. Rows past the tile's
-// last repeat it, and reach only results that are never stored.
+// last repeat it, and reach only results that are never stored. Two warps only just keep up with the
+// largest tile: without spare registers each copy waits for the one before, which costs the layer 2%.
 template <int kTokens>
 FP8MOE_DEVICE void gather_tokens(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
                                  Shared& shared) {
@@ -48,6 +49,41 @@ FP8MOE_DEVICE void gather_tokens(const LayerParams& params, const Work& work, ui
   }
 }
 
+// TMA loads the codes. The scales lie token by token, so each thread fetches a few blocks' at once and hands them out.
+FP8MOE_DEVICE void load_sorted(const LayerParams& params, const Work& work, uint32_t thread, bool copies,
+                               StageCursor& stage, Shared& shared) {
+  static_assert(kTileGranule % kPaddedRows == 0 && kPaddedRows == kSwizzleRows);
+  constexpr int kOwnTokens = ceil_div(kMostTileRows, kTokenThreads);
+  const int first_row = warp_uniform(padded_row(work.expert, work.first_row)), rows = warp_uniform(work.rows);
+  const int k_end = warp_uniform(work.k_end);
+  uint32_t first_scales[kOwnTokens];
+#pragma unroll
+  for (int i = 0; i < kOwnTokens; ++i) {
+    const int row = work.first_row + min(int(i * kTokenThreads + thread), rows - 1);
+    first_scales[i] = params.gemms[0].gather[row] * params.input.scale_row_stride;
+  }
+  float4 scales[kOwnTokens] = {};  // or they would hold registers through the gather
+#pragma unroll 1
+  for (int block = 0; block < k_end; ++block, stage.advance()) {
+#pragma unroll
+    for (int i = 0; i < kOwnTokens && block % kVectorFloats == 0; ++i)
+      scales[i] = __ldcg(reinterpret_cast<const float4*>(params.input.scale + (first_scales[i] + block)));
+    ptx::Mbarrier& full = shared.stage_full[stage.index()];
+    stage.wait_last_lap(shared.stage_empty);
+    if (copies && ptx::elect_one()) {
+      full.expect(rows * kBlockK);
+      ptx::copy_bulk(tokens_of_stage(params, stage.index(), shared), params.sorted_input.codes(block, first_row),
+                     rows * kBlockK, full, ptx::l2_policy(false));
+    }
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      shared.token_scales[stage.index()][i * kTokenThreads + scale_index(thread)] = scales[i].x;
+      scales[i] = {scales[i].y, scales[i].z, scales[i].w};
+    }
+    full.arrive();
+  }
+}
+
 // The first GEMM has left its results as a stage holds them, so TMA can load them.
 FP8MOE_DEVICE void load_intermediate(const LayerParams& params, const Work& work, bool copies, StageCursor& stage,
                                      Shared& shared) {
@@ -61,8 +97,8 @@ FP8MOE_DEVICE void load_intermediate(const LayerParams& params, const Work& work
     if (copies && ptx::elect_one()) {
       const IntermediateRows& source = params.intermediate;
       full.expect(bytes + scale_bytes);
-      ptx::copy_bulk(shared.bytes + stage.index() * stage_bytes(params.schedule.tile_rows) + kStageWeightBytes,
-                     source.codes(block, first_row), bytes, full, ptx::l2_policy(false));
+      ptx::copy_bulk(tokens_of_stage(params, stage.index(), shared), source.codes(block, first_row), bytes, full,
+                     ptx::l2_policy(false));
       ptx::copy_bulk(shared.token_scales[stage.index()], source.scales(block, token_tile, params.schedule.tile_rows),
                      scale_bytes, full, ptx::l2_policy(false));
     }
@@ -71,7 +107,7 @@ FP8MOE_DEVICE void load_intermediate(const LayerParams& params, const Work& work
 }
 
 FP8MOE_DEVICE void produce_tokens(const LayerParams& params, uint32_t thread, Shared& shared) {
-  const bool copies_intermediate = warp_uniform(thread / 32) == 0;
+  const bool copies_tiles = warp_uniform(thread / 32) == 0;
   bool is_all_ready = false;
   StageCursor stage(params.stages);
   for (Cursor<kSlots> slot;; slot.advance()) {
@@ -80,8 +116,10 @@ FP8MOE_DEVICE void produce_tokens(const LayerParams& params, uint32_t thread, Sh
     const int gemm = warp_uniform(work.gemm);
     if (gemm == kGemms) return;
     if (warp_uniform(work.prerequisites)) {
-      if (copies_intermediate && !is_all_ready) is_all_ready = wait_for_intermediate(params.plan, work, thread);
-      load_intermediate(params, work, copies_intermediate, stage, shared);
+      if (copies_tiles && !is_all_ready) is_all_ready = wait_for_intermediate(params.plan, work, thread);
+      load_intermediate(params, work, copies_tiles, stage, shared);
+    } else if (params.sorted_input.data) {
+      load_sorted(params, work, ptx::thread_index() - kConsumerThreads, copies_tiles, stage, shared);
     } else {
       with_tile_for<kMostTileRows>(warp_uniform(work.rows), [&]<int kTokens>() {
         gather_tokens<kTokens>(params, work, ptx::thread_index() - kConsumerThreads, stage, shared);

@@ -27,6 +27,10 @@ constexpr int count_stages(int tile_rows) {
   return std::min<int>((sizeof(Shared::bytes) - tile_rows * kStagedRowBytes) / stage_bytes(tile_rows), kMaxStages);
 }
 
+FP8MOE_DEVICE uint8_t* tokens_of_stage(const LayerParams& params, uint32_t stage, Shared& shared) {
+  return shared.bytes + stage * stage_bytes(params.schedule.tile_rows) + kStageWeightBytes;
+}
+
 FP8MOE_DEVICE uint8_t* staging_area(const LayerParams& params, Shared& shared) {
   return shared.bytes + params.stages * stage_bytes(params.schedule.tile_rows);
 }

@@ -10,6 +10,7 @@ struct Tiling {
   static constexpr int kBlockDepth = kBlockK;
   static constexpr int kRowGranule = 0;  // evening an expert's tiles gains at most 1% on an H100
   static constexpr bool kStagesEpilogue = true;
+  static constexpr bool kSplitsLastWave = false;
 
   static constexpr int stages_for(int blocks, int /*rows*/) { return blocks; }
 };
@@ -49,19 +50,12 @@ struct Gemm {
   const float* input_weight;  // optional: a factor for each sorted row
 };
 
-// The first GEMM activates and quantizes into the second one's input. The second writes `output`, and may run alone.
-struct LayerParams {
+// The second GEMM may run alone.
+struct LayerParams : CommonParams {
   Gemm gemms[kGemms];
-  Activation activation;
   Fp8Rows input;
   IntermediateRows intermediate;
-  StripRows output;
-  int* strips_done;  // optional: the finished token tiles of each of the output's strips
-  Plan plan;
-  ScheduleShape schedule;
-  float* partials;  // [kGemms, kPartialFloats], if K may be split
   bool fine_scales;
-  Prefetch prefetch;
 };
 
 struct PackParams {

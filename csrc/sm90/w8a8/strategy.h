@@ -10,7 +10,9 @@ constexpr Family family_for(const CallShape& call, bool fine_scales) {
   return {.most_tile_rows = fine_scales ? kSwapAbRows : kWideRows,
           .tiles_are_powers_of_two = true,
           .has_cta_pairs = true,
+          .most_ctas_per_sm = 1,
           .tiles_expert_outputs = fp8_tiles_expert_outputs(call),
+          .can_sort_input = false,
           .has_small_batch_kernel = !fine_scales,
           // With more to read the layer kernel wins, since it balances its CTAs as it goes.
           .small_batch_pays = 3.0 * call.rows() * call.input_width * call.intermediate_size <= 512 * kMb,

@@ -11,15 +11,14 @@ constexpr int kChunkBytes = 2 * kChunk;  // of a token
 
 constexpr int kWeightOnlyRows = 160;  // of the largest tile, whose accumulators are all that registers hold
 
-// A chunk of 4-bit weights times this few tokens is over so soon that its barriers count, so a stage takes two.
-constexpr int kShortRows = 32;
-
 template <int kCodeBits>
 struct Tiling {
   static constexpr int kBlockDepth = kChunk;
   static constexpr int kRowGranule = kTileGranule;
   static constexpr bool kStagesEpilogue = false;
+  static constexpr bool kSplitsLastWave = kCodeBits == 4;
 
+  // A chunk of 4-bit weights times a short tile is over so soon that its barriers count, so a stage takes two.
   static constexpr int stage_chunks(int rows) { return kCodeBits == 4 && rows <= kShortRows ? 2 : 1; }
   static constexpr int stages_for(int chunks, int rows) {
     return stage_chunks(rows) == 2 ? ceil_div(chunks, 2) : chunks;
@@ -37,18 +36,11 @@ struct IntermediateRows {
   FP8MOE_HOST_DEVICE uint8_t* at(int chunk, int row) const { return data + (chunk * rows + row) * kChunkBytes; }
 };
 
-// The first GEMM activates into the second one's input. Either may run alone.
-struct LayerParams {
+// Either GEMM may run alone.
+struct LayerParams : CommonParams {
   Gemm gemms[kGemms];
-  Activation activation;
   HalfRows input;
   IntermediateRows intermediate;
-  StripRows output;
-  int* strips_done;  // optional: the finished token tiles of each of the output's strips
-  Plan plan;
-  ScheduleShape schedule;
-  float* partials;  // [kGemms, kPartialFloats], if K may be split
-  Prefetch prefetch;
   int stages;  // this and the next are the launcher's to fill in
   int stage_token_bytes;
 

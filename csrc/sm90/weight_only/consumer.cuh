@@ -6,21 +6,21 @@
 namespace fp8moe::sm90::weight_only {
 
 // Each size has an epilogue of its own, which runs straight through.
-template <class Decoder, int kTokens>
+template <class Decoder, class Occupancy, int kTokens>
 FP8MOE_DEVICE void consume_item(const LayerParams& params, int gemm, Slot& slot, StageCursor& stage, Shared& shared) {
   constexpr int kChunks = TilingFor<Decoder>::stage_chunks(kTokens);
   const uint32_t thread = ptx::thread_index();
   Accumulators<kTokens> accum = {};
   if (params.input_type(gemm) == Scalar::kBf16) {
-    mainloop<Decoder, Scalar::kBf16, kTokens, kChunks>(params, slot.work, thread, stage, shared, accum);
+    mainloop<Decoder, Occupancy, Scalar::kBf16, kTokens, kChunks>(params, slot.work, thread, stage, shared, accum);
   } else {
-    mainloop<Decoder, Scalar::kFp16, kTokens, kChunks>(params, slot.work, thread, stage, shared, accum);
+    mainloop<Decoder, Occupancy, Scalar::kFp16, kTokens, kChunks>(params, slot.work, thread, stage, shared, accum);
   }
-  if (join_if_split<kTokens>(params, slot, thread, accum))
+  if (join_if_split<kTokens, false, Occupancy::kJoinLoads>(params, slot, thread, accum))
     finish_item<Decoder, kTokens>(params, gemm, slot, ptx::thread_index(), accum);
 }
 
-template <class Decoder>
+template <class Decoder, class Occupancy>
 FP8MOE_DEVICE void consume(const LayerParams& params, int /*warpgroup*/, Shared& shared) {
   StageCursor stage(params.stages);
   for (Cursor<kSlots> cursor;; cursor.advance()) {
@@ -33,8 +33,8 @@ FP8MOE_DEVICE void consume(const LayerParams& params, int /*warpgroup*/, Shared&
     if (warp_uniform(own_panel_slabs(params.gemms[gemm], work, ptx::thread_index()) == 0 && work.splits == 1)) {
       skip_stages(work, stage, shared);
     } else {
-      with_tile_for<kWeightOnlyRows>(warp_uniform(work.rows), [&]<int kTokens>() {
-        consume_item<Decoder, kTokens>(params, gemm, slot, stage, shared);
+      with_tile_for<Occupancy::kMostRows>(warp_uniform(work.rows), [&]<int kTokens>() {
+        consume_item<Decoder, Occupancy, kTokens>(params, gemm, slot, stage, shared);
       });
     }
     shared.slot_done[cursor.index()].arrive();

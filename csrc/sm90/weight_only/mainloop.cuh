@@ -10,7 +10,7 @@ namespace fp8moe::sm90::weight_only {
 
 static_assert(kWeightOnlyRows <= ptx::kMostWgmmaColumns);
 
-constexpr int kFewTokens = 16;  // that take mma.sync, which for 32 gains at most 1% on an H100
+constexpr int kFewTokens = 8;  // that take mma.sync, which for 16 is up to 9% slower on an H200
 
 template <int kTokens>
 FP8MOE_DEVICE void finish_products(Accumulators<kTokens>& accum) {
@@ -26,22 +26,38 @@ struct ItemChunks {
   int period;
   uint32_t stage_stride;
   uint32_t chunk_stride;
-  dequant::SlabOffsets offsets;
+  dequant::SlabOffsets first_offsets;
+  uint32_t next_chunk_records;  // from the first chunk's records to the second's
 
   FP8MOE_DEVICE ItemChunks(const LayerParams& params, const Work& work, uint32_t thread, const Shared& shared) {
     const Gemm& gemm = params.gemms[warp_uniform(work.gemm)];
     begin = kChunks * warp_uniform(work.k_begin), end = kChunks * warp_uniform(work.k_end);
     period = gemm.weights.scale_period;
-    const uint32_t half = kChunks == 1 ? 0 : warp_uniform(thread / kWarpgroupThreads);
+    const uint32_t half = kChunks == 1 && !dequant::kHasRecords<Decoder> ? 0 : warp_uniform(thread / kWarpgroupThreads);
     const PanelPlace place = place_of_panel<Decoder>(params, kChunks, half);
     const uint32_t slab = thread / 32 - half * kPanelSlabs;
-    offsets = dequant::SlabOffsets::of<Decoder>(
-        ptx::shared_address(shared.bytes) + place.first + slab * Decoder::kBlockBytes, thread % 32);
+    const uint32_t panel = ptx::shared_address(shared.bytes) + place.first;
+    first_offsets = dequant::SlabOffsets::of<Decoder>(panel + slab * Decoder::kStoredBytes, thread % 32);
     stage_stride = place.stride;
     if constexpr (kChunks > 1) {
       end = min(end, gemm.order.chunks);
-      chunk_stride = warp_uniform(own_panel_slabs(gemm, work, thread)) * Decoder::kBlockBytes;
+      chunk_stride = warp_uniform(own_panel_slabs(gemm, work, thread)) * Decoder::kStoredBytes;
     }
+    if constexpr (dequant::kHasRecords<Decoder>) {
+      // Two chunks begin where groups of 128 columns do.
+      const uint32_t record_stride = warp_uniform(own_panel_slabs(gemm, work, thread)) * Decoder::kRecordBytes;
+      first_offsets.scales = panel + kChunks * kPanelSlabs * Decoder::kStoredBytes + slab * Decoder::kRecordBytes +
+                             thread % 32 / 4 * Decoder::kGroupScaleBytes;
+      first_offsets.next_span = period == 1 ? record_stride : 0;
+      next_chunk_records = period == 1 ? 2 * record_stride : period == 2 ? record_stride : 0;
+    }
+  }
+
+  // Within `block`.
+  FP8MOE_DEVICE dequant::SlabOffsets offsets(int i) const {
+    dequant::SlabOffsets own = first_offsets;
+    if (dequant::kHasRecords<Decoder> && i > 0) own.scales += next_chunk_records - chunk_stride;
+    return own;
   }
 
   FP8MOE_DEVICE uint32_t block(const StageCursor& stage, int i) const {
@@ -52,7 +68,7 @@ struct ItemChunks {
 // A warpgroup decodes a chunk while the other multiplies. Float scales may change in the middle, so they take half a
 // chunk at a time. No wgmma is in flight across the loop's back edge: ptxas would hold its registers from the start of
 // the kernel. Short of registers it waits for each wgmma, and says so only under -Xptxas -v.
-template <class Decoder, Scalar kType, int kTokens, int kChunks>
+template <class Decoder, class Occupancy, Scalar kType, int kTokens, int kChunks>
   requires(kTokens > kFewTokens)
 FP8MOE_DEVICE void mainloop(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
                             Shared& shared, Accumulators<kTokens>& accum) {
@@ -66,7 +82,7 @@ FP8MOE_DEVICE void mainloop(const LayerParams& params, const Work& work, uint32_
       stage.wait_this_lap(shared.stage_full);
       if (is_gathered) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // cp.async wrote what wgmma reads
     }
-    slab[0].load(chunks.block(stage, in_stage), chunks.offsets, step, starts_scales<Decoder>(step));
+    slab[0].load(chunks.block(stage, in_stage), chunks.offsets(in_stage), step, starts_scales<Decoder>(step));
   };
 
   AccumulatorUnits<Decoder, kTokens> units;
@@ -102,7 +118,10 @@ FP8MOE_DEVICE void mainloop(const LayerParams& params, const Work& work, uint32_
   const auto run_stage = [&](int count) {
     ptx::Mbarrier& empty = shared.stage_empty[stage.index()];
 #pragma unroll
-    for (int i = 0; i < count; ++i, ++chunk) start_chunk(i);
+    for (int i = 0; i < count; ++i, ++chunk) {
+      if (i == Occupancy::kChunksInFlight) ptx::wgmma_commit(), finish_products<kTokens>(accum);
+      start_chunk(i);
+    }
     if (!kHasUnits<Decoder>) ptx::wgmma_commit();
     stage.advance();
     if (count == kChunks && chunk < chunks.end) read(0, 0);
@@ -119,7 +138,7 @@ FP8MOE_DEVICE void mainloop(const LayerParams& params, const Work& work, uint32_
   if constexpr (kHasUnits<Decoder>) units.remove(accum);
 }
 
-template <class Decoder, Scalar kType, int kTokens, int kChunks>
+template <class Decoder, class Occupancy, Scalar kType, int kTokens, int kChunks>
   requires(kTokens <= kFewTokens)
 FP8MOE_DEVICE void mainloop(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
                             Shared& shared, Accumulators<kTokens>& accum) {
@@ -127,7 +146,7 @@ FP8MOE_DEVICE void mainloop(const LayerParams& params, const Work& work, uint32_
   const ItemChunks<Decoder, kChunks> chunks(params, work, thread, shared);
   const uint32_t token_row = ptx::shared_address(shared.bytes) + Operands::token_offset(thread % 32);
   const auto read = [&](int i) {
-    return Operands(chunks.block(stage, i), chunks.offsets,
+    return Operands(chunks.block(stage, i), chunks.offsets(i),
                     token_row + tokens_of_stage(params, stage.index()) + i * kShortChunkBytes);
   };
   AccumulatorUnits<Decoder, kTokens> units;

@@ -13,7 +13,7 @@ template <int kChunks>
 FP8MOE_DEVICE void gather_tokens(const LayerParams& params, const Work& work, uint32_t thread, StageCursor& stage,
                                  Shared& shared) {
   constexpr int kRowVectors = kChunkBytes / kVectorBytes, kPassRows = kTokenThreads / kRowVectors;
-  constexpr int kPasses = (kChunks == 1 ? kWeightOnlyRows : std::max(kShortRows, 8)) / kPassRows;
+  constexpr int kPasses = (kChunks == 1 ? kWeightOnlyRows : kShortRows) / kPassRows;
   static_assert(kPassRows % kSwizzleRows == 0, "a thread keeps one swizzle in all passes");
   const int rows = warp_uniform(work.rows), first_row = work.first_row;
   const int vector = thread % kRowVectors, row_in_pass = thread / kRowVectors;
@@ -73,7 +73,7 @@ FP8MOE_DEVICE void load_intermediate(const LayerParams& params, const Work& work
   }
 }
 
-template <class Decoder>
+template <class Decoder, class Occupancy>
 FP8MOE_DEVICE void produce_tokens(const LayerParams& params, uint32_t thread, Shared& shared) {
   const bool copies_intermediate = warp_uniform(thread / 32) == 0;
   bool is_all_ready = false;
@@ -88,7 +88,7 @@ FP8MOE_DEVICE void produce_tokens(const LayerParams& params, uint32_t thread, Sh
       if (copies_intermediate && !is_all_ready) is_all_ready = wait_for_intermediate(params.plan, work, thread);
       load_intermediate<kChunks>(params, work, copies_intermediate, stage, shared);
     };
-    const bool is_short = TilingFor<Decoder>::stage_chunks(warp_uniform(work.rows)) == 2;
+    const bool is_short = TilingFor<Decoder>::stage_chunks(min(warp_uniform(work.rows), Occupancy::kMostRows)) == 2;
     is_short ? load.template operator()<2>() : load.template operator()<1>();
   }
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "sm90/common/slabs/weight_stream.cuh"
-#include "sm90/weight_only/arguments.h"
+#include "sm90/weight_only/occupancy.h"
 
 namespace fp8moe::sm90::weight_only {
 
@@ -13,7 +13,11 @@ struct Shared : Pipelines<kMaxStages> {
   alignas(1024) uint8_t bytes[218 * 1024];  // every stage's tokens, and then every stage's weights
 };
 
-static_assert(sizeof(Shared) <= 227 * 1024, "Hopper gives a CTA 227 KB");
+// A CTA that shares its SM has only the start of Shared::bytes.
+template <class Occupancy>
+constexpr int kSharedBytes = (228 / Occupancy::kCtasPerSm - 1) * 1024;
+
+static_assert(sizeof(Shared) == kSharedBytes<OneCta>);
 
 template <class Decoder>
 constexpr int kStageWeightBytes = kTileSlabs * Decoder::kBlockBytes;
@@ -21,12 +25,12 @@ constexpr int kStageWeightBytes = kTileSlabs * Decoder::kBlockBytes;
 constexpr int kShortChunkBytes = kShortRows * kChunkBytes;  // from a stage's first chunk of tokens to its second
 
 // `chunks` is the most that a stage takes.
-template <class Decoder>
+template <class Decoder, class Occupancy>
 constexpr void lay_out_stages(LayerParams& params, int chunks) {
+  constexpr int kRoom = kSharedBytes<Occupancy> - (sizeof(Shared) - sizeof(Shared::bytes));
   constexpr int kForTwo = round_up(2 * kShortChunkBytes + kStageWeightBytes<Decoder>, 1024);
   params.stage_token_bytes = std::max(params.schedule.tile_rows * kChunkBytes, chunks == 2 ? kForTwo : 0);
-  params.stages =
-      std::min<int>(sizeof(Shared::bytes) / (kStageWeightBytes<Decoder> + params.stage_token_bytes), kMaxStages);
+  params.stages = std::min(kRoom / (kStageWeightBytes<Decoder> + params.stage_token_bytes), kMaxStages);
 }
 
 FP8MOE_DEVICE uint32_t tokens_of_stage(const LayerParams& params, uint32_t stage) {

@@ -11,12 +11,15 @@ constexpr bool tiles_expert_outputs(const CallShape& call) {
   return call.routes && call.output_width % kTileColumns == 0;
 }
 
+// `code_bits` are those of the call's wider codes.
 constexpr Family family_for(const CallShape& call, int code_bits) {
   return {
       .most_tile_rows = kWeightOnlyRows,
       .tiles_are_powers_of_two = false,
       .has_cta_pairs = false,  // multicasting the weights gains at most 1% on an H100
+      .most_ctas_per_sm = code_bits == 4 ? 2 : 1,
       .tiles_expert_outputs = tiles_expert_outputs(call),
+      .can_sort_input = false,
       .has_small_batch_kernel = !call.converts_input,
       .small_batch_pays = true,
       // 16-bit tokens take longer to multiply than FP8 ones, so SMs are harder to spare. Decoding FP4 needs them too.

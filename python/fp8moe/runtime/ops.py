@@ -66,8 +66,9 @@ _SCHEMAS = {
         "float scale, Tensor(a!) topk_weights, Tensor(b!) topk_ids) -> ()"
     ),
     "_weight_only_pack": (
-        "(Tensor source, Tensor? scale, int scale_height, int scale_width, int decoder, int first_row, int gate_rows, "
-        "int panel_slabs, Tensor(a!) data, Tensor(b!) row_scale) -> ()"
+        "(Tensor source, Tensor? scale, Tensor? zero_point, int scale_height, int scale_width, int decoder, "
+        "int first_row, int gate_rows, int panel_slabs, Tensor(a!) data, Tensor(b!) row_scale, Tensor(c!) records) "
+        "-> ()"
     ),
     "_w8a8_pack": "(Tensor source, Tensor(a!) packed) -> ()",
     "_triton_gemm": (

@@ -8,12 +8,12 @@
 namespace fp8moe::sm90::slabs {
 
 // Whether this CTA has the tile's whole sums.
-template <int kTokens, bool kSwap = false>
+template <int kTokens, bool kSwap, int kLoadsInFlight = 16>
 FP8MOE_DEVICE bool join_if_split(const auto& params, Slot& slot, uint32_t thread, Accumulators<kTokens>& accum) {
   bool has_results = true;
   if constexpr (kTokens <= kSplitTileRows) {
     if (warp_uniform(slot.work.splits) > 1) [[unlikely]] {
-      has_results = join_splits<kTokens / kTokenBlock * kFragments, kSwap>(
+      has_results = join_splits<kTokens / kTokenBlock * kFragments, kSwap, kLoadsInFlight>(
           thread, params, slot.work, [&](int vector) { return accum[vector / kFragments][0][vector % kFragments]; });
       if (thread == 0) slot.has_results = has_results;
     }

@@ -21,9 +21,9 @@ FP8MOE_DEVICE void multiply_item(const LayerParams& layer, const Work& work, Sha
   Accumulators<kTokens> accum = {};
   StageCursor stage(layer.stages);
   if (layer.input.type == Scalar::kBf16) {
-    mainloop<Decoder, Scalar::kBf16, kTokens, 1>(layer, work, thread, stage, shared, accum);
+    mainloop<Decoder, OneCta, Scalar::kBf16, kTokens, 1>(layer, work, thread, stage, shared, accum);
   } else {
-    mainloop<Decoder, Scalar::kFp16, kTokens, 1>(layer, work, thread, stage, shared, accum);
+    mainloop<Decoder, OneCta, Scalar::kFp16, kTokens, 1>(layer, work, thread, stage, shared, accum);
   }
   ptx::let_next_kernel_start();
 
@@ -93,7 +93,7 @@ template <class Decoder>
 void launch_dense_kernel(DenseParams params, int device, Stream stream) {
   const DenseShape& shape = params.shape;
   params.layer.schedule.tile_rows = shape.tile_rows;
-  lay_out_stages<Decoder>(params.layer, 1);
+  lay_out_stages<Decoder, OneCta>(params.layer, 1);
   params.layer.stages = std::min(shape.stages, params.layer.stages);
   allow_shared_bytes<dense_kernel<Decoder>, true>(sizeof(Shared), device);
   launch<Overlap::kEarly>(dense_kernel<Decoder>, {shape.ctas(), int(shape.splits.value())}, kThreads, sizeof(Shared),

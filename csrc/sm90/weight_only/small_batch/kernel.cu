@@ -70,9 +70,14 @@ class WarpProducer {
       start_run(stage);
     const uint32_t target = ptx::opaque(stage + uint32_t{offsetof(Stage, block)} + lane() * kVectorBytes);
 #pragma unroll
-    for (int offset = 0; offset < Decoder::kBlockBytes; offset += dequant::kWarpVectorBytes) {
-      const bool is_inside = offset + lane() * kVectorBytes < Decoder::kBlockBytes;
+    for (int offset = 0; offset < Decoder::kStoredBytes; offset += dequant::kWarpVectorBytes) {
+      const bool is_inside = offset + lane() * kVectorBytes < Decoder::kStoredBytes;
       ptx::copy_or_zero_if<true>(run_left_ > 0 && is_inside, target + offset, source_ + offset, false);
+    }
+    if constexpr (dequant::kHasRecords<Decoder>) {
+      const uint8_t* const record = records_ + uint64_t{span_ / params_.weights.records.period} * record_stride_;
+      ptx::copy_or_zero_if<false>(run_left_ > 0 && RecordLane::copies(), target + Decoder::kStoredBytes, record, false);
+      span_ += dequant::kChunkSpans;
     }
     const TokenCopy copy = tokens_;
     source_ += chunk_stride_, tokens_.source += kChunk, tokens_.columns_left -= kChunk;
@@ -86,6 +91,7 @@ class WarpProducer {
 
  private:
   using Stage = SmallBatchStage<Decoder>;
+  using RecordLane = dequant::RecordLane<Decoder>;
   static constexpr int kRowVectors = kChunkBytes / kVectorBytes;
   static_assert(kMaxTokens * kRowVectors == 32);
 
@@ -121,8 +127,16 @@ class WarpProducer {
     const dequant::Weights& weights = params_.weights;
     const dequant::BlockOrder order{params_.order.slabs, params_.order.chunks, kPanelSlabs};
     source_ =
-        weights.blocks + order.index(expert, slab_, run.first_chunk) * Decoder::kBlockBytes + lane() * kVectorBytes;
-    chunk_stride_ = order.slabs_from(slab_ - slab_ % kPanelSlabs) * Decoder::kBlockBytes;
+        weights.blocks + order.index(expert, slab_, run.first_chunk) * Decoder::kStoredBytes + lane() * kVectorBytes;
+    const int panel_slabs = order.slabs_from(slab_ - slab_ % kPanelSlabs);
+    chunk_stride_ = panel_slabs * Decoder::kStoredBytes;
+    if constexpr (dequant::kHasRecords<Decoder>) {
+      const dequant::BlockOrder record_order{order.slabs, weights.records.per_slab, kPanelSlabs};
+      records_ =
+          weights.records.data + record_order.index(expert, slab_, 0) * Decoder::kRecordBytes + RecordLane::offset();
+      record_stride_ = panel_slabs * Decoder::kRecordBytes;
+      span_ = run.first_chunk * dequant::kChunkSpans + RecordLane::span();
+    }
     const auto copy_table = [&](uint32_t offset, const void* table, uint32_t slab_bytes) {
       const uint8_t* first = static_cast<const uint8_t*>(table) + (int64_t{expert} * order.slabs + slab_) * slab_bytes;
       ptx::copy_or_zero_if<false>(lane() * kVectorBytes < slab_bytes, stage + offset + lane() * kVectorBytes,
@@ -146,6 +160,9 @@ class WarpProducer {
   TokenCopy tokens_{};
   const uint8_t* source_ = nullptr;
   uint32_t chunk_stride_ = 0;
+  const uint8_t* records_ = nullptr;  // the slab's first
+  uint32_t record_stride_ = 0;
+  uint32_t span_ = 0;
 };
 
 // While the expert groups are being formed, assume that each pair is one, as those of the first token are. The CTAs
@@ -155,7 +172,7 @@ FP8MOE_DEVICE void prefetch_first_tile(const SmallBatchParams& params, const sma
   constexpr int64_t kBytes = 16 << 10;
   const int expert = expert_of_pair(params.pairs.routing, blockIdx.x / shape.tiles);
   const int64_t slab = int64_t{expert} * params.order.slabs + blockIdx.x % shape.tiles;
-  const int64_t slab_bytes = int64_t{params.order.chunks} * Decoder::kBlockBytes;
+  const int64_t slab_bytes = int64_t{params.order.chunks} * Decoder::kStoredBytes;
   if (expert >= 0) ptx::prefetch_bulk(params.weights.blocks + slab * slab_bytes, min(slab_bytes, kBytes));
 }
 

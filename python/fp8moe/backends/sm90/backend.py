@@ -44,6 +44,8 @@ class Forced(NamedTuple):
     leaving_ctas: int = -1
     discards_rows: int = -1
     prefetches: int = -1
+    ctas_per_sm: int = -1
+    sorts_input: int = -1
 
 
 class Sm90:

@@ -1,7 +1,7 @@
 """The operand of the kernels that decode weights in registers: sm80's, and sm90's weight-only family.
 
-Each matrix packs as three tensors: its blocks, in the order that the binary chooses, and the two of `tables`.
-The descriptor holds the `MatrixFields` of each.
+Each matrix packs as four tensors: its blocks, in the order that the binary chooses, the two of `tables`, and its
+records, which are [E, 0] if it has none. The descriptor holds the `MatrixFields` of each.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8moe.backends.base import TensorSpec
 from fp8moe.backends.weight_only import decoders, tables
-from fp8moe.backends.weight_only.decoders import CHUNK_COLUMNS, DECODERS, FP8_ROW_BLOCKS, Decoder
+from fp8moe.backends.weight_only.decoders import CHUNK_COLUMNS, DECODERS, FP8_ROW_BLOCKS, SCALE_COLUMNS, Decoder
 from fp8moe.formats.table import ceil_div
 from fp8moe.runtime.checks import either
 from fp8moe.spec.problem import Matrix, Problem
@@ -57,7 +57,7 @@ def tensor_specs(problem: Problem, choose: Choice = decoders.choose) -> tuple[Te
             ceil_div(matrix.columns, CHUNK_COLUMNS),
             decoder.block_bytes,
         )
-        specs += [TensorSpec(shape, torch.uint8), *tables.table_specs(matrix, decoder)]
+        specs += [TensorSpec(shape, torch.uint8), *tables.table_specs(matrix, decoder), _records_spec(matrix, decoder)]
     return tuple(specs)
 
 
@@ -65,12 +65,13 @@ def pack(problem: Problem, panel_slabs: int, packed: Sequence[Tensor], choose: C
     """The blocks of `panel_slabs` consecutive slabs lie together, chunk by chunk."""
     per_matrix = len(packed) // len(problem.matrices)
     for i, matrix in enumerate(problem.matrices):
-        data, row_scale, bias = packed[i * per_matrix : (i + 1) * per_matrix]
+        data, row_scale, bias, records = packed[i * per_matrix : (i + 1) * per_matrix]
         decoder = choose(matrix)
         data.zero_()
+        records.zero_()
         for experts in tables.expert_batches(matrix):
             tables.fill_tables(matrix, decoder, experts, (row_scale, bias))
-            _pack_blocks(matrix, decoder, experts, panel_slabs, data, row_scale)
+            _pack_blocks(matrix, decoder, experts, panel_slabs, (data, row_scale, records))
 
 
 def describe_decoders(problem: Problem, slow_note: str = "") -> str:
@@ -85,18 +86,23 @@ def describe_decoders(problem: Problem, slow_note: str = "") -> str:
     return text
 
 
-def _pack_blocks(
-    matrix: Matrix, decoder: Decoder, experts: slice, panel_slabs: int, data: Tensor, row_scale: Tensor
-) -> None:
+def _records_spec(matrix: Matrix, decoder: Decoder) -> TensorSpec:
+    if not decoder.record_bytes:
+        return TensorSpec((matrix.experts, 0), torch.uint8)
+    groups = decoders.padded_columns(matrix) // (decoders.scale_period(matrix) * SCALE_COLUMNS)
+    return TensorSpec((matrix.experts, tables.slabs(matrix), groups, decoder.record_bytes), torch.uint8)
+
+
+def _pack_blocks(matrix: Matrix, decoder: Decoder, experts: slice, panel_slabs: int, packed: Sequence[Tensor]) -> None:
     for piece, start, _ in matrix.spans():
         torch.ops.fp8moe._weight_only_pack.default(
             piece.data.view(torch.uint8)[experts],
             tables.block_scales(piece, decoder, experts),
+            None if piece.zero_point is None else piece.zero_point[experts],
             *decoders.grid_cell(piece),
             DECODERS.index(decoder),
             start,
             matrix.part_rows if matrix.gated else 0,
             panel_slabs,
-            data[experts],
-            row_scale[experts],
+            *(tensor[experts] for tensor in packed),
         )

@@ -4,7 +4,7 @@ Per-row tables are [E, slabs, 8, 4], with zeros in the padding: a thread's four 
 consecutive rows of a plain matrix, and (gate, up, gate, up) for two columns of a gated one.
 
     row_scale  a factor for each row's sum; [E, slabs, 1, 4] where it cannot differ between threads
-               MX formats: a byte for each row, which the binary chooses
+               MX formats and INT4: a byte for each row, which the binary chooses
     bias       [E, 0] if there is none
 """
 
@@ -68,6 +68,8 @@ def block_scales(piece: QTensor, decoder: Decoder, experts: slice) -> Tensor | N
     scale = piece.scale[experts]
     if decoder is FP8:
         return None
+    if decoder.record_bytes:
+        return scale.float()
     if decoder not in FLOAT_GRIDS:
         return scale.view(torch.uint8)
     if piece.format in FP8.formats:
