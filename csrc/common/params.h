@@ -104,15 +104,13 @@ constexpr int64_t padded_row(int expert, int64_t row) {
   return (row + kPaddedRows - 1) / kPaddedRows * kPaddedRows + expert * kPaddedRows;
 }
 
-constexpr int kFewPairs = 32;  // one warp sorts up to this many, and not in the order of their experts' ids
-
 // Sorts the pairs by expert.
 struct SortParams {
   Routing routing;
   Array weights;
   int top_k;
   int* row_of_pair;         // -1 for a pair without an expert
-  int* padded_row_of_pair;  // likewise; optional, and not for few pairs
+  int* padded_row_of_pair;  // likewise; optional, and only for SortPlanner
   int* token_of_row;
   float* weight_of_row;  // null unless the router weight applies to the input
   Plan plan;

@@ -29,7 +29,8 @@ struct BlockFormat {
   static constexpr int kScaleGroups = kGroups;
   static constexpr int kGroupScaleBytes = kScaleSteps * kMembers * sizeof(Scale);
   static constexpr int kScaleBytes = kGroups * kGroupScaleBytes;
-  static constexpr int kBlockBytes = BlockCodes<Codes>::kBytes + (kScaleBytes + 31) / 32 * 32;  // whole sectors of L2
+  // In shared and in global memory, in whole sectors of L2.
+  static constexpr int kBlockBytes = BlockCodes<Codes>::kBytes + (kScaleBytes + 31) / 32 * 32;
   static constexpr int kStoredBytes = kBlockBytes;
 
   static FP8MOE_HOST_DEVICE constexpr int group_offset(int group) {
@@ -139,7 +140,8 @@ struct Integers {
   // Minus the zero point, in the steps of a pair.
   static FP8MOE_HOST_DEVICE constexpr uint16_t store_zero_point(int zero_point) { return 0x8000 | zero_point; }
 
-  // Of a fragment's two rows. Zero bytes give finite ones.
+  // Of a fragment's two rows: the relative scales times 2^125 in bf16, and 2^14 in fp16. Zero bytes give finite ones,
+  // which is enough for padding, since it meets zero tokens or the smallest row scale.
   template <Scalar kType>
   static FP8MOE_HOST_DEVICE uint32_t factors(uint32_t word) {
     if constexpr (kType == Scalar::kBf16) return ptx::mask_and_set(word, 0x8fff8fff, 0x70007000);
@@ -198,6 +200,7 @@ void with_common_decoder(DecoderId id, auto visit) {
   });
 }
 
+// In global memory.
 inline int block_bytes(DecoderId id) {
   return with_decoder(id, []<class Decoder>(Decoder) { return Decoder::kStoredBytes; });
 }

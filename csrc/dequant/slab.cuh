@@ -69,7 +69,7 @@ struct PackedSlab {
   }
 };
 
-// A weight is (code - zero point) x scale, rounded once.
+// A weight is (code - zero point) x factor, rounded once.
 template <class Decoder>
   requires kHasRecords<Decoder>
 struct PackedSlab<Decoder> {

@@ -100,6 +100,7 @@ class SourceRow<Decoder> : RowElements<Decoder> {
     });
   }
 
+  // No code equals a zero point of 16, so then padding is only finite.
   FP8MOE_DEVICE uint32_t stored_code(int column) const {
     if (is_zero(column)) return Decoder::kMiddleCode;
     return column < this->params_.columns ? this->code(column) : min(zero_point(column), 15u);

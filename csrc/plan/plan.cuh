@@ -177,7 +177,7 @@ struct SortPlanner {
 
 // The same plan from one warp, for a batch with a lane for each pair. It waits for memory once, and for no other warp.
 struct WarpPlanner {
-  static constexpr int kMaxPairs = kFewPairs;
+  static constexpr int kMaxPairs = 32;
 
   SortParams params;
 
@@ -232,14 +232,16 @@ void launch_plan_kernel(const Planner& planner, const SideJob& side_job, Stream 
 }
 
 template <Overlap kOverlap, class SideJob>
+void launch_sort_planner(const SortParams& sort, const SideJob& side_job, Stream stream) {
+  if (sort.routing.ids.type == Scalar::kInt32)
+    return launch_plan_kernel<kOverlap>(SortPlanner<int>{sort}, side_job, stream);
+  launch_plan_kernel<kOverlap>(SortPlanner<int64_t>{sort}, side_job, stream);
+}
+
+template <Overlap kOverlap, class SideJob>
 void launch_planner(const SortParams& sort, const SideJob& side_job, Stream stream) {
-  if (sort.routing.pairs <= WarpPlanner::kMaxPairs) {
-    launch_plan_kernel<kOverlap>(WarpPlanner{sort}, side_job, stream);
-  } else if (sort.routing.ids.type == Scalar::kInt32) {
-    launch_plan_kernel<kOverlap>(SortPlanner<int>{sort}, side_job, stream);
-  } else {
-    launch_plan_kernel<kOverlap>(SortPlanner<int64_t>{sort}, side_job, stream);
-  }
+  if (sort.routing.pairs > WarpPlanner::kMaxPairs) return launch_sort_planner<kOverlap>(sort, side_job, stream);
+  launch_plan_kernel<kOverlap>(WarpPlanner{sort}, side_job, stream);
 }
 
 template <Overlap kOverlap, class SideJob>

@@ -262,9 +262,17 @@ def test_update_keeps_the_family_or_refuses():
         (PLAIN, 1096, [170, 40, 9]),
         (SLAB_SCHEDULES["beside"], 1280, [112, 64, 20]),
         (SLAB_SCHEDULES["discard"], 1280, [200, 12, 3]),
-        (SORTED, 232, [0, 270, 25]),
     ],
-    ids=["small-batch", "split", "plain", "beside", "discard", "sorted"],
+    ids=["small-batch", "split", "plain", "beside", "discard"],
 )
 def test_a_short_call_on_each_path(strategy, hidden, counts):
     check_one_call(SM90, layer_for(len(counts), hidden, 168), strategy, counts)
+
+
+@pytest.mark.racecheck
+@pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64], ids=str)
+def test_a_short_call_with_sorted_input(id_dtype):
+    layer = layer_for(3, 232, 168)
+    x, weights, ids = batch_with([0, 270, 25], layer)
+    y = forced(SM90.prepare(layer), SORTED)(x, weights, ids.to(id_dtype))
+    assert_close(y, oracle.fused_moe(x, layer, weights, ids), SM90.layer_bound)

@@ -56,7 +56,7 @@ struct alignas(16) Work {
   int k_end;
   int splits;
   int split;
-  int item;            // its rank among those of this GEMM's split tiles
+  int item;            // if the tile is split: its rank among all such items of this GEMM
   int prerequisites;   // items of the first GEMM that write this token tile's input
   int shares_weights;  // with other token tiles
   int multicasts;      // the pair's other CTA takes the same weights, so each loads a panel for both

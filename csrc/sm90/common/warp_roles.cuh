@@ -19,7 +19,7 @@ FP8MOE_DEVICE void prefetch_weights(const Prefetch& prefetch) {
   constexpr int kBytes = 128 << 10;
   const int expert = some_expert_in_use(prefetch.routing, prefetch.counts, blockIdx.x);
   const int64_t start = blockIdx.x * prefetch.spacing;
-  if (expert < 0 || start >= prefetch.expert_bytes) return;
+  if (expert < 0 || start >= prefetch.expert_bytes) return;  // the pieces are one for each SM
   ptx::prefetch_bulk(prefetch.weights + expert * prefetch.expert_bytes + start,
                      min(prefetch.expert_bytes - start, int64_t{kBytes}));
 }

@@ -50,6 +50,7 @@ FP8MOE_DEVICE void gather_tokens(const LayerParams& params, const Work& work, ui
 }
 
 // TMA loads the codes. The scales lie token by token, so each thread fetches a few blocks' at once and hands them out.
+// A call that sorts its input does not split K.
 FP8MOE_DEVICE void load_sorted(const LayerParams& params, const Work& work, uint32_t thread, bool copies,
                                StageCursor& stage, Shared& shared) {
   static_assert(kTileGranule % kPaddedRows == 0 && kPaddedRows == kSwizzleRows);

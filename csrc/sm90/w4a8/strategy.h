@@ -8,7 +8,6 @@ namespace fp8moe::sm90::w4a8 {
 
 // The copies must fit in what FP8 saves of the scratch that the manual promises, which is that of 16-bit rows.
 constexpr bool can_sort_input(const CallShape& call) {
-  static_assert(kFewRows > kFewPairs);
   if (!call.routes || call.rows() <= call.experts * kFewRows) return false;
   const auto with_scales = [](int columns) { return ceil_div(columns, kGroup) * int64_t{kGroup + sizeof(float)}; };
   const int64_t copy = round_up(call.input_width, kGroup) * (kFewRows + kPaddedRows) / kFewRows;

@@ -53,7 +53,7 @@ struct ItemChunks {
     }
   }
 
-  // Within `block`.
+  // Counted from `block`, whose step to the second chunk is that of the codes.
   FP8MOE_DEVICE dequant::SlabOffsets offsets(int i) const {
     dequant::SlabOffsets own = first_offsets;
     if (dequant::kHasRecords<Decoder> && i > 0) own.scales += next_chunk_records - chunk_stride;
