@@ -133,6 +133,7 @@ def test_int4_is_timed_as_checkpoints_store_it(command):
     assert status == 0 and suite["kernels"]["fp8moe weight-only"] == ["reference W4A16"]
     for weight in random_weights(LAYERS[0].shape, "int4", torch.device("cpu")).projections:
         assert (weight.group_size, weight.scale.dtype, weight.zero_point) == (32, torch.bfloat16, None)
+        assert (weight.data & 0xF == 0).any(-1).all()
 
 
 def test_suites_run_in_the_order_given_and_are_saved_in_the_tables(command):

@@ -64,8 +64,7 @@ def random_weights(shape: Shape, variant: str, device: torch.device) -> Weights:
 
     def convert(values: Tensor, scale: float | None = None) -> QTensor:
         weight = quantize(values, format, scale=scale, group_size=group_size, symmetric=symmetric)
-        # Checkpoints store int4's scales in the model's type, and vLLM would round wider ones to it.
-        return replace(weight, scale=weight.scale.bfloat16()) if format == "int4" else weight
+        return _as_int4_checkpoint(weight) if format == "int4" else weight
 
     def projection(rows: int, columns: int) -> QTensor:
         if device.type == "meta":
@@ -77,6 +76,12 @@ def random_weights(shape: Shape, variant: str, device: torch.device) -> Weights:
 
     w13 = itertools.repeat((shape.intermediate, shape.hidden), 2 if shape.gated else 1)
     return Weights(shape, tuple(itertools.starmap(projection, w13)), projection(shape.hidden, shape.intermediate))
+
+
+def _as_int4_checkpoint(weight: QTensor) -> QTensor:
+    """Its scales are in the model's type, and it has the code of -8, without which Humming takes a slower kernel."""
+    weight.data[..., 0] &= 0xF0
+    return replace(weight, scale=weight.scale.bfloat16())
 
 
 def random_batch(shape: Shape, tokens: int, device: torch.device, popularity: Tensor | float = 0.0) -> Batch:
