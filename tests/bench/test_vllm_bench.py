@@ -32,7 +32,7 @@ def test_vllms_layer_is_given_the_same_weights_and_routing(run, monkeypatch, tmp
 
 
 def load_int4(monkeypatch, weights):
-    """The plugin takes no int4, so vLLM's own method loads it, and stops short of the kernels."""
+    """vLLM's own method loads it, and stops short of the kernels."""
     from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
         compressed_tensors_moe_wna16 as wna16,
     )

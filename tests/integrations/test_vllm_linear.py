@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import fp8moe
 import oracle
@@ -31,10 +32,10 @@ def make_qkv(config, prefix=QKV):
     return layer
 
 
-def load_qkv(layer, writer):
+def load_merged(layer, writer, shards=(("q", 4 * HEAD, 1), ("k", HEAD, 3), ("v", HEAD, 0.3))):
     """Returns the weight and bias that the new tensors stand for. Each matrix has a global scale of its own."""
     weights, biases = [], []
-    for shard, rows, size in (("q", 4 * HEAD, 1), ("k", HEAD, 3), ("v", HEAD, 0.3)):
+    for shard, rows, size in shards:
         tensors, values = writer.write(size * random_matrix(rows, HIDDEN))
         if writer is BFLOAT16:
             values = oracle.values(fp8moe.quantize(tensors["weight"], "mxfp8"))
@@ -55,7 +56,7 @@ def assert_computes(forward, weight, bias, tokens=5):
 @pytest.mark.parametrize("writer", OURS)
 def test_joined_matrices_keep_their_own_scales(writer):
     layer = make_qkv(quant_config(OURS[writer]))
-    assert_computes(layer, *load_qkv(layer, OURS[writer]))
+    assert_computes(layer, *load_merged(layer, OURS[writer]))
     assert isinstance(layer.quant_method.packed, fp8moe.PackedWeight)
     assert layer.weight.dtype == torch.uint8
 
@@ -63,17 +64,31 @@ def test_joined_matrices_keep_their_own_scales(writer):
 @pytest.mark.parametrize("writer", OURS)
 def test_a_reload_writes_in_place(writer):
     layer = make_qkv(quant_config(OURS[writer]))
-    load_qkv(layer, OURS[writer])
+    load_merged(layer, OURS[writer])
     addresses = {name: parameter.data_ptr() for name, parameter in layer.named_parameters()}
     reload.initialize_layerwise_reload(layer)
-    assert_computes(layer, *load_qkv(layer, OURS[writer]))
+    assert_computes(layer, *load_merged(layer, OURS[writer]))
     assert {name: parameter.data_ptr() for name, parameter in layer.named_parameters()} == addresses
+
+
+@pytest.mark.parametrize("writer", ["16", "ct_mxfp8", "modelopt_mxfp8", "modelopt_nvfp4"])
+def test_a_merged_layers_padding_gives_zeros(writer):
+    writer, padding = OURS[writer], 24
+    with torch.device(DEVICE):
+        options = {"params_dtype": torch.bfloat16, "quant_config": quant_config(writer), "padding_size": padding}
+        layer = layers.MergedColumnParallelLinear(HIDDEN, [HEAD, 40], prefix="model.layers.0.mlp.in_proj", **options)
+        reload.record_metadata_for_reloading(layer)
+    for _ in range(2):
+        weight, bias = load_merged(layer, writer, [(0, HEAD, 1), (1, 40, 3)])
+        assert_computes(layer, pad(weight, (0, 0, 0, padding)), pad(bias, (0, padding)))
+        assert not layer(torch.ones(2, HIDDEN, device=DEVICE).bfloat16())[0][:, -padding:].any()
+        reload.initialize_layerwise_reload(layer)
 
 
 @pytest.mark.compile
 def test_it_compiles_with_any_number_of_tokens():
     layer = make_qkv(quant_config(OURS["modelopt_nvfp4"]))
-    values = load_qkv(layer, OURS["modelopt_nvfp4"])
+    values = load_merged(layer, OURS["modelopt_nvfp4"])
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (3, 70):
         assert_computes(compiled, *values, tokens)
@@ -83,7 +98,7 @@ def test_layouts_are_in_the_key_of_the_compile_cache(weight_only_engine):
     keys = set()
     for writer in (OURS["modelopt_nvfp4"], OURS["modelopt_mxfp8"]):
         weight_only_engine.additional_config = {}
-        load_qkv(make_qkv(quant_config(writer)), writer)
+        load_merged(make_qkv(quant_config(writer)), writer)
         keys.add(str(weight_only_engine.compile_factors()["additional"]))
     assert len(keys) == 2
 
@@ -111,7 +126,7 @@ def test_mamba_keeps_the_projection_that_it_loads_itself():
 def test_deepseek_does_not_multiply_by_the_packed_bytes():
     layer = make_qkv(quant_config(BFLOAT16))
     layer._use_min_latency_gemm = True
-    load_qkv(layer, BFLOAT16)
+    load_merged(layer, BFLOAT16)
     assert not layer._use_min_latency_gemm
 
 
@@ -119,9 +134,20 @@ def test_latent_attention_can_read_the_weight_back():
     from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
     layer = make_qkv(quant_config(OURS["ct_mxfp8"]))
-    weight, _ = load_qkv(layer, OURS["ct_mxfp8"])
+    weight, _ = load_merged(layer, OURS["ct_mxfp8"])
     assert layer.weight.dtype == torch.uint8
     oracle.assert_same_bits(get_and_maybe_dequant_weights(layer, torch.bfloat16).cpu(), weight.bfloat16())
+
+
+@pytest.mark.parametrize("writer", ["16", "modelopt_nvfp4"])
+def test_latent_attention_can_pass_its_fp8_cache(writer):
+    from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
+
+    layer = make_qkv(quant_config(OURS[writer]))
+    load_merged(layer, OURS[writer])
+    assert _get_kv_b_proj_input_dtype(layer, True) is None  # so it does not widen them
+    latents = torch.randn(5, HIDDEN + 64, device=DEVICE).to(torch.float8_e4m3fn)[:, :HIDDEN]
+    oracle.assert_same_bits(layer(latents)[0], layer(latents.bfloat16())[0])
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import cases
+import checkpoints
 import fp8moe
 import oracle
-from checkpoints import BFLOAT16, EXPERTS, INT4, WRITERS, per_expert_layer
+from checkpoints import BFLOAT16, EXPERTS, per_expert_layer
 from fp8moe import Activation
+from int4_checkpoints import pack_quantized
 from vllm_layers import (
     DEVICE,
     engine,
@@ -26,10 +28,12 @@ from vllm_layers import (
 
 reload = pytest.importorskip("vllm.model_executor.model_loader.reload")
 
+INT4 = {"ct_int4": checkpoints.INT4, "ct_int4_32": pack_quantized(32), "ct_int4_zp": pack_quantized(64, False)}
+WRITERS = checkpoints.WRITERS | INT4
 SILU, BLOCK = Activation("silu"), WRITERS["block"]
 SERVED = [
     *("autofp8", "block", "block64", "modelopt_fp8", "modelopt_mxfp8", "modelopt_nvfp4"),
-    *("ct_tensor", "ct_channel", "ct_block", "ct_mxfp8", "ct_nvfp4"),
+    *("ct_tensor", "ct_channel", "ct_block", "ct_mxfp8", "ct_nvfp4", *INT4),
 ]
 ON_GPU = [cases.ON_SM90, cases.ON_SM80]
 
@@ -58,8 +62,8 @@ def test_every_writer_whole_and_in_shards(target, writer, size):
     written, config = per_expert_layer(WRITERS[writer], intermediate=256), quant_config(WRITERS[writer])
     ranks = [load_moe(config, written, parallel=tensor_parallel(rank, size)) for rank in range(size)]
     assert_computes(ranks, written, target)
-    held = [name for name, parameter in ranks[0].named_parameters() if parameter.numel() and "input" not in name]
-    assert all(name.startswith("packed_") for name in held)
+    held = [name for name, parameter in ranks[0].named_parameters() if parameter.numel()]
+    assert all(name.startswith("packed_") or "input" in name or name.endswith("_shape") for name in held)
 
 
 @pytest.mark.parametrize(("size", "block"), [(2, 64), (4, 32)])
@@ -70,7 +74,7 @@ def test_shards_whose_blocks_vllm_refines(target, size, block):
     assert_computes(ranks, written, target)
 
 
-@pytest.mark.parametrize("writer", ["block", "modelopt_nvfp4"])
+@pytest.mark.parametrize("writer", ["block", "modelopt_nvfp4", "ct_int4_zp"])
 def test_expert_parallel_ranks_sum_to_the_layer(target, writer):
     written, config = per_expert_layer(WRITERS[writer], experts=5), quant_config(WRITERS[writer])
     assert_computes([load_moe(config, written, parallel=expert_parallel(r, 2)) for r in range(2)], written, target)
@@ -189,24 +193,25 @@ def low_latency(monkeypatch):
     return lambda rank: expert_parallel(rank, 2) | {"dp_size": 2, "all2all_backend": "deepep_low_latency"}
 
 
-@pytest.mark.parametrize("writer", ["block", "ct_channel", "modelopt_nvfp4"])
+@pytest.mark.parametrize("writer", ["block", "ct_channel", "modelopt_nvfp4", "ct_int4_32"])
 def test_the_masked_layout(target, writer, low_latency):
     written, config = per_expert_layer(WRITERS[writer], experts=4), quant_config(WRITERS[writer])
     ranks = [load_moe(config, written, parallel=low_latency(rank)) for rank in range(2)]
     is_sent_in_fp8 = ranks[0].quant_method.moe_quant_config.quant_dtype is not None
-    assert is_sent_in_fp8 == (not target.weight_only and writer != "modelopt_nvfp4")
+    assert is_sent_in_fp8 == (not target.weight_only and writer in ("block", "ct_channel"))
     assert_computes(ranks, written, target)
 
 
-def test_a_hidden_size_that_the_dispatcher_pads(target, low_latency):
-    written, config = per_expert_layer(BLOCK, experts=4, hidden=384), quant_config(BLOCK)
+@pytest.mark.parametrize("writer", ["block", "ct_int4_32", "ct_int4_zp"])
+def test_a_hidden_size_that_the_dispatcher_pads(target, low_latency, writer):
+    written, config = per_expert_layer(WRITERS[writer], experts=4, hidden=384), quant_config(WRITERS[writer])
     x, weights, ids = batch_for(written)
     ranks = [load_moe(config, written, parallel=low_latency(rank)) for rank in range(2)]
     total = sum(run_moe(layer, torch.nn.functional.pad(x, (0, 128)), weights, ids).double() for layer in ranks)
     oracle.assert_close(total[:, :384], written.output(x, weights, ids, SILU), target.layer_bound)
 
 
-@pytest.mark.parametrize("writer", ["autofp8", "block", "ct_mxfp8", "ct_nvfp4"])
+@pytest.mark.parametrize("writer", ["autofp8", "block", "ct_mxfp8", "ct_nvfp4", "ct_int4_zp"])
 def test_experts_can_be_moved_as_the_load_balancer_moves_them(target, writer):
     written = per_expert_layer(WRITERS[writer])
     layer = load_moe(quant_config(WRITERS[writer]), written, parallel={"enable_eplb": True})
@@ -304,7 +309,10 @@ def test_a_bad_scale_names_its_layer(target):
 @pytest.mark.parametrize(
     ("writer", "options", "named"),
     [
-        (INT4, {}, "needs CompressedTensorsWNA16MoEMethod"),
+        (WRITERS["ct_mxfp4"], {}, "needs CompressedTensorsW4A4Mxfp4MoEMethod"),
+        (pack_quantized(32, num_bits=8), {}, "is INT8 with groups of 32"),
+        (pack_quantized(16), {}, "is INT4 with groups of 16"),
+        (pack_quantized(-1), {}, "is INT4 with a scale a channel"),
         (BLOCK, {"activation": "situ"}, "needs an activation_situ_beta"),
         (BLOCK, {"activation": "swigluoai"}, "activation swigluoai"),
         (

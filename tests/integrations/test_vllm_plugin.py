@@ -19,12 +19,16 @@ configs = pytest.importorskip("vllm.config")
 ROOT = Path(__file__).parents[2]
 
 
-def chosen_config(folder, settings, quantization, model_type="qwen3_moe", **options):
-    from vllm.model_executor.model_loader.weight_utils import get_quant_config
-
+def model_config(folder, settings, quantization, model_type="qwen3_moe", **options):
     stated = {"quantization_config": settings} if settings else {}
     models.tiny_config(model_type, architectures=["Qwen3MoeForCausalLM"], **stated).save_pretrained(folder)
-    model = configs.ModelConfig(str(folder), quantization=quantization, skip_tokenizer_init=True, **options)
+    return configs.ModelConfig(str(folder), quantization=quantization, skip_tokenizer_init=True, **options)
+
+
+def chosen_config(*arguments, **options):
+    from vllm.model_executor.model_loader.weight_utils import get_quant_config
+
+    model = model_config(*arguments, **options)
     return model.quantization and get_quant_config(model, configs.LoadConfig())
 
 
@@ -35,6 +39,21 @@ def test_the_flag_subclasses_the_config_that_vllm_uses_without_it(tmp_path, writ
     assert type(theirs).__module__.startswith("vllm.")
     assert type(ours).__module__.startswith("fp8moe.")
     assert isinstance(ours, type(theirs))
+
+
+@pytest.mark.parametrize("flag", [None, "fp8moe"])
+@pytest.mark.parametrize(
+    ("writer", "is_kept"), [(None, True), ("block", True), ("modelopt_nvfp4", True), ("ct_channel", False)]
+)
+def test_the_flag_does_not_change_the_default_all_to_all(tmp_path, writer, is_kept, flag):
+    settings = writer and WRITERS[writer].config()["quantization_config"]
+    with engine() as config:
+        config.model_config = model_config(tmp_path, settings, flag, dtype="bfloat16")
+        named, parallel = config.model_config.quantization, config.parallel_config
+        parallel.all2all_backend, parallel._all2all_backend_auto_one_sided = "flashinfer_nvlink_one_sided", True
+        config._maybe_fall_back_from_auto_one_sided_all2all()
+    assert (parallel.all2all_backend == "flashinfer_nvlink_one_sided") == is_kept
+    assert config.model_config.quantization == named
 
 
 def test_a_16_bit_checkpoint_is_quantized_only_with_the_flag(tmp_path):
@@ -78,6 +97,10 @@ def test_other_checkpoints_are_refused_by_name(tmp_path, settings, model_type, n
         ("kernel_config.moe_backend", "triton", "--moe-backend triton"),
         ("kernel_config.monokernel", True, "--monokernel"),
         ("offload_config.uva.cpu_offload_gb", 1, "offloading"),
+        *(
+            ("weight_transfer_config", configs.WeightTransferConfig(backend=name), f"the weight-transfer .* {name}")
+            for name in ("sharded_rdt", "sparse_disk", "sparse_nccl")
+        ),
     ],
 )
 def test_unsupported_features_are_refused_by_name(field, value, named):

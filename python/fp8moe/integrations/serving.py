@@ -1,14 +1,17 @@
 """What any serving engine's plugin needs, with no engine imported: its options, and a layer's loaded weights."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8moe.checkpoint.detection import detect
+from fp8moe.checkpoint.int4.layouts import PACK_QUANTIZED
 from fp8moe.formats import QTensor
 from fp8moe.formats.quantization import quantize
+from fp8moe.formats.slicing import take_rows
 from fp8moe.prepare import selection
 from fp8moe.spec.problem import Options, weight_problem
 
@@ -21,10 +24,10 @@ def _quantize(weight: Tensor) -> QTensor:
 
 def read_weights(
     layer: torch.nn.Module, prefix: str, rows: Sequence[int] | None = None, block: Sequence[int] | None = None
-) -> list[QTensor]:
+) -> Iterator[QTensor]:
     """The matrices that vLLM joined in the parameters named with `prefix`, each with its own scales.
 
-    `rows` are their heights, if there are several. 16-bit ones are quantized.
+    `rows` are their heights, if there are several. 16-bit ones are quantized as they are asked for.
     """
 
     def find(*suffixes: str) -> Any:
@@ -34,7 +37,12 @@ def read_weights(
     data, scale = find("weight", "weight_packed"), find("weight_scale", "weight_scale_inv")
     rows = rows or [data.shape[-2]]
     if scale is None:
-        return [_quantize(piece) for piece in data.split(rows, -2)]
+        return map(_quantize, data.split(rows, -2))
+    if data.dtype == PACK_QUANTIZED.dtype:
+        words = find("weight_zero_point")
+        zero_point = None if words is None else PACK_QUANTIZED.zero_points(words)
+        joined = QTensor(PACK_QUANTIZED.codes(data), scale, "int4", zero_point=zero_point)
+        return (take_rows(joined, range(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(rows)]))
     divisor = find("weight_global_scale")
     global_scale = find("weight_scale_2") if divisor is None else divisor.reciprocal()
 
@@ -46,7 +54,7 @@ def read_weights(
         return scales.split(rows, -2) if scales.shape[-2] == sum(rows) else scales.chunk(len(rows), -2)
 
     pieces = zip(data.split(rows, -2), split(scale), split(global_scale), strict=True)
-    return [detect(*parts, [(block[0], block[1])] if block else []) for parts in pieces]
+    return (detect(*parts, [(block[0], block[1])] if block else []) for parts in pieces)
 
 
 def with_one_layout(weight: QTensor, *, backend: str = "auto", **options: Any) -> dict[str, Any]:

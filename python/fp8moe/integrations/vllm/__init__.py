@@ -12,7 +12,10 @@ def register() -> None:
 
     config: type
     try:
+        from fp8moe.integrations.vllm import all_to_all
         from fp8moe.integrations.vllm.config import Fp8moeConfig as config
+
+        all_to_all.keep_default()
     except Exception as error:  # raising here would stop engines that never asked for fp8moe
         config = _refusing_config(error)
     register_quantization_config(NAME)(config)

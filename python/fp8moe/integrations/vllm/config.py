@@ -19,6 +19,7 @@ from vllm.model_executor.layers.quantization.online.base import OnlineQuantizati
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from fp8moe.checkpoint.names import is_worth_quantizing
+from fp8moe.formats.table import INT4_GROUPS
 from fp8moe.integrations.vllm import NAME, linear, moe, settings
 from fp8moe.runtime.checks import either
 
@@ -44,7 +45,14 @@ class _Replacing(QuantizationConfig):
 class Fp8(_Replacing, fp8.Fp8Config): ...
 
 
-class CompressedTensors(_Replacing, CompressedTensorsConfig): ...
+class CompressedTensors(_Replacing, CompressedTensorsConfig):
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts):
+            self._add_fused_moe_to_target_scheme_map()
+            scheme = self.get_scheme_dict(layer, f"{prefix}.0.{layer.ckpt_down_proj_name}") or {}
+            if (weights := scheme.get("weights")) and weights.type == "int":
+                _check_integers(weights, prefix)
+        return super().get_quant_method(layer, prefix)
 
 
 class ModelOptFp8(_Replacing, modelopt.ModelOptFp8Config): ...
@@ -84,13 +92,13 @@ class Fp8moeConfig(_Replacing, OnlineQuantizationConfig):
     ) -> str | None:
         if user_quant != NAME:
             return None
-        if _checkpoint_config(hf_quant_cfg, hf_config) is ModelOptMixed:
+        if checkpoint_method(hf_quant_cfg, hf_config) == "modelopt_mixed":
             _add_layer_formats(hf_config)
         return NAME
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        return _checkpoint_config(config, None).from_config(config)
+        return _CHECKPOINT_CONFIGS[checkpoint_method(config, None)].from_config(config)
 
     def resolve_quant_method_cls(self, layer_cls: type, prefix: str) -> Any:
         # Mamba 2 replaces this layer's loader, which then never reaches a weight that is quantized on arrival.
@@ -100,15 +108,25 @@ class Fp8moeConfig(_Replacing, OnlineQuantizationConfig):
         return super().resolve_quant_method_cls(layer_cls, prefix)
 
 
-def _checkpoint_config(stated: dict[str, Any], hf_config: Any) -> Any:
-    """Ours for the config that vLLM would use without the flag."""
+def checkpoint_method(stated: dict[str, Any], hf_config: Any) -> str:
+    """The name of the config that vLLM would use without the flag."""
     others = (quantization.get_quantization_config(name) for name in quantization.QUANTIZATION_METHODS if name != NAME)
     claims = (other.override_quantization_method(stated, None, hf_config=hf_config) for other in others)
     names = [*filter(None, claims)] or [stated["quant_method"]]
     for name in names:
         if name not in _CHECKPOINT_CONFIGS:
             raise ValueError(f"fp8moe does not serve {name!r} checkpoints in vLLM, only {either(_CHECKPOINT_CONFIGS)}")
-    return _CHECKPOINT_CONFIGS[names[0]]
+    return str(names[0])
+
+
+def _check_integers(weights: Any, prefix: str) -> None:
+    """vLLM's method for them also takes other widths, and takes a scale a row only for its Marlin kernels."""
+    if weights.num_bits != 4 or weights.group_size not in INT4_GROUPS:
+        groups = f"groups of {weights.group_size}" if weights.strategy == "group" else f"a scale a {weights.strategy}"
+        raise ValueError(
+            f"fp8moe serves integer experts in vLLM only as INT4 in groups of {either(INT4_GROUPS)}, and {prefix} is "
+            f"INT{weights.num_bits} with {groups}"
+        )
 
 
 def _add_layer_formats(hf_config: Any) -> None:

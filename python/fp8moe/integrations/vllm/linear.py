@@ -16,6 +16,9 @@ from vllm.model_executor.layers.quantization.online.mxfp8 import Mxfp8OnlineLine
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Static, kNvfp4Static
 
 from fp8moe.api.gemm import linear, prepare_weight
+from fp8moe.formats import QTensor
+from fp8moe.formats.minifloats import E4M3
+from fp8moe.formats.quantization import quantize
 from fp8moe.integrations.serving import read_weights
 from fp8moe.integrations.vllm.repacking import Repacking
 
@@ -40,11 +43,18 @@ class LinearMethod(Repacking, OnlineLinearBase):
         super().__init__(source)
         self._compile_key = get_current_vllm_config().additional_config
 
+    def create_weights(self, layer: Any, *sizes: Any, **attributes: Any) -> None:
+        super().create_weights(layer, *sizes, **attributes)
+        if padding := getattr(layer, "padding_size", 0):  # vLLM would wait for its scales too
+            for parameter in (getattr(layer, name) for name in self._loaded if "scale" in name):
+                has_one_a_matrix = parameter.dim() == 1
+                parameter.weight_loader_numel = parameter[: -1 if has_one_a_matrix else -padding].numel()
+
     def pack(self, layer: Any) -> None:
         for use in _OTHER_USES:
             if getattr(layer, use, False):
                 raise ValueError(f"the model sets {use} on it, which needs the weight unpacked")
-        weights = read_weights(layer, "", layer.logical_widths)
+        weights = _matrices(layer)
         if self.packed is None:
             self.packed = prepare_weight(weights, **self.options_for(weights[0]))
             # A compiled model holds the descriptor, which other values or another release can change.
@@ -62,5 +72,16 @@ class LinearMethod(Repacking, OnlineLinearBase):
         """Latent attention asks `weight` for its device, and knows from its uint8 that it is packed."""
         return itertools.chain(["weight"], super().parameter_names())
 
-    def apply(self, layer: torch.nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.dtype == E4M3:  # latent attention's FP8 prefill widens its cache only for a weight that is not packed
+            x = x.to(layer.params_dtype)
         return linear(x, self.packed, bias)
+
+
+def _matrices(layer: Any) -> list[QTensor]:
+    """A merged layer can end in padding, which is a matrix of zeros whose scales nothing loads."""
+    matrices = read_weights(layer, "", layer.logical_widths)
+    if not (padding := getattr(layer, "padding_size", 0)):
+        return list(matrices)
+    first, *others = itertools.islice(matrices, len(layer.logical_widths) - 1)
+    return [first, *others, quantize(torch.zeros(padding, first.shape[-1], device=first.device), first.format)]

@@ -24,6 +24,7 @@ _SOURCES = (
     "CompressedTensorsW8A8Fp8MoEMethod",
     "CompressedTensorsW8A8Mxfp8MoEMethod",
     "CompressedTensorsW4A4Nvfp4MoEMethod",
+    "CompressedTensorsWNA16MoEMethod",
     "ModelOptFp8MoEMethod",
     "ModelOptMxFp8FusedMoE",
     "ModelOptNvFp4FusedMoE",
@@ -36,7 +37,7 @@ class MoEMethod(Repacking, OnlineMoEMethodBase):
     def __init__(self, source: Any, layer: Any) -> None:
         if type(source).__name__ not in _SOURCES:
             raise ValueError(
-                f"fp8moe serves FP8, MXFP8 and NVFP4 experts in vLLM, and {layer.layer_name} needs "
+                f"fp8moe serves FP8, MXFP8, NVFP4 and INT4 experts in vLLM, and {layer.layer_name} needs "
                 f"{type(source).__name__}"
             )
         super().__init__(source, layer.moe_config)
@@ -58,7 +59,7 @@ class MoEMethod(Repacking, OnlineMoEMethodBase):
         # Shards that are off the checkpoint's grid of scales have a finer one.
         block = getattr(self.source, "moe_block_shape", getattr(self.source, "weight_block_size", None))
         rows = [self.moe.intermediate_size_per_partition] * self.moe.w13_num_shards
-        w13, [w2] = read_weights(layer, "w13_", rows, block), read_weights(layer, "w2_", None, block)
+        w13, [w2] = list(read_weights(layer, "w13_", rows, block)), read_weights(layer, "w2_", None, block)
         biases = {name: getattr(layer, name) for name in ("w13_bias", "w2_bias") if self.moe.has_bias}
         if self.packed is not None:
             self.packed.update(w13, w2, **biases)

@@ -10,6 +10,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.online import requantization
 
 from fp8moe.api.prepared import Prepared
+from fp8moe.checkpoint.int4.headers import SHAPE
 from fp8moe.checkpoint.names import STATIC_SCALE
 from fp8moe.formats import QTensor
 from fp8moe.integrations.vllm import settings
@@ -44,8 +45,8 @@ class Repacking(requantization.OnlineRequantizationMixin):
         }
         for name, parameter in made.items():
             suffix = name.removeprefix("w13_").removeprefix("w2_")
-            if STATIC_SCALE.fullmatch(suffix):
-                # Our scales are dynamic. A reload, which packs once it has counted a layer's values, miscounts these.
+            if STATIC_SCALE.fullmatch(suffix) or suffix == SHAPE:
+                # We use neither. A reload, which packs once it has counted a layer's values, miscounts these.
                 parameter.weight_loader, parameter.weight_loader_numel = _discard, 0
                 continue
             self._loaded.append(name)

@@ -11,6 +11,7 @@ from fp8moe.runtime.checks import check_choice
 
 _OPTIONS = ("backend", "weight_only", "fp4_activations")
 _ALL_TO_ALL_WITH_OWN_EXPERTS = ("passthrough", "moonep")
+_TRANSFERS_INTO_UNPACKED_WEIGHTS = ("sharded_rdt", "sparse_disk", "sparse_nccl")
 
 
 def prepare_options() -> dict[str, Any]:
@@ -27,6 +28,7 @@ def prepare_options() -> dict[str, Any]:
 def check_engine() -> None:
     config = get_current_vllm_config()
     parallel, offload, moe_backend = config.parallel_config, config.offload_config, config.kernel_config.moe_backend
+    transfer = config.weight_transfer_config and config.weight_transfer_config.backend
     in_use = {
         "LoRA": config.lora_config is not None,
         "elastic expert parallelism": parallel.enable_elastic_ep,
@@ -35,6 +37,7 @@ def check_engine() -> None:
         "--monokernel": config.kernel_config.monokernel,
         f"--moe-backend {moe_backend}": moe_backend != "auto",
         f"--all2all-backend {parallel.all2all_backend}": parallel.all2all_backend in _ALL_TO_ALL_WITH_OWN_EXPERTS,
+        f"the weight-transfer back end {transfer}": transfer in _TRANSFERS_INTO_UNPACKED_WEIGHTS,
     }
     if refused := [feature for feature, is_used in in_use.items() if is_used]:
         raise ValueError(f"fp8moe does not support {' or '.join(refused)}; drop that, or --quantization {NAME}")
