@@ -9,6 +9,7 @@ from cases import KINDS, REFERENCE, SM80, Target, random_batch, random_layer, ra
 from fp8moe.backends import registry
 from fp8moe.backends.reference import Reference
 from fp8moe.backends.triton.backend import variants_for
+from fp8moe.backends.weight_only import decoders
 from fp8moe.prepare import probes, self_check
 from fp8moe.runtime import ops
 from fp8moe.spec.descriptor import Descriptor
@@ -147,6 +148,12 @@ SHAPES = [
 ]
 
 
+def decoding_of(matrix):
+    """What sm80's kernels go by. The period of an int4 scale that covers a row grows with the row."""
+    covers_a_row = all(piece.format == "int4" and piece.group_size is None for piece in matrix.pieces)
+    return decoders.choose(matrix), "a row" if covers_a_row else decoders.scale_period(matrix)
+
+
 @pytest.mark.parametrize("options", [{}, {"pair": True}, {"activation": "relu2"}], ids=["whole", "pair", "relu2"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_small_problem_runs_the_same_kernels(machine, kind, options):
@@ -156,8 +163,7 @@ def test_the_small_problem_runs_the_same_kernels(machine, kind, options):
         real = experts_problem(**layer.weights(), options=Options(layer.activation))
         small = probes.random_problem(probes.probe_like(real))
         assert variants_for(small) == variants_for(real), intermediate
-        expected, got = (registry.BACKENDS["sm80"].layout(problem).descriptor.extra for problem in (real, small))
-        assert got == expected, intermediate
+        assert [*map(decoding_of, small.matrices)] == [*map(decoding_of, real.matrices)], intermediate
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=["plain", "ragged", "relu2"])
