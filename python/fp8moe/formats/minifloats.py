@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fp8moe.formats.nibbles import pack_nibbles, unpack_nibbles
+
 E4M3 = torch.float8_e4m3fn
 E8M0 = torch.float8_e8m0fnu
 BYTE_SCALE_DTYPES = (torch.uint8, E8M0, E4M3)
@@ -36,7 +38,7 @@ def encode_e2m1(values: Tensor) -> Tensor:
     # The spacing is 0.5 below 2, 1 below 4, and 2 above.
     codes = torch.where(size < 2, (2 * size).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
     codes = codes.to(torch.uint8) | ((values.signbit() & ~values.isnan()).to(torch.uint8) << 3)
-    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+    return pack_nibbles(codes)
 
 
 @functools.cache
@@ -47,7 +49,7 @@ def _table(decode: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
 
 
 def _decode_e2m1(packed: Tensor) -> Tensor:
-    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+    codes = unpack_nibbles(packed)
     index = (codes & 7).float()
     size = torch.maximum(index / 2, torch.maximum(index - 2, 2 * index - 8))
     return torch.where(codes >= 8, -size, size)

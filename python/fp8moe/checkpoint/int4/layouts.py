@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8moe.formats.integers import INT4_LAST_CODE, INT4_MIDPOINT
+from fp8moe.formats.nibbles import pack_nibbles
 
 WORD_BITS, NIBBLES_PER_WORD = 32, 8
 _IN_ORDER = tuple(range(NIBBLES_PER_WORD))
@@ -50,8 +51,7 @@ def _rows_of(words: Tensor, places: tuple[int, ...] = _IN_ORDER) -> Tensor:
 
 
 def _awq_codes(words: Tensor) -> Tensor:
-    nibbles = _rows_of(words, _AWQ_PLACES)
-    return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
+    return pack_nibbles(_rows_of(words, _AWQ_PLACES))
 
 
 def _from_twos_complement(data: Tensor) -> Tensor:
