@@ -1,4 +1,4 @@
-"""MXFP4 experts get FP8 activations on Hopper where their checkpoint declares quantized ones."""
+"""What a config declares of activations. MXFP4 experts get FP8 ones on Hopper where it declares quantized ones."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 import fp8moe
 import oracle
 from cases import random_batch
-from checkpoints import WRITERS, per_expert_layer, save
+from checkpoints import EXPERTS, WRITERS, per_expert_layer, save
 from fp8moe import Activation
 from fp8moe.checkpoint.quant_config import QuantConfig
 from fp8moe.spec.descriptor import Descriptor
@@ -31,7 +31,7 @@ def quark(inputs):
         (FP8, {"expert_dtype": "fp4"}, True),
         (FP8, {"model_type": "deepseek_v4"}, True),
         (FP8 | {"store_dtype": "mxfp4"}, {}, True),
-        (FP8, {}, False),
+        (FP8 | {"activation_scheme": None}, {"expert_dtype": "fp4"}, False),
         ({"quant_method": "mxfp4"}, {}, False),
         (groups(FP4_WEIGHTS), {}, True),
         (groups(None), {}, False),
@@ -42,7 +42,48 @@ def quark(inputs):
     ],
 )
 def test_what_a_config_declares(settings, others, declares):
-    assert QuantConfig({"quantization_config": settings, **others}, None).quantizes_mxfp4_inputs == declares
+    assert (QuantConfig({"quantization_config": settings, **others}, None).input_bits("mxfp4") <= 8) == declares
+
+
+def modelopt(algorithm, **others):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, **others}
+
+
+def targeted(**inputs):
+    """Those of the attention, and those of all else."""
+    targets = {"attention": ["re:.*self_attn.[qkvo]_proj"], "others": ["Linear"]}
+    each = {key: {"weights": FP4_WEIGHTS, "input_activations": inputs[key], "targets": targets[key]} for key in inputs}
+    return {"quant_method": "compressed-tensors", "config_groups": each}
+
+
+MIXED = {EXPERTS: {"quant_algo": "NVFP4"}, "model.layers.1.mlp.experts": {"quant_algo": "W4A16_NVFP4"}}
+DOWN = f"{EXPERTS}.0.down_proj"
+
+
+@pytest.mark.parametrize(
+    ("settings", "format", "module", "bits"),
+    [
+        (FP8, "fp8_block", DOWN, 8),
+        (FP8 | {"quant_method": "deepseek_v4_fp8"}, "mxfp4", DOWN, 8),
+        (FP8 | {"moe_quant_algo": "NVFP4"}, "nvfp4", DOWN, 4),
+        ({"quant_method": "mxfp8"}, "mxfp8", DOWN, 8),
+        ({"quant_method": "awq"}, "int4", DOWN, 16),
+        (modelopt("FP8"), "fp8_tensor", DOWN, 8),
+        (modelopt("W8A16_FP8"), "fp8_tensor", DOWN, 16),
+        (modelopt("NVFP4"), "nvfp4", DOWN, 4),
+        (modelopt("NVFP4", config_groups={"0": {"input_activations": None}}), "nvfp4", DOWN, 16),
+        (modelopt("W4A16_NVFP4"), "nvfp4", DOWN, 16),
+        (modelopt("MIXED_PRECISION", quantized_layers=MIXED), "nvfp4", DOWN, 4),
+        (modelopt("MIXED_PRECISION", quantized_layers=MIXED), "nvfp4", DOWN.replace("layers.0", "layers.1"), 16),
+        (targeted(attention=None, others=FP4_WEIGHTS), "mxfp4", DOWN, 4),
+        (targeted(attention=None, others=FP4_WEIGHTS), "mxfp4", "layers.0.self_attn.o_proj", 16),
+        (targeted(attention=None, others=FP4_WEIGHTS), "mxfp4", "layers.0.self_attn.qkv_proj", 16),
+        (targeted(attention=FP4_WEIGHTS, others=None), "mxfp4", "layers.0.self_attn.o_proj", 4),
+        (targeted(attention=FP4_WEIGHTS, others=None), "mxfp4", DOWN, 16),
+    ],
+)
+def test_each_module_has_its_own_declaration(settings, format, module, bits):
+    assert QuantConfig({"quantization_config": settings}, None).input_bits(format, module) == bits
 
 
 def saved(folder, declares):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import re
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import fp8moe
 import oracle
 from checkpoints import BFLOAT16, EXPERTS, per_expert_layer
 from fp8moe import Activation
-from int4_checkpoints import pack_quantized
+from int4_checkpoints import awq, gptq, pack_quantized
 from vllm_layers import (
     DEVICE,
     engine,
@@ -28,12 +29,15 @@ from vllm_layers import (
 
 reload = pytest.importorskip("vllm.model_executor.model_loader.reload")
 
-INT4 = {"ct_int4": checkpoints.INT4, "ct_int4_32": pack_quantized(32), "ct_int4_zp": pack_quantized(64, False)}
+INT4 = {
+    **{"ct_int4": checkpoints.INT4, "ct_int4_32": pack_quantized(32), "ct_int4_zp": pack_quantized(64, False)},
+    **{"awq": awq(), "gptq": gptq(64, idle_biases=True), "gptq_channel": gptq(-1)},
+}
 WRITERS = checkpoints.WRITERS | INT4
 SILU, BLOCK = Activation("silu"), WRITERS["block"]
 SERVED = [
     *("autofp8", "block", "block64", "modelopt_fp8", "modelopt_mxfp8", "modelopt_nvfp4"),
-    *("ct_tensor", "ct_channel", "ct_block", "ct_mxfp8", "ct_nvfp4", *INT4),
+    *("ct_tensor", "ct_channel", "ct_block", "ct_mxfp8", "ct_nvfp4", "ct_mxfp4", *INT4),
 ]
 ON_GPU = [cases.ON_SM90, cases.ON_SM80]
 
@@ -47,6 +51,11 @@ def target(request):
 def batch_for(written, tokens=9):
     x, weights, _ = cases.random_batch(written, tokens, 2)
     return x, weights.float(), torch.rand(tokens, written.experts).argsort(1)[:, :2].int().contiguous()
+
+
+def as_mxfp8(written):
+    w13, w2 = (oracle.values(fp8moe.quantize(weight.bfloat16(), "mxfp8")) for weight in (written.w13, written.w2))
+    return dataclasses.replace(written, w13=w13, w2=w2)
 
 
 def assert_computes(ranks, written, target, activation=SILU, bound=None):
@@ -63,15 +72,76 @@ def test_every_writer_whole_and_in_shards(target, writer, size):
     ranks = [load_moe(config, written, parallel=tensor_parallel(rank, size)) for rank in range(size)]
     assert_computes(ranks, written, target)
     held = [name for name, parameter in ranks[0].named_parameters() if parameter.numel()]
-    assert all(name.startswith("packed_") or "input" in name or name.endswith("_shape") for name in held)
+    assert all(re.search("^packed_|input|_shape$", name) for name in held)
 
 
-@pytest.mark.parametrize(("size", "block"), [(2, 64), (4, 32)])
-def test_shards_whose_blocks_vllm_refines(target, size, block):
-    written = per_expert_layer(BLOCK, intermediate=384)
-    ranks = [load_moe(quant_config(BLOCK), written, parallel=tensor_parallel(rank, size)) for rank in range(size)]
-    assert f"{block}x{block}" in repr(ranks[0].quant_method.packed)
-    assert_computes(ranks, written, target)
+@pytest.mark.parametrize(
+    ("writer", "widths"),
+    [
+        *((writer, widths) for writer in ("block", "ct_block") for widths in ([192], [128, 64], [256, 128])),
+        ("block", [64, 64, 128, 128]),
+        ("block", [200]),
+        ("awq", [256, 128]),
+        ("awq", [64, 64]),
+        ("gptq", [128, 64]),
+        ("ct_int4", [64, 64, 128, 128]),
+        ("ct_int4_zp", [128, 64]),
+        *((writer, [64, 32]) for writer in ("ct_mxfp4", "ct_mxfp8", "modelopt_mxfp8")),
+        ("modelopt_nvfp4", [32, 16]),
+    ],
+    ids=str,
+)
+def test_shards_off_the_grid_are_cut_along_the_blocks(target, writer, widths):
+    config, size = quant_config(WRITERS[writer]), len(widths)
+    first, second = (per_expert_layer(WRITERS[writer], intermediate=sum(widths)) for _ in range(2))
+    ranks = [load_moe(config, first, parallel=tensor_parallel(rank, size)) for rank in range(size)]
+    for layer, width in zip(ranks, widths, strict=True):
+        assert f"w2 [3, 256, {width}]" in repr(layer.quant_method.packed)
+        assert not re.search("64x64|32x32|fp8_group", repr(layer.quant_method.packed))
+    assert_computes(ranks, first, target)
+    for layer in ranks:
+        reload.initialize_layerwise_reload(layer)
+        feed_moe(layer, second.tensors)
+        finish_loading(layer)
+    assert_computes(ranks, second, target)
+
+
+def test_a_width_off_the_grid_with_expert_parallelism_and_biases(target):
+    written, config = per_expert_layer(BLOCK, experts=4, intermediate=192, biases=True), quant_config(BLOCK)
+    for parallel in (expert_parallel, tensor_parallel):
+        ranks = [load_moe(config, written, has_bias=True, parallel=parallel(rank, 2)) for rank in range(2)]
+        assert_computes(ranks, written, target)
+
+
+@pytest.mark.parametrize("intermediate", [192, 224])
+def test_a_block_that_holds_both_gate_and_up_is_refused(target, intermediate):
+    written = checkpoints.fused_layer(BLOCK, intermediate=intermediate)
+    with pytest.raises(ValueError, match="gate and up share a grid"):
+        load_moe(quant_config(BLOCK), written)
+
+
+def test_a_model_that_cuts_off_the_grid_by_itself_is_refused(target):
+    layer = make_moe(quant_config(BLOCK), per_expert_layer(BLOCK, intermediate=192)).routed_experts
+    with pytest.raises(RuntimeError, match="its own loader"):
+        finish_loading(layer)
+
+
+@pytest.mark.parametrize("writer", ["ct_mxfp4", "16-bit"])
+def test_shards_that_the_model_pads_run_unpadded(target, writer):
+    written = per_expert_layer(WRITERS.get(writer, BFLOAT16), intermediate=128)
+    padded = dataclasses.replace(written, w2=torch.empty(3, 256, 512))
+    options = [{"intermediate_size_unpadded": 128, "parallel": tensor_parallel(rank, 2)} for rank in range(2)]
+    ranks = [load_moe(quant_config(WRITERS.get(writer, BFLOAT16)), padded, **each) for each in options]
+    assert "w2 [3, 256, 64]" in repr(ranks[0].quant_method.packed)
+    assert_computes(ranks, as_mxfp8(written) if writer == "16-bit" else written, target)
+
+
+@pytest.mark.parametrize("writer", ["block", "ct_channel", "ct_mxfp4"])
+def test_interleaved_rows(target, writer):
+    written = per_expert_layer(WRITERS[writer])
+    layer = load_moe(quant_config(WRITERS[writer]), written, activation="swigluoai")
+    sorted_rows = torch.cat([written.w13[:, 0::2], written.w13[:, 1::2]], 1)
+    assert_computes([layer], dataclasses.replace(written, w13=sorted_rows), target, Activation("swiglu_oai"))
 
 
 @pytest.mark.parametrize("writer", ["block", "modelopt_nvfp4", "ct_int4_zp"])
@@ -89,8 +159,7 @@ def test_16_bit_experts_become_mxfp8_as_they_arrive(target, parallel):
         feed_moe(layer, written.tensors)
         assert "mxfp8" in repr(layer.quant_method.packed)
         finish_loading(layer)
-    w13, w2 = (oracle.values(fp8moe.quantize(weight.bfloat16(), "mxfp8")) for weight in (written.w13, written.w2))
-    assert_computes(ranks, dataclasses.replace(written, w13=w13, w2=w2), target)
+    assert_computes(ranks, as_mxfp8(written), target)
 
 
 @pytest.mark.triton
@@ -227,6 +296,8 @@ def test_a_reload_writes_in_place(target, writer, order):
     first, second = per_expert_layer(writer), per_expert_layer(writer)
     layer, batch = load_moe(quant_config(writer), first, **rank), batch_for(first)
     addresses = [parameter.data_ptr() for parameter in layer.parameters()]
+    for tensor in layer.quant_method.packed.tensors():  # as after a sleep that discards the weights
+        tensor.view(torch.uint8).fill_(255)
     reload.initialize_layerwise_reload(layer)
     feed_moe(layer, {name: second.tensors[name] for name in order(second.tensors)})
     finish_loading(layer)
@@ -309,12 +380,13 @@ def test_a_bad_scale_names_its_layer(target):
 @pytest.mark.parametrize(
     ("writer", "options", "named"),
     [
-        (WRITERS["ct_mxfp4"], {}, "needs CompressedTensorsW4A4Mxfp4MoEMethod"),
+        (gptq(bits=8), {}, "is INT8 with groups of 128"),
+        (awq(-1), {}, "a scale a channel"),
         (pack_quantized(32, num_bits=8), {}, "is INT8 with groups of 32"),
         (pack_quantized(16), {}, "is INT4 with groups of 16"),
         (pack_quantized(-1), {}, "is INT4 with a scale a channel"),
         (BLOCK, {"activation": "situ"}, "needs an activation_situ_beta"),
-        (BLOCK, {"activation": "swigluoai"}, "activation swigluoai"),
+        (BLOCK, {"activation": "relu2"}, "activation relu2"),
         (
             BLOCK,
             {

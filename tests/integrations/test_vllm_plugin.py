@@ -1,10 +1,13 @@
 """Registering with vLLM, choosing a config, and the settings that are refused."""
 
+import contextlib
 import json
+import pickle
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ import torch
 import checkpoints
 import models
 from checkpoints import WRITERS, per_expert_layer
+from int4_checkpoints import INT4_WRITERS, awq
 from vllm_layers import engine, load_moe, make_moe, quant_config
 
 configs = pytest.importorskip("vllm.config")
@@ -32,10 +36,19 @@ def chosen_config(*arguments, **options):
     return model.quantization and get_quant_config(model, configs.LoadConfig())
 
 
-@pytest.mark.parametrize("writer", ["autofp8", "ct_channel", "minimax", "modelopt_fp8", "modelopt_nvfp4"])
-def test_the_flag_subclasses_the_config_that_vllm_uses_without_it(tmp_path, writer):
-    settings = WRITERS[writer].config()["quantization_config"]
-    theirs, ours = (chosen_config(tmp_path, settings, flag) for flag in (None, "fp8moe"))
+@pytest.mark.parametrize(
+    ("writer", "model_type"),
+    [
+        *((name, "qwen3_moe") for name in ("autofp8", "ct_channel", "minimax", "modelopt_fp8", "modelopt_nvfp4")),
+        *(("awq", "qwen3_moe"), ("gptq", "qwen3_moe"), ("gpt_oss", "qwen3_moe")),
+        *(("gpt_oss", "gpt_oss"), ("v4_fp4", "deepseek_v4")),
+    ],
+)
+def test_the_flag_subclasses_the_config_that_vllm_uses_without_it(tmp_path, writer, model_type):
+    settings = (WRITERS | INT4_WRITERS)[writer].config()["quantization_config"]
+    theirs, ours = (chosen_config(tmp_path, settings, flag, model_type) for flag in (None, "fp8moe"))
+    assert type(pickle.loads(pickle.dumps(ours))) is type(ours)
+    assert ours.get_name() == theirs.get_name()
     assert type(theirs).__module__.startswith("vllm.")
     assert type(ours).__module__.startswith("fp8moe.")
     assert isinstance(ours, type(theirs))
@@ -76,16 +89,16 @@ def test_a_mixed_export_that_lists_its_layers_in_a_side_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "model_type", "named"),
+    ("settings", "named"),
     [
-        ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}, "qwen3_moe", "gptq"),
-        (WRITERS["gpt_oss"].settings, "qwen3_moe", "mxfp4"),
-        (WRITERS["v4_block"].settings, "deepseek_v4", "deepseek_v4_fp8"),
+        ({"quant_method": "w4afp8"}, "does not serve 'w4afp8'"),
+        ({"quant_method": "quark"}, "does not serve 'quark'"),
+        (awq(version="gemv").settings, "packed as gemv"),
     ],
 )
-def test_other_checkpoints_are_refused_by_name(tmp_path, settings, model_type, named):
-    with pytest.raises(ValueError, match=f"fp8moe does not serve '.*{named}'"):
-        chosen_config(tmp_path, settings, "fp8moe", model_type)
+def test_other_checkpoints_are_refused_by_name(tmp_path, settings, named):
+    with pytest.raises(ValueError, match=f"fp8moe .*{named}"):
+        chosen_config(tmp_path, settings, "fp8moe")
 
 
 @pytest.mark.parametrize(
@@ -111,6 +124,34 @@ def test_unsupported_features_are_refused_by_name(field, value, named):
         setattr(owner, name, value)
         with pytest.raises(ValueError, match=f"fp8moe does not support {named}"):
             quant_config(WRITERS["block"]).get_quant_method(torch.nn.Module(), "")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "fields", "named"),
+    [
+        ("MuseSparkForConditionalGeneration", {}, "picks its own experts"),
+        ("MiniCPMForCausalLM", {"num_experts": 8}, "picks its own experts"),
+        ("MiniCPMForCausalLM", {}, None),
+        ("FlintForCausalLM", {}, None),
+        ("ErgoForCausalLM", {}, "normalizes each expert's output"),
+        ("GptOssForCausalLM", {}, "loads its experts its own way"),
+    ],
+)
+@pytest.mark.parametrize("writer", [WRITERS["block"], checkpoints.BFLOAT16], ids=["block", "16-bit"])
+def test_families_that_the_flag_cannot_serve_are_refused_by_name(architecture, fields, named, writer):
+    with engine() as config:
+        config.model_config = SimpleNamespace(architectures=[architecture], hf_text_config=SimpleNamespace(**fields))
+        with pytest.raises(ValueError, match=f"{architecture}: it {named}") if named else contextlib.nullcontext():
+            assert quant_config(writer).get_quant_method(torch.nn.Module(), "") is None
+
+
+def test_every_model_whose_experts_choose_their_own_method_is_known():
+    """A release that adds one needs a row in `families`."""
+    root = Path(configs.__file__).parents[1]
+    files = [*root.glob("models/**/*.py"), *root.glob("model_executor/models/**/*.py")]
+    files = [path for path in files if not {"amd", "cpu", "xpu"} & {*path.parts}]
+    choosing = {path.relative_to(root).parts[1] for path in files if "def _get_quant_method(" in path.read_text()}
+    assert choosing == {"muse_spark", "nemotron_shortcut"}
 
 
 @pytest.mark.parametrize(

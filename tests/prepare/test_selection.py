@@ -13,7 +13,7 @@ import oracle
 from cases import FORMATS, TRITON, Target, int32, random_batch, random_layer, random_tokens, random_weight, run_fused
 from fp8moe.backends import registry
 from fp8moe.formats import table
-from fp8moe.integrations.serving import with_one_layout
+from fp8moe.integrations.serving.options import with_one_layout
 from fp8moe.prepare import selection
 from fp8moe.runtime import binary
 from fp8moe.spec.descriptor import Flags, KernelFamily

@@ -77,7 +77,8 @@ def make_moe(config, written, top_k=2, parallel=None, **options):
 
 
 def feed_moe(layer, tensors):
-    list(layer.load_weights((name.removeprefix(f"{EXPERTS}."), tensor) for name, tensor in tensors.items()))
+    kept = (item for item in tensors.items() if not item[0].endswith(".g_idx"))  # as vLLM's models leave them
+    list(layer.load_weights((name.removeprefix(f"{EXPERTS}."), tensor) for name, tensor in kept))
 
 
 def finish_loading(layer):

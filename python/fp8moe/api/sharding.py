@@ -67,14 +67,18 @@ def expert_map(count: int, share: range, device: torch.device) -> Tensor:
 
 
 def intermediate_share(w13: Iterable[QTensor], w2: QTensor, rank: int, world_size: int) -> range:
-    """Whole scale blocks, as evenly as they go. With more ranks than blocks, a rank gets part of one."""
-    spec, size = FORMATS[w2.format], w2.shape[-1]
+    spec = FORMATS[w2.format]
     heights = (piece.block[0] for piece in w13 if piece.format == "fp8_block")
     unit = max([w2.grid.width if spec.columns or w2.group_size else spec.values_per_byte, *heights])
+    return share_of_blocks(w2.shape[-1], unit, spec.values_per_byte, rank, world_size)
+
+
+def share_of_blocks(size: int, unit: int, narrowest: int, rank: int, world_size: int) -> range:
+    """Whole scale blocks, as evenly as they go. With more ranks than blocks, a rank gets part of one."""
     blocks = [range(start, min(start + unit, size)) for start in range(0, size, unit)]
     while len(blocks) < world_size:
         widest = max(blocks, key=len)
-        if len(widest) <= spec.values_per_byte:
+        if len(widest) <= narrowest:
             raise ValueError(f"tensor-parallel size: expected at most {len(blocks)} for I = {size}, got {world_size}")
         # A power of two keeps each part on the grid of any smaller block in the layer, or inside one such block.
         cut, place = 1 << ((len(widest) - 1).bit_length() - 1), blocks.index(widest)

@@ -1,9 +1,12 @@
 """What a checkpoint's config claims about its quantization. The tensors decide; this is the cross-check."""
 
+import collections
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-from fp8moe.checkpoint import names
+from fp8moe.checkpoint import declared_inputs, names
+from fp8moe.checkpoint.declared_inputs import Declaration
 from fp8moe.checkpoint.files import Files
 from fp8moe.checkpoint.int4.layouts import W4AFP8
 from fp8moe.checkpoint.int4.settings import integer_claim, integer_settings, own_file
@@ -13,6 +16,7 @@ from fp8moe.formats.table import DEFAULT_BLOCK, MX_GROUP, NVFP4_GROUP
 _IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules", "exclude")
 _MODELOPT_FORMATS = {
     "FP8": "fp8_tensor",
+    "W8A16_FP8": "fp8_tensor",
     "FP8_PER_CHANNEL_PER_TOKEN": "fp8_channel",
     "FP8_PB_WO": "fp8_block",
     "FP8_BLOCK_SCALES": "fp8_block",
@@ -77,15 +81,15 @@ class QuantConfig:
         listed = {format for name, format in self._by_module.items() if "experts" in name.split(".")}
         return self._expert_formats or (listed if self._by_module else self.formats)
 
-    @property
-    def quantizes_mxfp4_inputs(self) -> bool:
-        """Whether the model was made to meet its MXFP4 weights with quantized activations, all of them."""
-        groups = [group for group in (self._values.get("config_groups") or {}).values() if not isinstance(group, list)]
-        inputs = [g.get("input_activations") for g in groups if _compressed_tensors(g.get("weights") or {}) == "mxfp4"]
-        inputs += [each.get("input_tensors") for each, spec in _quark_configs(self._values) if _quark(spec) == "mxfp4"]
-        if self.method == "fp8" and "mxfp4" in self._expert_formats:
-            inputs.append(self._values.get("activation_scheme", "dynamic") in ("dynamic", "static"))
-        return bool(inputs) and all(inputs)
+    def input_bits(self, format: str, module: str = "") -> int:
+        """The precision of the activations that `module`'s weights, in `format`, were made to meet: 16, 8 or 4."""
+        values = self._values
+        if format == "nvfp4" and values.get("moe_quant_algo"):
+            return declared_inputs.modelopt_bits(values["moe_quant_algo"])
+        if (bits := declared_inputs.bits_for(self._declarations, format, module)) is not None:
+            return bits
+        is_quantized = values.get("activation_scheme", "dynamic") in ("dynamic", "static")
+        return 8 if is_quantized and str(self.method).endswith("fp8") else declared_inputs.UNQUANTIZED
 
     def formats_of(self, module: str) -> set[str]:
         """Empty if the config has the module unquantized."""
@@ -101,6 +105,27 @@ class QuantConfig:
         if not self.method:
             return "no quantization"
         return self.method if formats in ([], [self.method]) else f"{self.method} ({', '.join(formats)})"
+
+    @functools.cached_property
+    def _declarations(self) -> list[Declaration]:
+        values = self._values
+        groups = [group for group in (values.get("config_groups") or {}).values() if not isinstance(group, list)]
+        if self._by_module:
+            modules = collections.defaultdict(list)
+            for name, entry in values["quantized_layers"].items():
+                modules[_modelopt(entry), declared_inputs.modelopt_bits(entry.get("quant_algo"))].append(name)
+            return [Declaration(*kind, Patterns(listed)) for kind, listed in modules.items()]
+        if values.get("quant_algo"):
+            has_inputs = not groups or any(group.get("input_activations") for group in groups)
+            bits = declared_inputs.modelopt_bits(values["quant_algo"]) if has_inputs else declared_inputs.UNQUANTIZED
+            return [Declaration(_modelopt(values), bits)]
+        return [
+            *(declared_inputs.of_group(_compressed_tensors(group.get("weights") or {}), group) for group in groups),
+            *(
+                declared_inputs.of_quark(_quark(spec), each.get("input_tensors"))
+                for each, spec in _quark_configs(values)
+            ),
+        ]
 
     def _overall(self, specs: list[Mapping[str, Any]]) -> set[str]:
         if self._by_module:

@@ -53,7 +53,7 @@ class Checkpoint(ModelConfig):
         """
         is_open = options.get("weight_only") is None and options.get("backend") != "reference"
         is_mxfp4 = all(format_name(weight) == "mxfp4" and weight.device.type != "cpu" for weight in weights)
-        allows_fp8 = is_open and is_mxfp4 and self.quant_config.quantizes_mxfp4_inputs
+        allows_fp8 = is_open and is_mxfp4 and self.quant_config.input_bits("mxfp4") <= 8
         return {**options, **({"weight_only": False} if allows_fp8 else {})}
 
     def check_stray(self, tensor: str) -> None:

@@ -10,20 +10,8 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from fp8moe.api.moe import Experts, fused_moe, masked_moe
 from fp8moe.formats import QTensor
 from fp8moe.formats.table import ceil_div
+from fp8moe.integrations.vllm.activations import KINDS
 from fp8moe.spec.arguments import join_tokens
-
-KINDS = {
-    MoEActivation.SILU: "silu",
-    MoEActivation.GELU: "gelu",
-    MoEActivation.GELU_TANH: "gelu_tanh",
-    MoEActivation.SWIGLUOAI_UNINTERLEAVE: "swiglu_oai",
-    MoEActivation.SWIGLUSTEP: "swiglustep",
-    MoEActivation.SITU: "situ",
-    MoEActivation.RELU2_NO_MUL: "relu2",
-    MoEActivation.SILU_NO_MUL: "silu_no_mul",
-    MoEActivation.GELU_NO_MUL: "gelu_no_mul",
-    MoEActivation.GELU_TANH_NO_MUL: "gelu_tanh_no_mul",
-}
 
 _Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 

@@ -16,10 +16,11 @@ from vllm.model_executor.layers.quantization.online.mxfp8 import Mxfp8OnlineLine
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Static, kNvfp4Static
 
 from fp8moe.api.gemm import linear, prepare_weight
+from fp8moe.checkpoint.quant_config import QuantConfig
 from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import E4M3
 from fp8moe.formats.quantization import quantize
-from fp8moe.integrations.serving import read_weights
+from fp8moe.integrations.serving.parameters import Storage, read_weights
 from fp8moe.integrations.vllm.repacking import Repacking
 
 # Models set these on a layer whose weight they use as something other than one matrix.
@@ -39,8 +40,8 @@ def takes(source: Any, layer: torch.nn.Module) -> bool:
 
 
 class LinearMethod(Repacking, OnlineLinearBase):
-    def __init__(self, source: Any) -> None:
-        super().__init__(source)
+    def __init__(self, source: Any, checkpoint: QuantConfig | None) -> None:
+        super().__init__(source, checkpoint)
         self._compile_key = get_current_vllm_config().additional_config
 
     def create_weights(self, layer: Any, *sizes: Any, **attributes: Any) -> None:
@@ -56,7 +57,7 @@ class LinearMethod(Repacking, OnlineLinearBase):
                 raise ValueError(f"the model sets {use} on it, which needs the weight unpacked")
         weights = _matrices(layer)
         if self.packed is None:
-            self.packed = prepare_weight(weights, **self.options_for(weights[0]))
+            self.packed = prepare_weight(weights, **self.options_for(weights[0], layer.prefix))
             # A compiled model holds the descriptor, which other values or another release can change.
             layout = zlib.crc32(f"{layer.prefix} {self.packed.descriptor()}".encode())
             self._compile_key[_LAYOUTS] = self._compile_key.get(_LAYOUTS, 0) + layout
@@ -80,7 +81,7 @@ class LinearMethod(Repacking, OnlineLinearBase):
 
 def _matrices(layer: Any) -> list[QTensor]:
     """A merged layer can end in padding, which is a matrix of zeros whose scales nothing loads."""
-    matrices = read_weights(layer, "", layer.logical_widths)
+    matrices = read_weights(layer, "", Storage(), layer.logical_widths)
     if not (padding := getattr(layer, "padding_size", 0)):
         return list(matrices)
     first, *others = itertools.islice(matrices, len(layer.logical_widths) - 1)

@@ -12,22 +12,27 @@ from vllm.model_executor.layers.quantization.online import requantization
 from fp8moe.api.prepared import Prepared
 from fp8moe.checkpoint.int4.headers import SHAPE
 from fp8moe.checkpoint.names import STATIC_SCALE
+from fp8moe.checkpoint.quant_config import QuantConfig
 from fp8moe.formats import QTensor
+from fp8moe.integrations.serving.options import ONLINE_INPUT_BITS, with_activations
 from fp8moe.integrations.vllm import settings
 
 _logger = init_logger("vllm.fp8moe")  # under vLLM's name, to get its handlers
 # vLLM can process a layer twice in one load. It removes this attribute when the layer has new weights.
 _IS_PACKED = "_already_called_process_weights_after_loading"
 # --load-format dummy would draw scales from a range that has negative values.
-_DUMMY_SCALES = {"weight_scale": 2**-9, "weight_scale_inv": 2**-9, "weight_scale_2": 1.0, "weight_global_scale": 1.0}
+_DUMMY_SCALES = {
+    **dict.fromkeys(("weight_scale", "weight_scale_inv", "scales"), 2**-9),
+    **dict.fromkeys(("weight_scale_2", "weight_global_scale"), 1.0),
+}
 
 
 class Repacking(requantization.OnlineRequantizationMixin):
     """As a requantization, a method gets its source's weight loaders, and is reloaded a layer at a time."""
 
-    def __init__(self, source: Any, *arguments: Any) -> None:
+    def __init__(self, source: Any, checkpoint: QuantConfig | None, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.source = source
+        self.source, self.checkpoint = source, checkpoint
         self.uses_meta_device = source.uses_meta_device  # true for 16-bit weights, which are packed as they arrive
         if not self.uses_meta_device:
             self.set_requantization_source(source)
@@ -45,9 +50,11 @@ class Repacking(requantization.OnlineRequantizationMixin):
         }
         for name, parameter in made.items():
             suffix = name.removeprefix("w13_").removeprefix("w2_")
-            if STATIC_SCALE.fullmatch(suffix) or suffix == SHAPE:
-                # We use neither. A reload, which packs once it has counted a layer's values, miscounts these.
+            if self.is_unused(suffix):
+                # A reload, which packs once it has counted a layer's values, would miscount these.
                 parameter.weight_loader, parameter.weight_loader_numel = _discard, 0
+                if parameter.dim() > 1:
+                    parameter.data = parameter.data.new_empty(0)
                 continue
             self._loaded.append(name)
             if suffix in _DUMMY_SCALES and parameter.is_floating_point():
@@ -77,8 +84,12 @@ class Repacking(requantization.OnlineRequantizationMixin):
         """Not the checkpoint's, so that a model which reads its weights directly finds none, and fails."""
         return (f"packed_{i}" for i in itertools.count())
 
-    def options_for(self, weight: QTensor) -> dict[str, Any]:
-        return self.options if weight.format == "nvfp4" else self.options | {"fp4_activations": False}
+    def is_unused(self, suffix: str) -> bool:
+        return bool(STATIC_SCALE.fullmatch(suffix)) or suffix == SHAPE
+
+    def options_for(self, weight: QTensor, module: str) -> dict[str, Any]:
+        bits = self.checkpoint.input_bits(weight.format, module) if self.checkpoint else ONLINE_INPUT_BITS
+        return with_activations(weight, bits, **self.options)
 
     def _replace_parameters(self, layer: torch.nn.Module, packed: Prepared) -> None:
         """As parameters, the packed tensors follow their experts when vLLM balances the load."""

@@ -5,11 +5,9 @@ from typing import Any
 from vllm import envs
 from vllm.config import get_current_vllm_config
 
-from fp8moe.checkpoint.loading import check_options
+from fp8moe.integrations.serving.options import check_users_options
 from fp8moe.integrations.vllm import NAME
-from fp8moe.runtime.checks import check_choice
 
-_OPTIONS = ("backend", "weight_only", "fp4_activations")
 _ALL_TO_ALL_WITH_OWN_EXPERTS = ("passthrough", "moonep")
 _TRANSFERS_INTO_UNPACKED_WEIGHTS = ("sharded_rdt", "sparse_disk", "sparse_nccl")
 
@@ -17,11 +15,7 @@ _TRANSFERS_INTO_UNPACKED_WEIGHTS = ("sharded_rdt", "sparse_disk", "sparse_nccl")
 def prepare_options() -> dict[str, Any]:
     """From `--additional-config`, which reaches every worker and is in the key of vLLM's compile cache."""
     given = get_current_vllm_config().additional_config.get(NAME, {})
-    if not isinstance(given, dict):
-        raise TypeError(f"{NAME} in --additional-config: expected an object, got {given!r}")
-    for name in given:
-        check_choice(f"an option of {NAME} in --additional-config", name, _OPTIONS)
-    check_options(None, **given)
+    given = check_users_options(f"{NAME} in --additional-config", given)
     return {"batch_invariant": bool(envs.VLLM_BATCH_INVARIANT), **given}
 
 

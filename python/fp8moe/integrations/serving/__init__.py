@@ -1,0 +1,1 @@
+"""What any serving engine's plugin needs, with no engine imported."""

@@ -1,0 +1,116 @@
+"""vLLM's own config for each kind of checkpoint, with some layers' methods replaced.
+
+The configs are subclasses and not wrappers, because vLLM's models test their types and names.
+"""
+
+from typing import Any
+
+import torch
+from compressed_tensors.quantization import QuantizationArgs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8, modelopt, mxfp4
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.online import requantization
+
+from fp8moe.checkpoint.quant_config import QuantConfig
+from fp8moe.formats.table import GROUP
+from fp8moe.integrations.vllm import families, linear, moe, settings
+
+# For each strategy of FP8 weights, activations with which vLLM takes them.
+_FP8_INPUTS: dict[str, dict[str, Any]] = {
+    "tensor": {"strategy": "tensor"},
+    "channel": {"strategy": "token"},
+    "block": {"strategy": "group", "group_size": GROUP},
+}
+
+
+class Replacing(QuantizationConfig):
+    checkpoint: QuantConfig | None = None  # None for one in 16 bits
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        settings.check_engine()
+        families.check_family(get_current_vllm_config(), self)
+        is_moe = isinstance(layer, RoutedExperts)
+        if requantization.is_requantization_source():  # --quantization-config gives this layer to another method
+            if is_moe:
+                raise ValueError(f"fp8moe does not requantize experts, and --quantization-config names {prefix}")
+            return super().get_quant_method(layer, prefix)
+        # vLLM's method only makes the parameters to load, so it must not look for a kernel, which may not exist.
+        with requantization.skip_checkpoint_backend_selection():
+            source = self.experts_source(layer, prefix) if is_moe else super().get_quant_method(layer, prefix)
+        if is_moe and source is not None and not isinstance(source, UnquantizedFusedMoEMethod):
+            return moe.MoEMethod(source, self.checkpoint, layer)
+        if self.takes_dense(source, layer):
+            return linear.LinearMethod(source, self.checkpoint)
+        return super().get_quant_method(layer, prefix)
+
+    def experts_source(self, layer: Any, prefix: str) -> Any:
+        """The method of vLLM's that makes and loads these experts' parameters."""
+        return super().get_quant_method(layer, prefix)
+
+    def takes_dense(self, source: Any, layer: Any) -> bool:
+        return linear.takes(source, layer)
+
+
+class Fp8(Replacing, fp8.Fp8Config): ...
+
+
+class Mxfp4(Replacing, mxfp4.Mxfp4Config): ...
+
+
+class GptOssMxfp4(Replacing, mxfp4.GptOssMxfp4Config): ...
+
+
+class ModelOptFp8(Replacing, modelopt.ModelOptFp8Config): ...
+
+
+class ModelOptMxfp8(Replacing, modelopt.ModelOptMxFp8Config): ...
+
+
+class ModelOptNvfp4(Replacing, modelopt.ModelOptNvFp4Config): ...
+
+
+class ModelOptMixed(Replacing, modelopt.ModelOptMixedPrecisionConfig): ...
+
+
+class Awq(Replacing, auto_awq.AutoAWQConfig):
+    def experts_source(self, layer: Any, prefix: str) -> Any:
+        """At any size. For one that Marlin lacks, vLLM has another method, which repacks as it loads."""
+        if auto_awq.is_layer_skipped(prefix, self.modules_to_not_convert, match_mode="substring"):
+            return None
+        return auto_awq.AutoAWQMoEMethod(self, layer.moe_config)
+
+
+class Gptq(Replacing, auto_gptq.AutoGPTQConfig):
+    def experts_source(self, layer: Any, prefix: str) -> Any:
+        """At any size, as for AWQ."""
+        if not auto_gptq.is_moe_layer_gptq_quantized(prefix, self.modules_in_block_to_quantize):
+            return None
+        return auto_gptq.get_moe_quant_method(self, layer, prefix, auto_gptq.AutoGPTQMoEMethod)
+
+
+class CompressedTensors(Replacing, CompressedTensorsConfig):
+    def get_scheme_dict(self, layer: torch.nn.Module, layer_name: str | None = None) -> Any:
+        """vLLM chooses a method by the activations too, and for some has none that only loads the experts."""
+        scheme = super().get_scheme_dict(layer, layer_name)
+        if not scheme or not isinstance(layer, RoutedExperts):
+            return scheme
+        weights, inputs = scheme["weights"], scheme["input_activations"]
+        if weights.type == "int":
+            _check_groups(weights, layer.layer_name)
+            inputs = inputs if inputs and not inputs.dynamic else None  # static scales need their parameters
+        elif inputs is None and weights.strategy in _FP8_INPUTS:
+            inputs = QuantizationArgs(num_bits=8, type="float", dynamic=True, **_FP8_INPUTS[weights.strategy])
+        return scheme | {"input_activations": inputs}
+
+
+def _check_groups(weights: Any, layer: str) -> None:
+    """vLLM's method takes a scale a row only for its Marlin kernels."""
+    if weights.strategy != "group":
+        raise ValueError(
+            f"fp8moe serves compressed-tensors' integer experts in vLLM only as INT4 in groups, and {layer} is "
+            f"INT{weights.num_bits} with a scale a {weights.strategy}"
+        )
