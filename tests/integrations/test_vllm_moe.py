@@ -170,6 +170,33 @@ def test_the_back_end_for_blackwell(writer):
         assert_computes([load_moe(quant_config(WRITERS[writer]), written)], written, cases.TRITON)
 
 
+@pytest.mark.parametrize("writer", ["ct_tensor", "ct_channel", "ct_block", "ct_mxfp8", "ct_mxfp4", "ct_nvfp4"])
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_activations_stay_in_16_bits_unless_the_checkpoint_declares_others(writer, is_declared):
+    writer = WRITERS[writer] if is_declared else checkpoints.with_inputs(WRITERS[writer], None)
+    with engine():
+        written = per_expert_layer(writer)
+        layer, batch = load_moe(quant_config(writer), written), batch_for(written, 300)
+        packed = layer.quant_method.packed
+        assert packed._options.weight_only is not True if is_declared else packed._options.weight_only
+        if packed.backend == "sm90":
+            assert packed._may_round_activations == (is_declared and writer.format != "nvfp4")
+        bound = oracle.WEIGHT_ONLY_LAYER if not packed._may_round_activations else oracle.FP8_LAYER
+        oracle.assert_close(run_moe(layer, *batch), written.output(*batch, SILU), bound)
+
+
+def test_int4_that_declares_fp8_activations(target):
+    writer = checkpoints.with_inputs(pack_quantized(128), {"type": "float", "strategy": "token", "dynamic": True})
+    written = per_expert_layer(writer)
+    assert_computes([load_moe(quant_config(writer), written)], written, target)
+
+
+@pytest.mark.parametrize("writer", [awq(modules_to_not_convert=["experts"]), gptq(dynamic={"-:.*experts": {}})])
+def test_experts_that_awq_or_gptq_skipped_stay_with_vllm(target, writer):
+    method = make_moe(quant_config(writer), per_expert_layer(BFLOAT16)).routed_experts.quant_method
+    assert type(method).__name__ == "UnquantizedFusedMoEMethod"
+
+
 def test_biases_count_once(target):
     written = per_expert_layer(BLOCK, intermediate=256, biases=True)
     ranks = [load_moe(quant_config(BLOCK), written, has_bias=True, parallel=tensor_parallel(r, 2)) for r in range(2)]

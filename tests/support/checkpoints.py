@@ -162,6 +162,21 @@ class Writer:
         return {f"{name}.{suffix}": tensor for suffix, tensor in parts.items()}, values
 
 
+def with_inputs(writer, inputs):
+    """One of compressed-tensors' writers, under a config that declares other activations."""
+
+    def settings():
+        stated = writer.config()["quantization_config"]
+        stated["config_groups"]["group_0"]["input_activations"] = inputs
+        return stated
+
+    def write(matrix):
+        parts, values = writer.write(matrix)
+        return {suffix: part for suffix, part in parts.items() if not suffix.startswith("input")}, values
+
+    return Writer(writer.format, settings, write)
+
+
 def _block_writer(size=128, stated=None, **options):
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [size, size]}
     return Writer("fp8_block", settings | (stated or {}), functools.partial(_blocks, size=size, **options))

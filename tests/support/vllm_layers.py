@@ -62,12 +62,17 @@ def quant_config(writer, **changes):
     return config
 
 
-def make_moe(config, written, top_k=2, parallel=None, **options):
-    """The whole layer, router included. `parallel` has fields of FusedMoEParallelConfig, for one rank of several."""
+def as_rank(parallel):
+    """Inside, MoE layers are made as by one rank of several. `parallel` has fields of FusedMoEParallelConfig."""
     make = fused_moe.FusedMoEParallelConfig.make
-    as_rank = lambda **sizes: dataclasses.replace(make(**sizes), **parallel or {})  # noqa: E731
+    changed = lambda **sizes: dataclasses.replace(make(**sizes), **parallel)  # noqa: E731
+    return mock.patch.object(fused_moe.FusedMoEParallelConfig, "make", changed)
+
+
+def make_moe(config, written, top_k=2, parallel=None, **options):
+    """The whole layer, router included."""
     configs.get_current_vllm_config().compilation_config.static_forward_context.clear()
-    with torch.device(DEVICE), mock.patch.object(fused_moe.FusedMoEParallelConfig, "make", as_rank):
+    with torch.device(DEVICE), as_rank(parallel or {}):
         sizes = (written.experts, top_k, written.hidden, written.w2.shape[2])
         runner = fused_moe.FusedMoEFactory(
             *sizes, params_dtype=torch.bfloat16, quant_config=config, prefix=EXPERTS, **options
