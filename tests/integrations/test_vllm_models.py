@@ -9,7 +9,7 @@ import torch
 import cases
 import oracle
 from vllm_layers import DEVICE, as_rank, run_moe, tensor_parallel
-from vllm_models import HIDDEN, deepseek_v4, gpt_oss, kimi_k3, loaded, step
+from vllm_models import HIDDEN, deepseek_v4, gpt_oss, kimi_k3, ling, loaded, step
 
 pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
 # Each with its experts' format, and whether Hopper gives them FP8 activations.
@@ -20,8 +20,10 @@ FAMILIES = {
     "kimi_k3": (kimi_k3, "mxfp4", False),
     "step": (step, "fp8_block", True),
     "step_nvfp4": (functools.partial(step, "modelopt_nvfp4"), "nvfp4", False),
+    "ling": (ling, "mxfp4", True),
     "gpt_oss": (gpt_oss, "mxfp4", False),
 }
+TWO_16_BIT_LAYERS = oracle.Bound(*(2 * each for each in oracle.WEIGHT_ONLY_LAYER))  # ours, and the dense ones
 IS_HOPPER = DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0)
 
 
@@ -42,8 +44,8 @@ def test_a_family_gives_the_right_output(tmp_path, name):
         oracle.assert_close(run_moe(experts, *batch), family.experts.output(*batch, family.activation), bound)
         if DEVICE == "cuda" and family.output:  # the routers have no kernels for the CPU
             x = torch.randn(40, HIDDEN).bfloat16()
-            # The dense layers round too: DeepSeek's to FP8, and the others to 16 bits.
-            bound = oracle.FP8_LAYER if name.startswith("deepseek") else max(bound, 2 * oracle.WEIGHT_ONLY_LAYER)
+            has_fp8 = has_fp8_inputs or name.startswith("deepseek")  # whose shared expert is FP8
+            bound = oracle.FP8_LAYER if has_fp8 else TWO_16_BIT_LAYERS
             oracle.assert_close(block(x.cuda()).cpu(), family.output(x.double()), bound)
 
 

@@ -38,6 +38,15 @@ class _NoAttention(torch.nn.Module):
         super().__init__()
 
 
+def _float32_router(hidden, experts, out_dtype, bias=False, **options):
+    """vLLM's needs the CuTe DSL on Hopper."""
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+
+    router = ReplicatedLinear(hidden, experts, bias, **options)
+    router.register_forward_pre_hook(lambda _, inputs: inputs[0].to(out_dtype))
+    return router
+
+
 @contextlib.contextmanager
 def loaded(folder, family, **options):
     """Yields the model's MoE block and its routed experts."""
@@ -165,10 +174,28 @@ def step(writer="block"):
     }
     plain = ["lm_head", *(f"model.layers.0.share_expert.{role}" for role in checkpoints.PROJECTIONS)]
     config["quantization_config"] |= {"modules_to_not_convert": plain, "ignore": plain}
-    stubs = {"Step3p5Attention": _NoAttention}
+    stubs = {"Step3p5Attention": _NoAttention, "GateLinear": _float32_router}
     family = Family("model_executor.models.step3p5", stubs, config, tensors, experts, activation, "FusedMoEBlock")
     family.output = lambda x: experts.output(x, *route(x), activation) + shared(x)
     return family
+
+
+def ling():
+    """MXFP4 experts in a block-FP8 model. Its config class is remote code, so Qwen's carries its keys."""
+    name, activation = "model.layers.0.mlp", Activation("swiglustep", limit=0.5)
+    experts = per_expert_layer(WRITERS["v4_fp4"], EXPERTS, HIDDEN, WIDTH, name=f"{name}.experts")
+    tensors = {key.replace(".scale", ".weight_scale_inv"): tensor for key, tensor in experts.tensors.items()}
+    config = WRITERS["block"].config(model_type="qwen3_moe", **_SIZES) | {
+        **{"architectures": ["BailingMoeV3ForCausalLM"], "expert_swiglu_limit_list": [0.5], "use_bias": False},
+        **{"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "moe_shared_expert_intermediate_size": WIDTH},
+        **{"first_k_dense_replace": 0, "num_shared_experts": 1, "layer_group_size": 1, "n_group": 1, "topk_group": 1},
+    }
+    plain = [f"shared_experts.{role}" for role in checkpoints.PROJECTIONS]
+    config["quantization_config"] |= {"routed_experts_quant_method": "mxfp4", "modules_to_not_convert": plain}
+    stubs = {"BailingMoeV3MLAAttention": _NoAttention, "GateLinear": _float32_router}
+    return Family(
+        "model_executor.models.bailing_moe_v3", stubs, config, tensors, experts, activation, "BailingMoeV3MoE"
+    )
 
 
 def gpt_oss(width=160):

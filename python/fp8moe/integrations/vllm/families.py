@@ -19,14 +19,11 @@ def _has(key: str) -> Callable[[Any, Any], object]:
     return lambda engine, quantization: getattr(engine.model_config.hf_text_config, key, 0)
 
 
-def _is_on_one_sm100(engine: Any, quantization: Any) -> bool:
+def _is_nvfp4_on_one_sm100(engine: Any, quantization: Any) -> bool:
     parallel = engine.parallel_config
     is_alone = parallel.tensor_parallel_size == 1 and not parallel.enable_expert_parallel
-    return is_alone and bool(current_platform.is_device_capability_family(100))
-
-
-def _is_nvfp4_on_one_sm100(engine: Any, quantization: Any) -> bool:
-    return quantization.get_name() == "modelopt_fp4" and _is_on_one_sm100(engine, quantization)
+    is_nvfp4 = quantization.get_name() == "modelopt_fp4"
+    return is_alone and is_nvfp4 and bool(current_platform.is_device_capability_family(100))
 
 
 # By how an architecture's name starts.
@@ -39,7 +36,6 @@ _REFUSALS = {
     "MiniCPMFor": _Refusal(_OWN_EXPERTS, _has("num_experts")),
     "NomicBert": _Refusal(_OWN_EXPERTS, _has("moe_every_n_layers")),
     "Flint": _Refusal(f"on this GPU {_OWN_EXPERTS}", _is_nvfp4_on_one_sm100),
-    "Zaya": _Refusal(f"on this GPU {_OWN_EXPERTS}", _is_on_one_sm100),
     "Ergo": _Refusal("normalizes each expert's output before the sum, which no kernel of ours does"),
     "GptOss": _Refusal(
         "loads its experts its own way, which fp8moe follows only for its MXFP4",
