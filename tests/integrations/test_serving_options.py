@@ -34,6 +34,7 @@ AMPERE, HOPPER, BLACKWELL = (8, 0), (9, 0), (10, 0)
         (BLACKWELL, "nvfp4", 4, {"backend": "sm80"}, 16),
         (BLACKWELL, "mxfp4", 16, {}, 16),
         (BLACKWELL, "mxfp4", 8, {}, 8),
+        (BLACKWELL, "fp8_block", 16, {"backend": "triton"}, 8),
     ],
 )
 def test_the_checkpoint_decides_unless_the_user_does(machine, capability, format, declared, given, bits):

@@ -116,8 +116,28 @@ def test_a_width_off_the_grid_with_expert_parallelism_and_biases(target):
 @pytest.mark.parametrize("intermediate", [192, 224])
 def test_a_block_that_holds_both_gate_and_up_is_refused(target, intermediate):
     written = checkpoints.fused_layer(BLOCK, intermediate=intermediate)
-    with pytest.raises(ValueError, match="gate and up share a grid"):
+    with pytest.raises(ValueError, match=r"gate and up share a grid|expected a whole projection"):
         load_moe(quant_config(BLOCK), written)
+
+
+@pytest.mark.parametrize("intermediate", [192, 224])
+def test_tensors_that_are_views_of_a_buffer_load(target, intermediate):
+    written = per_expert_layer(BLOCK, intermediate=intermediate)
+    for name, tensor in written.tensors.items():
+        written.tensors[name] = torch.stack([tensor] * 3)[2]
+    assert_computes([load_moe(quant_config(BLOCK), written)], written, target)
+
+
+@pytest.mark.parametrize(
+    ("writer", "options", "named"),
+    [
+        (gptq(), {"biases": True}, "it is not zero"),
+        (dataclasses.replace(gptq(64), write=gptq(128).write), {}, "scale of w13"),
+    ],
+)
+def test_gptq_tensors_that_the_layer_has_no_place_for_are_refused(target, writer, options, named):
+    with pytest.raises((ValueError, RuntimeError), match=named):
+        load_moe(quant_config(writer), per_expert_layer(writer, **options))
 
 
 def test_a_model_that_cuts_off_the_grid_by_itself_is_refused(target):
@@ -408,6 +428,8 @@ def test_a_bad_scale_names_its_layer(target):
     ("writer", "options", "named"),
     [
         (gptq(bits=8), {}, "is INT8 with groups of 128"),
+        (WRITERS["modelopt_channel"], {}, "is FP8_PER_CHANNEL_PER_TOKEN"),
+        (checkpoints.W4AFP8, {}, "naive-quantized"),
         (awq(-1), {}, "a scale a channel"),
         (pack_quantized(32, num_bits=8), {}, "is INT8 with groups of 32"),
         (pack_quantized(16), {}, "is INT4 with groups of 16"),

@@ -54,6 +54,12 @@ def test_the_flag_subclasses_the_config_that_vllm_uses_without_it(tmp_path, writ
     assert isinstance(ours, type(theirs))
 
 
+def test_deepseek_v4s_draft_gets_its_targets_config(tmp_path):
+    as_draft = {"hf_overrides": configs.SpeculativeConfig.hf_config_override}
+    config = chosen_config(tmp_path, WRITERS["v4_fp4"].settings, "fp8moe", "deepseek_v4", **as_draft)
+    assert config.get_name() == "deepseek_v4_fp8"
+
+
 @pytest.mark.parametrize("flag", [None, "fp8moe"])
 @pytest.mark.parametrize(
     ("writer", "is_kept"), [(None, True), ("block", True), ("modelopt_nvfp4", True), ("ct_channel", False)]

@@ -198,6 +198,7 @@ _FOUR_AXES = functools.partial(_blocks, suffix="weight_scale", store=lambda scal
 
 BFLOAT16 = Writer(None, None, _bfloat16)
 INT4 = _library_writer(None, "W4A16")
+W4AFP8 = _library_writer(None, "W4AFP8")
 WRITERS = {
     "autofp8": Writer("fp8_tensor", _AUTOFP8, _per_tensor),
     "block": _block_writer(),

@@ -35,8 +35,9 @@ def with_activations(weight: QTensor, input_bits: int, **options: Any) -> dict[s
         options.pop("fp4_activations", None)
     if options.get("weight_only") is not None or options.get("fp4_activations"):
         return options
-    if input_bits > 8:
-        return options | {"weight_only": True}
+    if input_bits > 8:  # a back end that the user names may have no such kernels
+        sixteen_bits: dict[str, Any] = options | {"weight_only": True}
+        return sixteen_bits if "backend" not in options or _can_run(weight, **sixteen_bits) else options
     is_exact = weight.device.type == "cpu" or options.get("backend") == "reference"
     if weight.format == "mxfp4" and not is_exact:
         return options | {"weight_only": False}

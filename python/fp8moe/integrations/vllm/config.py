@@ -1,5 +1,6 @@
 """What `--quantization fp8moe` selects: the config for a 16-bit checkpoint, which chooses that of any other."""
 
+import copy
 import pkgutil
 from typing import Any
 
@@ -74,6 +75,9 @@ class Fp8moeConfig(Replacing, OnlineQuantizationConfig):
 
 def checkpoint_method(stated: dict[str, Any], hf_config: Any) -> str:
     """The name of the config that vLLM would use without the flag."""
+    if getattr(hf_config, "model_type", None) == "deepseek_mtp" and hasattr(hf_config, "hc_mult"):
+        hf_config = copy.copy(hf_config)  # of DeepSeek-V4's draft, to which vLLM later gives its target's method
+        hf_config.model_type = "deepseek_v4"
     others = (quantization.get_quantization_config(name) for name in quantization.QUANTIZATION_METHODS if name != NAME)
     claims = (other.override_quantization_method(stated, None, hf_config=hf_config) for other in others)
     names = [*filter(None, claims)] or [stated["quant_method"]]

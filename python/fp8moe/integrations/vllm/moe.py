@@ -1,5 +1,6 @@
 """vLLM's method for a layer of routed experts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from fp8moe.integrations.serving.options import with_one_layout
 from fp8moe.integrations.serving.parameters import read_experts, read_w13_bias
 from fp8moe.integrations.vllm.activations import activation_of, row_order
 from fp8moe.integrations.vllm.experts import FusedExperts, MaskedExperts
-from fp8moe.integrations.vllm.repacking import Repacking
+from fp8moe.integrations.vllm.repacking import Repacking, discard
 from fp8moe.integrations.vllm.shards import choose_cut
 from fp8moe.integrations.vllm.sources import storage_of
 
@@ -51,11 +52,19 @@ class MoEMethod(Repacking, OnlineMoEMethodBase):
                 parameter.weight_loader_numel = self.cut.count_values(name, parameter)
                 if parameter.dim() == 3:  # the loader leaves padding as it finds it
                     parameter.data.zero_()
+        if self.storage.integers and moe.hidden_dim == moe.hidden_dim_unpadded:
+            # GPTQ can give single experts larger groups, whose scales would fill only part of their room.
+            for prefix in ("w13_", "w2_"):
+                getattr(layer, prefix + self.storage.integers.scale).data.fill_(torch.nan)
 
-    def is_unused(self, suffix: str) -> bool:
+    def unused_loader(self, suffix: str) -> Callable[..., bool] | None:
         """AWQ's and GPTQ's methods make zero points whether or not they count, and GPTQ's makes biases."""
-        is_idle = suffix == AWQ_GEMM.zero_point and self.storage.integers and not self.storage.integers.zero_point
-        return bool(is_idle) or (suffix == "bias" and not self.moe.has_bias) or super().is_unused(suffix)
+        layout = self.storage.integers
+        if suffix == "bias" and not self.moe.has_bias:
+            return _expect_zeros
+        if suffix == AWQ_GEMM.zero_point and layout is not None and layout.zero_point is None:
+            return discard
+        return super().unused_loader(suffix)
 
     def pack(self, layer: Any) -> None:
         self.cut.check_loaded()
@@ -128,3 +137,9 @@ class MoEMethod(Repacking, OnlineMoEMethodBase):
         if is_sent_in_fp8:
             return FusedMoEQuantConfig.make(E4M3, block_shape=list(DEFAULT_BLOCK))
         return FusedMoEQuantConfig.make()
+
+
+def _expect_zeros(param: Tensor, loaded_weight: Tensor, weight_name: str, *arguments: Any, **options: Any) -> bool:
+    if loaded_weight.any():
+        raise ValueError(f"fp8moe cannot load {weight_name}: it is not zero, and the model's experts have no biases")
+    return True

@@ -1,7 +1,7 @@
 """What the MoE and linear methods share: vLLM's own method makes and loads the parameters, and then they are packed."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,9 +50,9 @@ class Repacking(requantization.OnlineRequantizationMixin):
         }
         for name, parameter in made.items():
             suffix = name.removeprefix("w13_").removeprefix("w2_")
-            if self.is_unused(suffix):
+            if loader := self.unused_loader(suffix):
                 # A reload, which packs once it has counted a layer's values, would miscount these.
-                parameter.weight_loader, parameter.weight_loader_numel = _discard, 0
+                parameter.weight_loader, parameter.weight_loader_numel = loader, 0
                 if parameter.dim() > 1:
                     parameter.data = parameter.data.new_empty(0)
                 continue
@@ -84,8 +84,9 @@ class Repacking(requantization.OnlineRequantizationMixin):
         """Not the checkpoint's, so that a model which reads its weights directly finds none, and fails."""
         return (f"packed_{i}" for i in itertools.count())
 
-    def is_unused(self, suffix: str) -> bool:
-        return bool(STATIC_SCALE.fullmatch(suffix)) or suffix == SHAPE
+    def unused_loader(self, suffix: str) -> Callable[..., bool] | None:
+        """For a parameter that we do not read."""
+        return discard if STATIC_SCALE.fullmatch(suffix) or suffix == SHAPE else None
 
     def options_for(self, weight: QTensor, module: str) -> dict[str, Any]:
         bits = self.checkpoint.input_bits(weight.format, module) if self.checkpoint else ONLINE_INPUT_BITS
@@ -100,5 +101,5 @@ class Repacking(requantization.OnlineRequantizationMixin):
             layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
 
 
-def _discard(param: Tensor, *arguments: Any, **options: Any) -> bool:
+def discard(param: Tensor, *arguments: Any, **options: Any) -> bool:
     return True

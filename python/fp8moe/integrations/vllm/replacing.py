@@ -100,17 +100,17 @@ class CompressedTensors(Replacing, CompressedTensorsConfig):
             return scheme
         weights, inputs = scheme["weights"], scheme["input_activations"]
         if weights.type == "int":
-            _check_groups(weights, layer.layer_name)
+            _check_integers(weights, scheme["format"], layer.layer_name)
             inputs = inputs if inputs and not inputs.dynamic else None  # static scales need their parameters
         elif inputs is None and weights.strategy in _FP8_INPUTS:
             inputs = QuantizationArgs(num_bits=8, type="float", dynamic=True, **_FP8_INPUTS[weights.strategy])
         return scheme | {"input_activations": inputs}
 
 
-def _check_groups(weights: Any, layer: str) -> None:
+def _check_integers(weights: Any, packing: str, layer: str) -> None:
     """vLLM's method takes a scale a row only for its Marlin kernels."""
-    if weights.strategy != "group":
+    if weights.strategy != "group" or packing != "pack-quantized":
         raise ValueError(
-            f"fp8moe serves compressed-tensors' integer experts in vLLM only as INT4 in groups, and {layer} is "
-            f"INT{weights.num_bits} with a scale a {weights.strategy}"
+            f"fp8moe serves compressed-tensors' integer experts in vLLM only as pack-quantized INT4 in groups, and "
+            f"{layer} is INT{weights.num_bits} with a scale a {weights.strategy}, {packing}"
         )

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 
+from fp8moe.checkpoint.int4.layouts import NIBBLES_PER_WORD
 from fp8moe.formats.table import round_up
 from fp8moe.integrations.serving.parameters import RowOrder, Storage
 from fp8moe.integrations.serving.shards import Shard
@@ -42,8 +43,9 @@ class Cut:
         """The axis along I, if there is one, and how many projections share it."""
         parts = self.order.parts if is_w13 else 1
         if parameter.dim() < 3:
-            return -1 if is_w13 and "bias" in name else None, parts
-        return -2 if is_w13 != getattr(parameter, "is_transposed", False) else -1, parts
+            return (-1 if is_w13 and "bias" in name else None), parts
+        rows, columns = (-1, -2) if getattr(parameter, "is_transposed", False) else (-2, -1)
+        return (rows if is_w13 else columns), parts
 
 
 class GptOssCut(Cut):
@@ -55,10 +57,13 @@ class GptOssCut(Cut):
 
 
 class CutAlongBlocks(Cut):
-    def _choose(self, moe: Any, even: int) -> Shard:
-        if self.order.is_interleaved:
-            raise ValueError(f"fp8moe needs interleaved rows in shards of whole blocks, and got {even} channels")
+    def __init__(self, moe: Any, storage: Storage, order: RowOrder) -> None:
+        if order.is_interleaved:
+            raise ValueError(f"fp8moe needs interleaved rows in shards of whole blocks of {storage.unit} channels")
+        super().__init__(moe, storage, order)
         self._is_loaded = get_current_vllm_config().load_config.load_format == "dummy"
+
+    def _choose(self, moe: Any, even: int) -> Shard:
         return Shard.along_blocks(even * moe.tp_size, self.storage.unit, moe.tp_rank, moe.tp_size)
 
     def loader(self, layer: Any, vllms: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,13 +95,20 @@ class CutAlongBlocks(Cut):
             raise ValueError("its shards are off the grid of its scales, and the model cuts them with its own loader")
 
     def _check_own_grid(self, up_scales: Tensor, name: str) -> None:
-        """vLLM halves a stacked gate and up, and their scales, even where one block has rows of both."""
-        if self.storage.block and self.shard.size % self.storage.unit and up_scales.storage_offset():
+        """vLLM halves a stacked gate and up, and their scales, even where one block has rows of both.
+
+        If the last block is over half full, the halves have the right shape, and show only by lying in one tensor.
+        """
+        has_right_shape = 2 * (self.shard.size % self.storage.unit) > self.storage.unit
+        if self.storage.block and has_right_shape and up_scales.storage_offset() == up_scales.numel():
             raise ValueError(f"fp8moe cannot load {name}: gate and up share a grid of scales, which I ends inside")
 
 
 def choose_cut(moe: Any, source: Any, storage: Storage, order: RowOrder) -> Cut:
     if getattr(source, "weight_dtype", None) == "gpt_oss_mxfp4":
         return GptOssCut(moe, storage, order)
-    is_on_grid = moe.intermediate_size_per_partition_unpadded % storage.unit == 0
+    even = moe.intermediate_size_per_partition_unpadded
+    if storage.integers and storage.unit == 1 and even % NIBBLES_PER_WORD:
+        raise ValueError(f"fp8moe needs INT4 with a scale a row in shards of whole words, and got {even} channels")
+    is_on_grid = even % storage.unit == 0
     return (Cut if is_on_grid else CutAlongBlocks)(moe, storage, order)

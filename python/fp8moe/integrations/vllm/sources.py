@@ -13,6 +13,12 @@ def _fp8(source: Any, layer: str) -> Storage:
     return Storage.of_fp8(getattr(source, "weight_block_size", None))
 
 
+def _modelopt_fp8(source: Any, layer: str) -> Storage:
+    if (algorithm := source.quant_config.quant_method) != "FP8" and not algorithm.startswith("W8A16"):
+        raise ValueError(f"vLLM loads ModelOpt's FP8 experts only with a scale a matrix, and {layer} is {algorithm}")
+    return Storage()
+
+
 def _groups_of(unit: int) -> Callable[[Any, str], Storage]:
     return lambda source, layer: Storage(unit)
 
@@ -47,7 +53,8 @@ _MX = (
     "CompressedTensorsW4A8Mxfp4MoEMethod",
 )
 _STORAGE: dict[str, Callable[[Any, str], Storage]] = {
-    **dict.fromkeys(("Fp8MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod", "ModelOptFp8MoEMethod"), _fp8),
+    **dict.fromkeys(("Fp8MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod"), _fp8),
+    "ModelOptFp8MoEMethod": _modelopt_fp8,
     **dict.fromkeys(_MX, _groups_of(MX_GROUP)),
     **dict.fromkeys(("CompressedTensorsW4A4Nvfp4MoEMethod", "ModelOptNvFp4FusedMoE"), _groups_of(NVFP4_GROUP)),
     "CompressedTensorsWNA16MoEMethod": _pack_quantized,
