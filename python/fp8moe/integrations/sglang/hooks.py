@@ -1,0 +1,99 @@
+"""Where fp8moe enters SGLang. Each hook leaves an engine that did not ask for it as it was.
+
+The checkpoint keeps SGLang's own config, because the models test its type and its name.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe import utils
+from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from sglang.srt.model_loader import loader
+from sglang.srt.server_args import ServerArgs
+
+from fp8moe.integrations.sglang import FLAG, NAME, configs, dispatch, is_named_in, linear, settings, wrap
+from fp8moe.integrations.sglang.moe import MoEMethod
+
+_AMPERE = 80
+
+
+def install() -> None:
+    wrap(ServerArgs, "check_server_args", _check_arguments)
+    wrap(loader, "_initialize_model", _make_model)
+    for config in configs.READERS:
+        wrap(config, "get_quant_method", _choose_method)
+        wrap(config, "from_config", configs.remember_settings)
+    for config in (Fp8Config, ModelOptFp8Config):
+        wrap(config, "get_min_capability", _least_capability)
+    DeepEPMoE.deprecate_flag = property(_uses_its_method, _set_uses_its_method)
+
+
+def add_runner_name() -> None:
+    if hasattr(utils, "register_moe_runner_backend_name"):
+        utils.register_moe_runner_backend_name(NAME)
+        return
+    # 0.5.17 has only the enum. Its members answer every `is_triton()` and the like, and this one says no to each.
+    member = object.__new__(utils.MoeRunnerBackend)
+    member._name_, member._value_ = NAME.upper(), NAME
+    utils.MoeRunnerBackend._value2member_map_[NAME] = member
+
+
+def _is_the_runner() -> bool:
+    """For the model that is being made, which may be a draft with a runner of its own."""
+    return bool(utils.get_moe_runner_backend().value == NAME)
+
+
+def _check_arguments(check: Callable[[Any], None], arguments: Any) -> None:
+    if is_named_in(arguments):
+        settings.check_engine(arguments)
+    check(arguments)
+
+
+def _make_model(make: Callable[..., Any], model_config: Any, load_config: Any, quant_config: Any = None) -> Any:
+    # SGLang reads the flag only for models whose configs it knows for a mixture's.
+    is_target = not model_config.is_draft_model and settings.current().moe_runner_backend == NAME
+    if not is_target and not _is_the_runner():
+        return make(model_config, load_config, quant_config)
+    if quant_config is not None:
+        configs.check_served(quant_config)
+    model = make(model_config, load_config, quant_config)
+    methods = {name: layer.quant_method for name, layer in model.named_modules() if isinstance(layer, FusedMoE)}
+    for name, method in methods.items():
+        if not isinstance(method, MoEMethod | UnquantizedFusedMoEMethod):
+            raise ValueError(f"{FLAG} cannot run {name}, to which the model gives {type(method).__name__}")
+    if any(isinstance(method, MoEMethod) for method in methods.values()):
+        dispatch.check_deepep()
+    elif is_target and (methods or settings.current().pp_size == 1):  # a pipeline's stage can be all dense layers
+        reason = "only 16-bit experts; add --quantization mxfp8" if methods else "none of SGLang's FusedMoE layers"
+        raise ValueError(f"{FLAG} would do nothing, since {type(model).__name__} has {reason}")
+    return model
+
+
+def _choose_method(choose: Callable[..., Any], config: Any, layer: torch.nn.Module, prefix: str) -> Any:
+    method = None
+    if _is_the_runner():
+        if isinstance(layer, FusedMoE):
+            scheme = configs.scheme_of(config, layer, prefix)
+            method = scheme and MoEMethod(config, scheme, prefix)
+        elif isinstance(layer, LinearBase):
+            method = linear.method_for(config, layer, prefix)
+    return method or choose(config, layer, prefix)
+
+
+def _least_capability(least: Callable[[Any], int], config: Any) -> int:
+    return min(least(config), _AMPERE) if _is_the_runner() else least(config)
+
+
+def _uses_its_method(layer: Any) -> bool:
+    """Otherwise DeepEP's layer calls kernels of its own. Its constructor sets the flag and at once acts on it."""
+    return isinstance(layer.quant_method, MoEMethod) or vars(layer)["deprecate_flag"]
+
+
+def _set_uses_its_method(layer: Any, value: bool) -> None:
+    vars(layer)["deprecate_flag"] = value
