@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
+import clocks
 import compare
 import records
-import serving
 import suites
 import trials
 from fp8moe.benchmark.contenders import TorchBf16
@@ -203,4 +203,4 @@ def test_a_worker_that_dies_or_hangs_ends_the_wait(make, patience_s, message):
 
 
 def test_busy_time_counts_overlapping_kernels_once():
-    assert serving.union_length([(20, 25), (0, 10), (2, 4), (8, 12)]) == 17
+    assert clocks.union_length([(20, 25), (0, 10), (2, 4), (8, 12)]) == 17

@@ -13,13 +13,17 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor
 
 from fp8moe.api.gemm import PackedWeight, linear, prepare_weight
+from fp8moe.formats import QTensor
 from fp8moe.integrations.serving.options import with_activations, with_one_layout
 from fp8moe.integrations.serving.parameters import read_weights
 from fp8moe.integrations.sglang import configs, settings
 from fp8moe.integrations.sglang.moe import adopt, naming
-from fp8moe.integrations.sglang.schemes import Scheme, Stored
+from fp8moe.integrations.sglang.schemes import DUMMY_EXPONENT, Scheme, Stored
 
-_DUMMY_EXPONENT = -9
+
+def capability() -> int:
+    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+    return 10 * major + minor
 
 
 def method_for(config: Any, layer: torch.nn.Module, prefix: str) -> Any:
@@ -27,8 +31,7 @@ def method_for(config: Any, layer: torch.nn.Module, prefix: str) -> Any:
     scheme = None
     with contextlib.suppress(ValueError):
         scheme = configs.scheme_of(config, layer, prefix)
-    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
-    if scheme is None or 10 * major + minor >= scheme.dense_from:
+    if scheme is None or capability() >= scheme.dense_from:
         return None
     if scheme.is_16_bit:
         return UnquantizedLinearMethod()
@@ -78,9 +81,9 @@ class LinearMethod(LinearMethodBase):
             return
         for stored in self._scheme.tensors:
             if stored.is_scale and settings.loads_dummy_weights():
-                stored.fill_scale(getattr(layer, stored.suffix).data, _DUMMY_EXPONENT)
+                stored.fill_scale(getattr(layer, stored.suffix).data, DUMMY_EXPONENT)
         with naming(self._prefix):
-            weights = list(read_weights(layer, "", self._scheme.storage, self._rows))
+            weights = self._read(layer)
             bits = configs.input_bits(self.quant_config, self._scheme, self._prefix)
             # An update passes through new values under old scales, which must not change the layout.
             options = with_one_layout(weights[0], **with_activations(weights[0], bits, **self.options))
@@ -92,12 +95,18 @@ class LinearMethod(LinearMethodBase):
             raise RuntimeError(f"fp8moe cannot run {self._prefix}: its weights have not been processed")
         return linear(x, self.packed, bias)
 
-    def _load(self, layer: Any, load: Callable[..., None], param: Any, tensor: Tensor, *shard: Any, **named: Any) -> None:
+    def _read(self, layer: Any) -> list[QTensor]:
+        has_scale_per_matrix = any(stored.is_scalar for stored in self._scheme.tensors)
+        return list(read_weights(layer, "", self._scheme.storage, self._rows if has_scale_per_matrix else None))
+
+    def _load(
+        self, layer: Any, load: Callable[..., None], param: Any, tensor: Tensor, *shard: Any, **named: Any
+    ) -> None:
         stored = next(each for each in self._scheme.tensors if getattr(layer, each.suffix) is param)
         with self._lock, naming(self._prefix):
             load(param, stored.for_copying(tensor), *shard, **named)
             if self.packed is not None:
-                self.packed.update(list(read_weights(layer, "", self._scheme.storage, self._rows)))
+                self.packed.update(self._read(layer))
 
 
 def _parameter(stored: Stored, data: Tensor, load: Callable[..., None]) -> Any:

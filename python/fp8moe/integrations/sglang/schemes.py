@@ -15,6 +15,7 @@ from fp8moe.integrations.serving.parameters import Storage
 from fp8moe.runtime.checks import FLOAT_DTYPES, either
 
 ADA, BLACKWELL, NO_GPU = 89, 100, math.inf
+DUMMY_EXPONENT = -9  # of scales under --load-format dummy, which SGLang would draw from a range with negative values
 _EXPONENT_BIAS, _NAN_EXPONENT = 127, 255
 
 

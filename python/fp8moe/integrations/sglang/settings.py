@@ -12,7 +12,15 @@ from fp8moe.integrations.sglang import FLAG, NAME
 _ALL_TO_ALL = ("none", "deepep", "mooncake", "nixl")
 _TOKEN_DTYPES = ("auto", "bf16", "fp8")
 # These copy another process's parameters, or make the parameters again.
-_LOADERS_OF_PARAMETERS = ("sharded_state", "presharded", "remote", "remote_instance", "ipc_cache", "layered", "flash_rl")
+_LOADERS_OF_PARAMETERS = (
+    "sharded_state",
+    "presharded",
+    "remote",
+    "remote_instance",
+    "ipc_cache",
+    "layered",
+    "flash_rl",
+)
 _REFUSED_SWITCHES = (
     *("enable_lora", "lora_paths", "cpu_offload_gb", "kt_weight_path", "enable_paged_experts"),
     *("elastic_ep_backend", "enable_elastic_expert_backup", "enable_single_batch_overlap", "enable_nvidia_megakernel"),

@@ -15,9 +15,7 @@ from fp8moe.formats import QTensor
 from fp8moe.formats.table import ceil_div, round_up
 from fp8moe.integrations.serving.parameters import RowOrder, read_experts, read_w13_bias
 from fp8moe.integrations.serving.shards import Shard
-from fp8moe.integrations.sglang.schemes import BIAS, Scheme, Stored
-
-_DUMMY_EXPONENT = -9
+from fp8moe.integrations.sglang.schemes import BIAS, DUMMY_EXPONENT, Scheme, Stored
 
 
 class _Slot(NamedTuple):
@@ -58,10 +56,9 @@ class Staging:
             raise ValueError(f"nothing has loaded {name} of its expert {expert}{others}")
 
     def fill_with_dummies(self) -> None:
-        """SGLang draws dummy scales from a range that has negative values."""
         for slot in self._slots:
             if slot.stored.is_scale:
-                slot.stored.fill_scale(self._tensor(slot), _DUMMY_EXPONENT)
+                slot.stored.fill_scale(self._tensor(slot), DUMMY_EXPONENT)
         self._missing.clear()
 
     def read(self) -> tuple[list[QTensor], QTensor, dict[str, Tensor]]:
