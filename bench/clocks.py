@@ -1,4 +1,4 @@
-"""Two ways to time an engine's work: by the wall, and by the GPU's busy time, which leaves out its waits for the host."""
+"""Two ways to time an engine's work: the wall clock, and the GPU's busy time, which leaves out waits for the host."""
 
 import time
 from collections.abc import Iterable

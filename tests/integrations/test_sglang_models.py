@@ -35,7 +35,7 @@ def assert_match(saved, ranks, target):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    ("family", "writer"), [("qwen3_moe", "ct_mxfp8"), ("qwen3_moe", "modelopt_nvfp4"), ("mixtral", "ct_mxfp4")]
+    ("family", "writer"), [("qwen3_moe", "ct_mxfp4"), ("qwen3_moe", "modelopt_nvfp4"), ("mixtral", "minimax")]
 )
 def test_a_model_loads_and_takes_new_weights(tmp_path, target, family, writer):
     old, new = (save_model(tmp_path / name, family, WRITERS[writer], head_dim=128) for name in ("old", "new"))
@@ -63,7 +63,14 @@ def test_gpt_oss_whose_last_rank_is_short_or_empty(tmp_path, target, kind, size)
 @torch.no_grad()
 def test_deepseek_v3_with_its_shared_expert_fused(tmp_path, target):
     yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048, "rope_theta": 1e4}
-    settings = {"routed_scaling_factor": 2.5, "rope_parameters": yarn}
+    settings = {
+        "routed_scaling_factor": 2.5,
+        "rope_parameters": yarn,
+        "num_experts_per_tok": 2,
+        "moe_layer_freq": 1,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+    }
     saved = save_model(tmp_path, "deepseek_v3", WRITERS["block"], ONLY_EXPERTS, **settings)
     with engine(target.options, model_path=str(saved.folder), enforce_shared_experts_fusion=True) as arguments:
         block = load_model(arguments).model.layers[1].mlp

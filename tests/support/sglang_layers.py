@@ -42,7 +42,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE  # noqa: E402
 from sglang.srt.layers.moe.token_dispatcher import standard  # noqa: E402
 from sglang.srt.layers.moe.topk import StandardTopKOutput  # noqa: E402
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config  # noqa: E402
-from sglang.srt.model_loader import loader  # noqa: E402
+from sglang.srt.model_loader import get_model  # noqa: E402
 from sglang.srt.server_args import ServerArgs  # noqa: E402
 
 from fp8moe.integrations.sglang import register  # noqa: E402
@@ -53,6 +53,7 @@ quantization.QUANTIZATION_METHODS.setdefault("mxfp4", Mxfp4Config)  # listed onl
 
 WRITERS = INT4_WRITERS | checkpoints.WRITERS | {"16-bit": checkpoints.BFLOAT16}
 WRITERS |= {"ct_64": pack_quantized(64, False), "ct_rows": pack_quantized(-1, False)}
+_DYNAMIC = {"activation_scheme": "dynamic"}  # SGLang wants it said, even of MXFP8
 TARGETS = (
     [cases.ON_SM90, cases.ON_SM80] if DEVICE == "cuda" else [pytest.param(cases.WEIGHT_ONLY_REFERENCE, id="reference")]
 )
@@ -101,7 +102,7 @@ def quant_config(writer, **changes):
     stated = writer.config().get("quantization_config")
     if stated is None:
         return quantization.Fp8Config(use_mxfp8=True)
-    stated = {"activation_scheme": "dynamic", "packed_modules_mapping": {}} | stated | changes
+    stated = _DYNAMIC | {"packed_modules_mapping": {}} | stated | changes
     name = {"gptq": "gptq_marlin"}.get(stated["quant_method"], stated["quant_method"])
     if name == "modelopt":  # the versions differ in which config each algorithm gets
         stated |= ModelConfig._parse_modelopt_quant_config(None, {"quantization": stated}) or {}
@@ -159,7 +160,7 @@ def save_model(folder, family, writer, writer_for=None, **overrides):
         tensors = saved.tensors().items()
         plain = [name.removesuffix(".weight") for name, each in tensors if each.dim() == 2 and each.itemsize == 2]
         plain = [name for name in plain if "scale" not in name]
-        saved.edit(quantization_config=stated | {"ignore": plain, "modules_to_not_convert": plain})
+        saved.edit(quantization_config=_DYNAMIC | stated | {"ignore": plain, "modules_to_not_convert": plain})
     return saved
 
 
@@ -170,7 +171,7 @@ def load_model(arguments, is_draft=False):
     rope = {} if DEVICE == "cuda" else {"vllm._custom_ops": mock.Mock()}  # which SGLang wants without a GPU
     sys.modules.update(rope)
     try:
-        return loader.get_model_loader(how, config).load_model(model_config=config, device_config=DeviceConfig(DEVICE))
+        return get_model(model_config=config, load_config=how, device_config=DeviceConfig(DEVICE))
     finally:
         for name in rope:
             del sys.modules[name]

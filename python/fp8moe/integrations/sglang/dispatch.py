@@ -27,7 +27,7 @@ def check_deepep() -> None:
 
 def choose_token_dtype(layer: Any, packed: Experts, w2: QTensor) -> None:
     """Tokens travel in FP8 only if the kernels would round them anyway. Every rank must decide alike."""
-    is_fp8 = w2.code_type.bits == 8 and layer.hidden_size % GROUP == 0 and packed._may_round_activations
+    is_fp8 = w2.format != "nvfp4" and layer.hidden_size % GROUP == 0 and packed._may_round_activations
     layer.dispatcher.set_quant_config({"dispatcher_output_dtype": "fp8" if is_fp8 else "bf16"})
 
 

@@ -26,6 +26,7 @@ _AMPERE = 80
 def install() -> None:
     wrap(ServerArgs, "check_server_args", _check_arguments)
     wrap(loader, "_initialize_model", _make_model)
+    wrap(loader, "get_model_architecture", _choose_model)
     for config in configs.READERS:
         wrap(config, "get_quant_method", _choose_method)
         wrap(config, "from_config", configs.remember_settings)
@@ -53,6 +54,16 @@ def _check_arguments(check: Callable[[Any], None], arguments: Any) -> None:
     if is_named_in(arguments):
         settings.check_engine(arguments)
     check(arguments)
+
+
+def _choose_model(choose: Callable[[Any], tuple[type, str]], model_config: Any) -> Any:
+    """For formats that its own MoE kernels lack, SGLang has a Mixtral whose experts are dense layers."""
+    chosen = choose(model_config)
+    if chosen[1] != "QuantMixtralForCausalLM" or not _is_the_runner():
+        return chosen
+    from sglang.srt.models.registry import ModelRegistry  # which imports every model
+
+    return ModelRegistry.resolve_model_cls(["MixtralForCausalLM"])
 
 
 def _make_model(make: Callable[..., Any], model_config: Any, load_config: Any, quant_config: Any = None) -> Any:

@@ -41,7 +41,7 @@ class Stored:
     def shape(self, rows: int, columns: int) -> tuple[int, ...]:
         if self.rows is None:
             return ()
-        shape = ceil_div(rows, self.rows), ceil_div(columns, self.columns or columns)
+        shape = ceil_div(rows, self.rows), ceil_div(columns, self.columns) if self.columns else 1
         return shape[::-1] if self.is_turned else shape
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | None = None) -> Tensor:

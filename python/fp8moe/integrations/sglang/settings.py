@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_server_args
 from fp8moe.integrations.serving.options import check_users_options
 from fp8moe.integrations.sglang import FLAG, NAME
 
-_ALL_TO_ALL = ("none", "deepep", "mooncake", "nixl")
+_ALL_TO_ALL = (None, "none", "deepep", "mooncake", "nixl")
 _TOKEN_DTYPES = ("auto", "bf16", "fp8")
 # These copy another process's parameters, or make the parameters again.
 _LOADERS_OF_PARAMETERS = (
