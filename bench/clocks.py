@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity
@@ -27,7 +27,7 @@ class BusyClock:
 
     def start(self) -> None:
         torch.cuda.synchronize()
-        self._profile = torch.profiler.profile(activities=[ProfilerActivity.CUDA])
+        self._profile: Any = torch.profiler.profile(activities=[ProfilerActivity.CUDA])
         self._profile.start()
 
     def stop_ms(self) -> float:

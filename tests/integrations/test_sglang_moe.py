@@ -22,6 +22,7 @@ from sglang_layers import (
     finish_loading,
     load_moe,
     make_moe,
+    parameter_for,
     quant_config,
     routed_batch,
     run_moe,
@@ -66,6 +67,13 @@ def test_each_checkpoint_on_one_rank_and_on_two(target, writer, size):
     assert_sum_to(written, ranks, target)
     kept = {name for name, parameter in ranks[0].named_parameters() if parameter.numel() > written.experts}
     assert kept and all(name.startswith("packed_") for name in kept)
+
+
+@pytest.mark.parametrize("writer", [name for name in SERVED if name not in ("ct_mxfp4", "modelopt_mxfp8")])
+def test_the_parameters_are_the_checkpoints_since_some_models_check_that(target, writer):
+    written = per_expert_layer(WRITERS[writer], experts=1)
+    names = {parameter_for(name)[0] for name in written.tensors if not name.endswith(".bias")}
+    assert set(dict(make_moe(quant_config(WRITERS[writer]), written).named_parameters())) == names
 
 
 @pytest.mark.parametrize(
@@ -231,7 +239,7 @@ def test_an_update_in_any_order_and_from_threads_writes_in_place(target, writer)
 
 def test_half_an_update_is_never_served(target):
     old, new = per_expert_layer(BLOCK), per_expert_layer(BLOCK)
-    layer, missing = load_moe(quant_config(BLOCK), old), "nothing has loaded w2_weight_scale of its expert 1$"
+    layer, missing = load_moe(quant_config(BLOCK), old), "nothing has loaded w2_weight_scale_inv of its expert 1$"
     del new.tensors[f"{EXPERTS}.1.down_proj.weight_scale_inv"]
     feed_moe(layer, new.tensors)
     with pytest.raises(ValueError, match=missing):
@@ -334,7 +342,7 @@ def test_a_bad_tensor_is_named(target, suffix, change, named):
         (pack_quantized(16), {}, "is INT4 with groups of 16"),
         (gptq(bits=8), {}, "is INT8 with groups of 128"),
         (gptq(desc_act=True), {}, "act-order"),
-        (WRITERS["modelopt_channel"], {}, "ModelOpt's FP8_PER_CHANNEL_PER_TOKEN"),
+        (WRITERS["modelopt_channel"], {}, "FP8_PER_CHANNEL_PER_TOKEN"),
         (BLOCK, {"activation": "relu2"}, "no activation relu2 with a gate"),
         (BLOCK, {"activation": "gelu", "swiglu_limit": 1.0}, "no activation gelu with a gate, and a clamp"),
         (BLOCK, {"gemm1_alpha": 1.0}, "needs a gemm1_clamp_limit"),

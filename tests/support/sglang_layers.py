@@ -120,16 +120,23 @@ def make_moe(config, written, parallel=None, cls=FusedMoE, **options):
         return cls(**sizes | usual | options)
 
 
+def parameter_for(name):
+    """A checkpoint's tensor's parameter, projection and expert."""
+    expert, projection, suffix = name.removeprefix(f"{EXPERTS}.").split(".")
+    suffix = {"scale": "weight_scale_inv", "bias": "weight_bias"}.get(suffix, suffix)
+    shard = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}[projection]
+    return f"{'w2' if shard == 'w2' else 'w13'}_{suffix}", shard, int(expert)
+
+
 def feed_moe(layer, tensors):
     """As SGLang's models do, which pass over a tensor that has no parameter."""
     parameters = dict(layer.named_parameters())
-    for name, tensor in tensors.items():
-        expert, projection, suffix = name.removeprefix(f"{EXPERTS}.").split(".")
-        shard = {"gate_proj": "w1", "up_proj": "w3" if layer.moe_runner_config.is_gated else "w1"}.get(projection, "w2")
-        suffix = {"scale": "weight_scale_inv", "bias": "weight_bias"}.get(suffix, suffix)
-        name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
+    for stored_name, tensor in tensors.items():
+        name, shard, expert = parameter_for(stored_name)
+        if name not in parameters and layer.quant_config.get_name() == "mxfp8":  # the newer loader renames its scales
+            name += "_inv"
         if name in parameters:
-            parameters[name].weight_loader(parameters[name], tensor, name, shard_id=shard, expert_id=int(expert))
+            parameters[name].weight_loader(parameters[name], tensor, name, shard_id=shard, expert_id=expert)
 
 
 def finish_loading(layer):

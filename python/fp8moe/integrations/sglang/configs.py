@@ -18,7 +18,7 @@ from fp8moe.integrations.sglang.schemes import Scheme
 
 _SETTINGS = "fp8moe_settings"
 _MODELOPT_SCHEMES = {
-    "FP8": schemes.FP8_TENSOR,
+    "FP8": schemes.FP8_TENSOR.with_unused("input_scale"),
     "MXFP8": schemes.MXFP8,
     "NVFP4": schemes.MODELOPT_NVFP4,
     "W4A16_NVFP4": schemes.MODELOPT_NVFP4,
@@ -92,7 +92,9 @@ def _fp8(config: Any, layer: torch.nn.Module, prefix: str) -> Scheme | None:
         return schemes.DEEPSEEK_MXFP4
     if config.use_mxfp8:
         return schemes.MXFP8_AS_BLOCKS
-    return schemes.fp8_blocks(prefix, config.weight_block_size) if config.weight_block_size else schemes.FP8_TENSOR
+    if config.weight_block_size:
+        return schemes.fp8_blocks(prefix, config.weight_block_size)
+    return schemes.FP8_TENSOR.with_unused(*["input_scale"] if config.activation_scheme == "static" else [])
 
 
 def _modelopt(config: Any, layer: torch.nn.Module, prefix: str) -> Scheme | None:
@@ -130,10 +132,13 @@ def _compressed_tensors(config: Any, layer: torch.nn.Module, prefix: str) -> Sch
             raise UnservedError(prefix, "act-order has shuffled its groups")
         return schemes.integers(prefix, PACK_QUANTIZED, bits, group or WHOLE_ROW, weights.symmetric)
     if (bits, strategy) == (8, "block"):
-        return schemes.fp8_blocks(prefix, weights.block_structure, dense_from=schemes.ADA)
+        return schemes.fp8_blocks(prefix, weights.block_structure, "weight_scale", dense_from=schemes.ADA)
     if (bits, strategy, group) not in _COMPRESSED_SCHEMES:
         raise UnservedError(prefix, f"it is FP{bits} with a scale a {strategy}{f' of {group}' if group else ''}")
-    return _COMPRESSED_SCHEMES[bits, strategy, group]
+    scheme, inputs = _COMPRESSED_SCHEMES[bits, strategy, group], first.get("input_activations")
+    if inputs is None or inputs.dynamic is True:
+        return scheme
+    return scheme.with_unused("input_global_scale" if scheme.format == "nvfp4" else "input_scale")
 
 
 def _gpt_oss(config: Any, layer: torch.nn.Module, prefix: str) -> Scheme | None:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp8moe.checkpoint.int4.layouts import NIBBLES_PER_WORD, Layout
+from fp8moe.checkpoint.int4.headers import SHAPE
+from fp8moe.checkpoint.int4.layouts import NIBBLES_PER_WORD, PACK_QUANTIZED, Layout
 from fp8moe.formats.minifloats import E4M3, E8M0
 from fp8moe.formats.table import BLOCKS, MX_GROUP, NVFP4_GROUP, WHOLE_ROW, ceil_div
 from fp8moe.integrations.serving.parameters import Storage
@@ -28,7 +29,7 @@ class Stored:
     rows: int | None = 1
     columns: int | None = 1
     is_turned: bool = False  # K comes before N
-    other_suffix: str | None = None  # which some checkpoints have instead, and some models give it
+    other_suffix: str | None = None  # to which Kimi K3's loader renames it
 
     @property
     def is_scale(self) -> bool:
@@ -65,12 +66,17 @@ class Stored:
 
 @dataclass(frozen=True)
 class Scheme:
+    """It has no tensor that the checkpoint lacks, since some models check that they have loaded every parameter."""
+
     format: str
     tensors: tuple[Stored, ...]  # the values come first
     storage: Storage = dataclasses.field(default_factory=Storage)
-    unused: tuple[str, ...] = ("input_scale",)  # suffixes that are loaded and dropped
+    unused: tuple[str, ...] = ()  # suffixes that are loaded and dropped
     dense_from: float = 0  # the capability from which SGLang has a kernel for such dense layers
     is_cut_by_model: bool = False  # for tensor parallelism, as gpt-oss cuts its stacks of experts
+
+    def with_unused(self, *suffixes: str) -> "Scheme":
+        return dataclasses.replace(self, unused=suffixes)
 
     @property
     def is_16_bit(self) -> bool:
@@ -85,10 +91,10 @@ class Scheme:
 BIAS = Stored("weight_bias", torch.float32, columns=None)
 _FP8, _FP4 = Stored("weight", E4M3), Stored("weight", torch.uint8, columns=2)
 _SCALE = Stored("weight_scale", torch.float32, None, None)
-_EXPONENTS = Stored("weight_scale", torch.uint8, columns=MX_GROUP, other_suffix="weight_scale_inv")
+_EXPONENTS = Stored("weight_scale", torch.uint8, columns=MX_GROUP)
+_EXPONENTS_AS_INV = dataclasses.replace(_EXPONENTS, suffix="weight_scale_inv")
 _NVFP4_SCALES = Stored("weight_scale", E4M3, columns=NVFP4_GROUP)
-_PACKED_FP4 = dataclasses.replace(_FP4, suffix="weight_packed", other_suffix="weight")
-_EXPONENTS_AS_INV = dataclasses.replace(_EXPONENTS, suffix="weight_scale_inv", other_suffix="weight_scale")
+_PACKED_FP4 = dataclasses.replace(_FP4, suffix="weight_packed")
 
 FP8_TENSOR = Scheme("fp8_tensor", (_FP8, _SCALE))
 FP8_CHANNEL = Scheme("fp8_channel", (_FP8, dataclasses.replace(_SCALE, rows=1)))
@@ -97,23 +103,22 @@ MXFP8_AS_BLOCKS = Scheme("mxfp8", (_FP8, _EXPONENTS_AS_INV), dense_from=BLACKWEL
 MXFP8_ON_ARRIVAL = Scheme("mxfp8", (Stored("weight", None),), Storage(MX_GROUP), dense_from=BLACKWELL)
 MODELOPT_NVFP4 = Scheme(
     "nvfp4", (_FP4, _NVFP4_SCALES, dataclasses.replace(_SCALE, suffix="weight_scale_2")), dense_from=BLACKWELL
-)
+).with_unused("input_scale")
 PACKED_NVFP4 = Scheme(
     "nvfp4",
     (_PACKED_FP4, _NVFP4_SCALES, dataclasses.replace(_SCALE, suffix="weight_global_scale")),
-    unused=("input_global_scale",),
     dense_from=BLACKWELL,
 )
-PACKED_MXFP4 = Scheme("mxfp4", (_PACKED_FP4, _EXPONENTS), dense_from=NO_GPU)
+PACKED_MXFP4 = Scheme("mxfp4", (dataclasses.replace(_PACKED_FP4, other_suffix="weight"), _EXPONENTS), dense_from=NO_GPU)
 DEEPSEEK_MXFP4 = Scheme("mxfp4", (_FP4, _EXPONENTS_AS_INV))
 GPT_OSS_MXFP4 = Scheme("mxfp4", (_FP4, _EXPONENTS), is_cut_by_model=True)
 
 
-def fp8_blocks(layer: str, block: Sequence[int], dense_from: float = 0) -> Scheme:
+def fp8_blocks(layer: str, block: Sequence[int], suffix: str = "weight_scale_inv", dense_from: float = 0) -> Scheme:
     if tuple(block) not in BLOCKS:
         known = either(f"{rows}x{columns}" for rows, columns in BLOCKS)
         raise ValueError(f"fp8moe serves block FP8 with blocks of {known}, and {layer} has {block[0]}x{block[1]}")
-    scale = Stored("weight_scale", torch.float32, block[0], block[1], other_suffix="weight_scale_inv")
+    scale = Stored(suffix, torch.float32, block[0], block[1])
     return Scheme("fp8_block", (_FP8, scale), Storage.of_fp8(block), dense_from=dense_from)
 
 
@@ -125,5 +130,5 @@ def integers(layer: str, layout: Layout, bits: int, group_size: int, is_symmetri
     tensors.append(Stored(layout.scale, scale_dtype, 1, group, is_turned))
     if layout.zero_point and not is_symmetric:
         tensors.append(Stored(layout.zero_point, layout.dtype, NIBBLES_PER_WORD, group, is_turned))
-    unused = {*layout.suffixes, "weight_shape"} - {each.suffix for each in tensors}
+    unused = {SHAPE} if layout is PACK_QUANTIZED else layout.suffixes - {each.suffix for each in tensors}
     return Scheme("int4", tuple(tensors), storage, tuple(sorted(unused)))

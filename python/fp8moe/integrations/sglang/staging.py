@@ -61,7 +61,7 @@ class Staging:
                 slot.stored.fill_scale(self._tensor(slot), DUMMY_EXPONENT)
         self._missing.clear()
 
-    def read(self) -> tuple[list[QTensor], QTensor, dict[str, Tensor]]:
+    def read(self) -> tuple[list[QTensor], QTensor, dict[str, Any]]:
         """w13, w2 and the biases."""
         held, allocated = self._hold(), self._shard.allocated
         width = len(self._shard.channels) or allocated  # gpt-oss can leave the last rank nothing but padding
