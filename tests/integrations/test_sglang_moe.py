@@ -71,7 +71,7 @@ def test_each_checkpoint_on_one_rank_and_on_two(target, writer, size):
 
 @pytest.mark.parametrize("writer", [name for name in SERVED if name not in ("ct_mxfp4", "modelopt_mxfp8")])
 def test_the_parameters_are_the_checkpoints_since_some_models_check_that(target, writer):
-    written = per_expert_layer(WRITERS[writer], experts=1)
+    written = per_expert_layer(WRITERS[writer], experts=1, intermediate=256)
     names = {parameter_for(name)[0] for name in written.tensors if not name.endswith(".bias")}
     assert set(dict(make_moe(quant_config(WRITERS[writer]), written).named_parameters())) == names
 
