@@ -9,7 +9,7 @@ import torch
 
 import fp8moe
 import oracle
-from checkpoints import EXPERTS, per_expert_layer
+from checkpoints import EXPERTS, W4AFP8, per_expert_layer
 from fp8moe import Activation
 from int4_checkpoints import gptq, pack_quantized
 from sglang_layers import (
@@ -340,6 +340,7 @@ def test_a_bad_tensor_is_named(target, suffix, change, named):
     [
         (pack_quantized(32, num_bits=8), {}, "is INT8 with groups of 32"),
         (pack_quantized(16), {}, "is INT4 with groups of 16"),
+        (W4AFP8, {}, "and not pack-quantized"),
         (gptq(bits=8), {}, "is INT8 with groups of 128"),
         (gptq(desc_act=True), {}, "act-order"),
         (WRITERS["modelopt_channel"], {}, "FP8_PER_CHANNEL_PER_TOKEN"),

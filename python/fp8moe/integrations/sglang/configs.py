@@ -128,6 +128,8 @@ def _compressed_tensors(config: Any, layer: torch.nn.Module, prefix: str) -> Sch
     if strategy.endswith("group"):
         group = weights.group_size
     if weights.type == "int":
+        if (packing := first.get("format") or config.quant_format) != "pack-quantized":
+            raise UnservedError(prefix, f"its integers are {packing}, and not pack-quantized")
         if weights.actorder in ("group", "dynamic"):
             raise UnservedError(prefix, "act-order has shuffled its groups")
         return schemes.integers(prefix, PACK_QUANTIZED, bits, group or WHOLE_ROW, weights.symmetric)
