@@ -40,7 +40,12 @@ def assert_right(reply, saved, bound=0.06, backend=""):
     assert logit_error(reply["logprobs"], expected) < bound
 
 
-@pytest.mark.parametrize(("writer", "compilation"), [("block", 0), ("16-bit", 0), ("modelopt_nvfp4", 3)])
+NEEDS_NEWER_TORCH = pytest.mark.skipif(torch.__version__ < "2.12", reason="vLLM's compiler needs a newer torch")
+
+
+@pytest.mark.parametrize(
+    ("writer", "compilation"), [("block", 0), ("16-bit", 0), pytest.param("modelopt_nvfp4", 3, marks=NEEDS_NEWER_TORCH)]
+)
 def test_it_generates_with_our_kernels_under_cuda_graphs(tmp_path, writer, compilation):
     saved = save(tmp_path, "qwen3_moe", writer)
     [[reply]] = serve(saved.folder, {"compilation_config": {"mode": compilation}})

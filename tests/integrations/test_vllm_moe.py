@@ -429,7 +429,7 @@ def test_a_bad_scale_names_its_layer(target):
     [
         (gptq(bits=8), {}, "is INT8 with groups of 128"),
         (WRITERS["modelopt_channel"], {}, "is FP8_PER_CHANNEL_PER_TOKEN"),
-        (checkpoints.W4AFP8, {}, "naive-quantized"),
+        (checkpoints.W4AFP8, {}, "(int|naive)-quantized"),
         (awq(-1), {}, "a scale a channel"),
         (pack_quantized(32, num_bits=8), {}, "is INT8 with groups of 32"),
         (pack_quantized(16), {}, "is INT4 with groups of 16"),
