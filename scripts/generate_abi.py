@@ -16,7 +16,7 @@ from fp8moe.backends.triton import arguments as triton_arguments  # noqa: E402
 from fp8moe.backends.triton import variants  # noqa: E402
 from fp8moe.backends.weight_only import decoders, packing, tables  # noqa: E402
 from fp8moe.formats import minifloats, table  # noqa: E402
-from fp8moe.impls import route  # noqa: E402
+from fp8moe.impls import logits, route  # noqa: E402
 from fp8moe.spec import activation, arguments, descriptor, problem  # noqa: E402
 
 HEADER = ROOT / "csrc" / "generated" / "abi.h"
@@ -114,6 +114,14 @@ def descriptors() -> list[str]:
     ]
 
 
+def routing() -> list[str]:
+    return [
+        enum("Scoring", route.SCORINGS),
+        enum("GroupScore", route.GROUP_SCORES),
+        constants(logit_parts=logits.LOGIT_PARTS),
+    ]
+
+
 def triton_kernel() -> list[str]:
     numbers = variants.Mainloop._fields[1:]
     groups = {group.__name__: triton_arguments.field_types(group) for group in triton_arguments.GROUPS}
@@ -159,7 +167,7 @@ def header() -> str:
         OPENING,
         namespace("fp8moe", *shared, *activations(), *descriptors()),
         namespace("fp8moe::quant", *formats()),
-        namespace("fp8moe::route", enum("Scoring", route.SCORINGS), enum("GroupScore", route.GROUP_SCORES)),
+        namespace("fp8moe::route", *routing()),
         namespace("fp8moe::dequant", *weight_only_kernels()),
         namespace("fp8moe::sm80", constants(small_shared_bytes=sm80.LEAST_SHARED_KB * 1024)),
         namespace("fp8moe::triton", *triton_kernel()),

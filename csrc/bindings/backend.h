@@ -25,6 +25,9 @@ struct RouterOutput {
   const std::optional<Tensor>& expert_map;
   float output_scale;
   bool weight_on_input;
+
+  // The experts that the ids are spread over, on all GPUs.
+  int64_t id_limit(const Descriptor& layer) const { return expert_map ? expert_map->numel() : layer.experts; }
 };
 
 struct FamilyOps {

@@ -28,6 +28,7 @@ struct Descriptor {
   bool batch_invariant;
   bool fine_scales;
   bool staged_intermediate;
+  bool has_shared_expert;
   std::span<const int64_t> extra;  // the family's own
   ForcedDense forced_dense;        // the last fields, if a flag says so
 
@@ -58,6 +59,7 @@ struct Descriptor {
             .batch_invariant = has(kBatchInvariant),
             .fine_scales = has(kFineScales),
             .staged_intermediate = has(kStagedIntermediate),
+            .has_shared_expert = has(kSharedExpert),
             .extra = extra.first(extra.size() - forced),
             .forced_dense = has(kForcedDense) ? struct_from<ForcedDense>(extra.last(forced)) : ForcedDense{}};
   }

@@ -65,7 +65,7 @@ struct LayerOps {
     const int64_t top_k = check_routing(routing, tokens, operands.x.get_device_index());
     if (tokens == 0) return;
 
-    const int64_t id_limit = routing.expert_map ? routing.expert_map->numel() : operands.descriptor.experts;
+    const int64_t id_limit = routing.id_limit(operands.descriptor);
     Call call(operands, {Batch::Kind::kRouted, tokens, top_k, tokens, id_limit});
     const auto& workspace = call.workspace;
     const Tensor ids = dense(routing.ids), weights = dense(routing.weights);
@@ -92,7 +92,8 @@ struct LayerOps {
                     .weights = routing.weight_on_input ? Array{} : sort.weights,
                     .output_scale = routing.output_scale,
                     .tokens = int(tokens),
-                    .top_k = int(top_k)});
+                    .top_k = int(top_k),
+                    .usual_slots = int(top_k * call.shape.experts / std::max<int64_t>(id_limit, call.shape.experts))});
     call.out.write_back();
   }
 

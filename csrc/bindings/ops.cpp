@@ -13,9 +13,10 @@ using OptionalTensor = std::optional<Tensor>;
 
 constinit std::array<const FamilyOps*, member_count(KernelFamily{})> families{};
 
-// Null for the reference, which Python runs.
+// Null for the reference, which Python runs, and with a shared expert, where Python chooses the calls.
 const FamilyOps* family_of(const Descriptor& descriptor) {
-  return descriptor.family == KernelFamily::kReference ? nullptr : &ops_of(descriptor.family);
+  const bool is_pythons = descriptor.family == KernelFamily::kReference || descriptor.has_shared_expert;
+  return is_pythons ? nullptr : &ops_of(descriptor.family);
 }
 
 void fused_moe(const Tensor& x, const OptionalTensor& x_scale, const Tensors& packed, const Integers& fields,

@@ -25,8 +25,13 @@ struct HopperCall : CallBase<Workspace> {
       : CallBase<Workspace>(operands, with_few_rows_split(needs, batch)),
         multiprocessors(count_multiprocessors(device)) {
     const Descriptor& layer = operands.descriptor;
-    const sm90::Problem problem{shape, batch.expert_rows, batch.id_limit, layer.batch_invariant, multiprocessors,
-                                family};
+    const sm90::Problem problem{shape,
+                                batch.expert_rows,
+                                batch.id_limit,
+                                layer.batch_invariant,
+                                multiprocessors,
+                                family,
+                                batch.kind == Batch::Kind::kMasked};
     strategy = choose_strategy(problem, forced.empty() ? ForcedStrategy{} : struct_from<ForcedStrategy>(forced));
     params.activation = layer.activation;
     params.intermediate = workspace.intermediate;
@@ -34,12 +39,17 @@ struct HopperCall : CallBase<Workspace> {
     params.strips_done = strategy.leaving_ctas > 0 ? workspace.strips_done : nullptr;
     params.plan = workspace.plan;
     params.plan.tile_rows = strategy.tile_rows;
+    if (problem.is_masked) params.plan.most_rows = workspace.most_rows;
     params.schedule = {.tile_rows = strategy.tile_rows,
                        .cluster = strategy.cluster,
                        .ctas_per_sm = strategy.ctas_per_sm,
                        .ctas = multiprocessors / strategy.cluster * strategy.cluster * strategy.ctas_per_sm,
                        .splits_k = shape.splits_k,
+                       .first_split_rows = workspace.first_split_rows,
                        .leaving_ctas = strategy.leaving_ctas};
+    if (const char* k = getenv("KNOBS"))
+      sscanf(k, "%d %d %d %d", params.schedule.knobs, params.schedule.knobs + 1, params.schedule.knobs + 2,
+             params.schedule.knobs + 3);
     params.partials = workspace.partials;
   }
 
@@ -53,7 +63,8 @@ struct HopperCall : CallBase<Workspace> {
   // Each GEMM of the small-batch kernel applies the router's weights or not.
   static sm90::small_batch::Pairs small_batch_pairs(int gemm, const SortParams& sort, const CombineParams& combine) {
     const Array on_input = sort.weight_of_row ? sort.weights : Array{};
-    return {sort.routing, gemm == 0 ? on_input : combine.weights, combine.tokens, Divisor(combine.top_k)};
+    return {sort.routing, gemm == 0 ? on_input : combine.weights, combine.tokens, Divisor(combine.top_k),
+            sm90::small_batch::log2_seats_for(combine.top_k)};
   }
 
   void run_planned(const SortParams& sort, const auto& side_job, CombineParams combine) {
@@ -76,7 +87,7 @@ struct HopperCall : CallBase<Workspace> {
 
  private:
   static CallShape with_few_rows_split(CallShape needs, const Batch& batch) {
-    needs.splits_k &= batch.expert_rows <= sm90::kSplitTileRows;
+    needs.splits_k &= batch.expert_rows <= sm90::kSplitTileRows || batch.kind == Batch::Kind::kMasked;
     return needs;
   }
 };

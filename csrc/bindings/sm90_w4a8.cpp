@@ -59,7 +59,7 @@ void fused_moe(const Operands& operands, const RouterOutput& routing) {
   const std::span forced = forced_fields(layer);
   const int64_t wanted = forced.empty() ? -1 : struct_from<ForcedStrategy>(forced).is_small_batch;
   const bool is_possible = !layer.batch_invariant && !operands.x_scale && sm90::is_small_batch(call);
-  const bool is_small_batch = is_possible && forced_or(wanted, small_batch_pays(call), 0, 1);
+  const bool is_small_batch = is_possible && forced_or(wanted, small_batch_pays(call, routing.id_limit(layer)), 0, 1);
   (is_small_batch ? weight_only_ops().fused_moe : OwnOps::fused_moe)(operands, routing);
 }
 

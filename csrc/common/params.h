@@ -143,6 +143,7 @@ struct CombineParams {
   float output_scale;
   int tokens;
   int top_k;
+  int usual_slots;  // of a token, that have an expert on this GPU
   // If set, the GEMM counts here the token tiles that it has finished of each strip, and the combine runs beside it.
   const int* strips_done;
   const int* tile_count;

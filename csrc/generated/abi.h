@@ -81,6 +81,7 @@ enum class DescriptorFlag : int {
   kFineScales = 4,
   kStagedIntermediate = 8,
   kForcedDense = 16,
+  kSharedExpert = 32,
 };
 
 struct ForcedDense {
@@ -179,6 +180,8 @@ enum class GroupScore : int {
   kTop2Sum,
 };
 constexpr int member_count(GroupScore) { return 2; }
+
+constexpr int kLogitParts = 4;
 
 }  // namespace fp8moe::route
 

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kLoadsInFlight = 8;
+constexpr int kManyTokens = 256;
 
 FP8MOE_DEVICE void add_weighted(float (&sum)[kLaneValues], uint4 values, float weight) {
   const uint32_t pairs[] = {values.x, values.y, values.z, values.w};
@@ -37,12 +38,12 @@ FP8MOE_DEVICE void wait_for_strips(const CombineParams& params, int first_strip,
 
 // Nothing will read these rows again, so those still in L2 need never be written to DRAM. A lane drops one line.
 template <int kStrips>
-FP8MOE_DEVICE void discard_strips(const CombineParams& params, int own_row, int first_strip) {
+FP8MOE_DEVICE void discard_strips(const CombineParams& params, int own_row, int slots, int first_strip) {
   constexpr int kLineValues = 64, kLines = kStrips * StripRows::kStripValues / kLineValues;
   const int lane = threadIdx.x % 32, column = first_strip * StripRows::kStripValues + lane % kLines * kLineValues;
   __syncwarp();
 #pragma unroll 1
-  for (int first_slot = 0; first_slot < params.top_k; first_slot += 32 / kLines) {
+  for (int first_slot = 0; first_slot < slots; first_slot += 32 / kLines) {
     const int row = __shfl_sync(~0u, own_row, first_slot + lane / kLines);
     if (row >= 0 && column < params.output.width) ptx::discard_line(params.rows.at(row, column));
   }
@@ -69,7 +70,15 @@ __global__ void __launch_bounds__(32 * kWarps, kSlots == 2 ? 6 : 8)
     const int64_t pair = token * params.top_k + lane;
     own_row = __ldcg(params.row_of_pair + pair);
     const float weight = params.weights.data ? load_float<From::kL2>(params.weights, pair) : 1.0f;
-    own_weight = own_row >= 0 ? weight : 0.0f;
+    own_weight = weight;
+  }
+  // Behind an expert map most slots are empty, so those in use move to the first lanes.
+  const uint32_t in_use = __ballot_sync(~0u, own_row >= 0);
+  const int slots = __popc(in_use);
+  if (slots < params.top_k) {
+    const int source = __fns(in_use, 0, lane + 1);
+    own_row = __shfl_sync(~0u, own_row, source), own_weight = __shfl_sync(~0u, own_weight, source);
+    if (lane >= slots) own_row = -1, own_weight = 0.0f;
   }
   if constexpr (kOverlap != Overlap::kNone) {
     ptx::let_next_kernel_start();
@@ -81,7 +90,7 @@ __global__ void __launch_bounds__(32 * kWarps, kSlots == 2 ? 6 : 8)
 
   float sums[kStrips][kLaneValues] = {};
 #pragma unroll 1
-  for (int first_slot = 0; first_slot < params.top_k; first_slot += kSlots) {
+  for (int first_slot = 0; first_slot < slots; first_slot += kSlots) {
     uint4 values[kSlots][kStrips];
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
@@ -111,7 +120,7 @@ __global__ void __launch_bounds__(32 * kWarps, kSlots == 2 ? 6 : 8)
                                                      ? pack_scaled<Scalar::kBf16>(sums[i], params.output_scale)
                                                      : pack_scaled<Scalar::kFp16>(sums[i], params.output_scale);
   }
-  if (kOverlap == Overlap::kEarly && params.discards_rows) discard_strips<kStrips>(params, own_row, first_strip);
+  if (kOverlap == Overlap::kEarly && params.discards_rows) discard_strips<kStrips>(params, own_row, slots, first_strip);
 }
 
 template <Overlap kOverlap, int kSlots>
@@ -126,8 +135,11 @@ void launch_for_slots(const CombineParams& params, Stream stream) {
 
 template <Overlap kOverlap>
 void launch_combine(const CombineParams& params, Stream stream) {
-  if (params.top_k <= 2) return launch_for_slots<kOverlap, 2>(params, stream);
-  if (params.top_k <= 4) return launch_for_slots<kOverlap, 4>(params, stream);
+  // With many tokens the loads must all be real ones. With few, each further round would add its latency.
+  const int slots = params.tokens < kManyTokens ? params.top_k : params.usual_slots;
+  const bool wastes_less = params.tokens >= kManyTokens && round_up(slots, 4) < round_up(slots, 8);
+  if (slots <= 2) return launch_for_slots<kOverlap, 2>(params, stream);
+  if (slots <= 4 || wastes_less) return launch_for_slots<kOverlap, 4>(params, stream);
   launch_for_slots<kOverlap, 8>(params, stream);
 }
 

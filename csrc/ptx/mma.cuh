@@ -23,6 +23,15 @@ FP8MOE_DEVICE void mma(float (&accum)[4], const uint32_t (&a)[4], const uint32_t
 #undef FP8MOE_MMA
 }
 
+// accum[16 x 8] += a[16 x 8] b[8 x 8]. Each operand's last 13 bits are ignored.
+FP8MOE_DEVICE void mma_tf32(float (&accum)[4], const float (&a)[4], const float (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])),
+        "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
+}
+
 // ldmatrix: lane 8m + r names row r of the m-th 8x8 matrix of 16-bit values.
 FP8MOE_DEVICE void load_matrices(uint32_t row, uint32_t (&first)[2], uint32_t (&second)[2]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -1,15 +1,18 @@
 // From router logits to each token's experts and their weights. A CTA takes a token: one warp, up to 256 experts.
-#include "common/launch.cuh"
+#include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
+#include "route/launch.cuh"
 #include "route/scorers.cuh"
+#include "route/slots.cuh"
 #include "route/tile.cuh"
 #include "route/top_k.cuh"
 
 namespace fp8moe::route {
 namespace {
 
-constexpr int kMostValues = 8;       // of a thread; sorting them costs their square
-constexpr float kSumGuard = 1e-20f;  // DeepSeek's, which keeps scores that are all zero from giving NaN
+constexpr int kMostValues = 8;            // of a thread; sorting them costs their square
+constexpr float kSumGuard = 1e-20f;       // DeepSeek's, which keeps scores that are all zero from giving NaN
+constexpr int kPrefetchBytes = 64 << 10;  // for each CTA past the tokens'
 
 template <class Tile, class Scorer>
 FP8MOE_DEVICE Scorer scorer_of_row(const RouteParams& params, const float (&logits)[Tile::kValues],
@@ -48,16 +51,26 @@ FP8MOE_DEVICE void store_keys(const RouteParams& params, const float (&logits)[T
 
 // For the first warp, in which a lane takes a slot.
 template <class Tile, class Scorer>
-FP8MOE_DEVICE void write_results(const RouteParams& params, Scorer score, const typename Tile::Shared& shared) {
+FP8MOE_DEVICE void write_results(const RouteParams& params, Scorer score, float weight_of_shared,
+                                 const typename Tile::Shared& shared) {
   const bool has_slot = threadIdx.x < params.top_k;
   const int expert = has_slot ? shared.chosen[threadIdx.x] : 0;
   const float own_score = score(shared.logits[expert]);
   float weight = has_slot ? own_score : 0.0f;
   if (params.renormalizes) weight = own_score / (warp_sum(weight) + kSumGuard);
+  write_slot(params.slots, blockIdx.x, threadIdx.x, params.top_k, expert, weight * params.scale, weight_of_shared);
   if (!has_slot) return;
   const int64_t pair = int64_t{blockIdx.x} * params.top_k + threadIdx.x;
   params.ids[pair] = expert;
   params.weights[pair] = weight * params.scale;
+}
+
+// DRAM has nothing else to do until the experts are known.
+FP8MOE_DEVICE void prefetch_upcoming(const RouteParams& params, int piece) {
+  const int first_pieces = ceil_div(params.upcoming[0].bytes, kPrefetchBytes);
+  const Upcoming& upcoming = params.upcoming[piece >= first_pieces];
+  const int start = (piece < first_pieces ? piece : piece - first_pieces) * kPrefetchBytes;
+  if (threadIdx.x == 0) ptx::prefetch_bulk(upcoming.data + start, min(upcoming.bytes - start, kPrefetchBytes));
 }
 
 // The tile's spare places load as NaN. They are masked experts with the highest ids, and so lose to every real one.
@@ -65,11 +78,17 @@ template <class Tile, class Scorer>
 __global__ void __launch_bounds__(Tile::kThreads, 16 / Tile::kWarps)
     route_kernel(const __grid_constant__ RouteParams params, const ThreadGroups thread_groups) {
   __shared__ typename Tile::Shared shared;
+  if (params.knob & 1) ptx::let_next_kernel_start();
+  if (params.knob & 2 && blockIdx.x >= params.tokens) return prefetch_upcoming(params, blockIdx.x - params.tokens);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
+  if (blockIdx.x >= params.tokens) return prefetch_upcoming(params, blockIdx.x - params.tokens);
   Reader<Tile> row, bias;
   row.load(params.logits, blockIdx.x * params.token_stride, params.experts);
   if (params.bias.data) bias.load(params.bias, 0, params.experts);
+  if (params.part_stride)
+    row.add_parts(params.logits, blockIdx.x * params.token_stride, params.part_stride, params.experts);
+  const float weight_of_shared = shared_weight(params.slots, blockIdx.x);
 
   float logits[Tile::kValues];
   row.decode(logits);
@@ -82,18 +101,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 16 / Tile::kWarps)
                            [&](Key key) { return params.bias.data ? value_of(key) : score(value_of(key)); });
   }
   choose_top_k<Tile>(shared, params.top_k);
-  if (threadIdx.x < 32) write_results<Tile>(params, score, shared);
-}
-
-// Asks the driver once for each device, and not on every call. All of this file's kernels have the same archs.
-bool starts_early(int device) {
-  static std::atomic<uint64_t> asked, able;
-  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  if (asked & bit) return able & bit;
-  const bool is_able = can_start_early(route_kernel<Tile<1, 1>, Sigmoid>);
-  if (is_able) able |= bit;
-  asked |= bit;
-  return is_able;
+  if (threadIdx.x < 32) write_results<Tile>(params, score, weight_of_shared, shared);
 }
 
 template <class Scorer, int kExperts = 32>
@@ -103,10 +111,11 @@ void launch_smallest_tile(const RouteParams& params, int device, Stream stream) 
   }
   constexpr int kWarps = ceil_div(kExperts, 32 * kMostValues);
   using Chosen = Tile<kExperts / (32 * kWarps), kWarps>;
-  const auto start = starts_early(device) ? launch<Overlap::kEarly, RouteParams, ThreadGroups>
-                                          : launch<Overlap::kNone, RouteParams, ThreadGroups>;
-  start(route_kernel<Chosen, Scorer>, {params.tokens}, Chosen::kThreads, 0, stream, params,
-        ThreadGroups(params.groups, Chosen::kThreads));
+  Grid grid{params.tokens};
+  for (const Upcoming& upcoming : params.upcoming) grid.blocks += ceil_div(upcoming.bytes, kPrefetchBytes);
+  launch_early_if_able<route_kernel<Tile<1, 1>, Sigmoid>>(route_kernel<Chosen, Scorer>, grid, Chosen::kThreads, device,
+                                                          stream, params,
+                                                          ThreadGroups(params.groups, Chosen::kThreads));
 }
 
 }  // namespace

@@ -102,6 +102,19 @@ class Reader {
     }
   }
 
+  // For float32 values that are the first of kLogitParts parts.
+  FP8MOE_DEVICE void add_parts(const ExpertValues& source, int64_t row_start, int64_t part_stride, int experts) {
+    Reader others[kLogitParts - 1];
+    const uint32_t* first = static_cast<const uint32_t*>(source.data) + row_start + threadIdx.x * source.stride;
+#pragma unroll
+    for (Reader& other : others) other.load_bits(first += part_stride, Tile::kThreads * source.stride, experts);
+#pragma unroll
+    for (int i = 0; i < (kLogitParts - 1) * Tile::kValues; ++i) {
+      uint32_t& sum = bits_[i % Tile::kValues];
+      sum = __float_as_uint(__uint_as_float(sum) + __uint_as_float(others[i / Tile::kValues].bits_[i % Tile::kValues]));
+    }
+  }
+
   // Past the last expert the values are NaN.
   FP8MOE_DEVICE void decode(float (&values)[Tile::kValues]) const {
     const int shift = type_ == Scalar::kBf16 ? 16 : 0;

@@ -3,6 +3,7 @@
 from fp8moe import distributed as distributed
 from fp8moe import impls as impls
 from fp8moe import nn as nn
+from fp8moe.api.block import moe_block
 from fp8moe.api.gemm import PackedWeight, grouped_gemm, linear, prepare_weight
 from fp8moe.api.moe import Experts, fused_moe, masked_moe, prepare_experts
 from fp8moe.api.routing import route
@@ -29,6 +30,7 @@ __all__ = [
     "load_model",
     "load_weight",
     "masked_moe",
+    "moe_block",
     "prepare_experts",
     "prepare_weight",
     "quantize",

@@ -221,6 +221,16 @@ def random_layer(
     return Layer(w13 if pair else w13[0], w2, activation, w13_bias, w2_bias)
 
 
+def as_shared(layer, gate=None):
+    """The arguments that make a layer of one expert the shared expert of another."""
+    *w13, w2 = (piece.map(lambda part: part[0]) for piece in (*oracle.pieces(layer.w13), layer.w2))
+    return {"shared": (w13 if len(w13) > 1 else w13[0], w2), "shared_gate": gate}
+
+
+def random_router(experts, hidden, dtype=torch.bfloat16):
+    return (torch.randn(experts, hidden) / math.sqrt(hidden)).to(dtype)
+
+
 def with_codes(weight, codes):
     """The same scales over other data: [E, N, K] integers, one a value. e4m3's two NaN codes become zero."""
     codes = codes.to(torch.uint8)

@@ -58,7 +58,9 @@ def check_one_call(target, layer, strategy, counts):
 
 def check_small_batch(target, layer):
     run = forced(target.prepare(layer), Forced(is_small_batch=1))
-    for case, (tokens, top_k) in enumerate([(1, 1), (1, 32), (2, 3), (3, 10), (4, 1), (4, 8)]):
+    for case, (tokens, top_k) in enumerate(
+        [(1, 1), (1, 32), (2, 3), (3, 10), (4, 1), (4, 8), (5, 32), (9, 11), (16, 9)]
+    ):
         x, weights, ids = random_batch(layer, tokens, top_k, device="cuda")
         ids[-1, 1::4], weights[-1, 1::4] = layer.experts, torch.nan
         on_input, label = case % 3 == 2, f"{tokens} tokens, top {top_k}"

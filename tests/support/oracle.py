@@ -111,6 +111,13 @@ def fused_moe(x, layer, topk_weights, topk_ids, *, expert_map=None, output_scale
     return output_scale * result
 
 
+def shared_expert(x, shared, gate=None):
+    """`shared` is a layer of one expert."""
+    x = tokens(x, shared.w2.device)
+    result = expert_output(shared, 0, x)
+    return result if gate is None else result / (1 + torch.exp(-x @ tokens(gate, x.device).T))
+
+
 def masked_moe(x, layer, counts):
     x = tokens(x, layer.w2.device)
     result = torch.zeros_like(x)

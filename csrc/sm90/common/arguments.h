@@ -26,7 +26,7 @@ struct CommonParams {
   int* strips_done;  // optional: the finished token tiles of each of the output's strips
   Plan plan;
   ScheduleShape schedule;
-  float* partials;  // [kGemms, kPartialFloats], if K may be split
+  float* partials;  // if K may be split: kPartialFloats for the second GEMM, and then the first's
   Prefetch prefetch;
 };
 

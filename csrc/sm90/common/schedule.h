@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "common/raster_groups.h"
@@ -16,7 +17,7 @@ constexpr int kMinTileRows = 16;
 constexpr int kShortRows = 32;   // of a short tile, the largest where an SM holds two CTAs
 constexpr int kStagedRows = 32;  // of the second GEMM's results, that the staging area holds
 
-constexpr int kSplitTileRows = 64;                // tokens of the largest tile that splits K
+constexpr int kSplitTileRows = 64;                // tokens of the largest tile that every family can split
 constexpr int kSplitRows = 144 * kSplitTileRows;  // the rows of partial sums that a GEMM has room for
 constexpr int kMaxSplitItems = kSplitRows / kMinTileRows;
 
@@ -33,7 +34,9 @@ struct ScheduleShape {
   int ctas_per_sm;
   int ctas;
   bool splits_k;
-  int leaving_ctas;  // give their SMs to the combine when the second GEMM begins
+  int first_split_rows;  // the first GEMM's room for partial sums: kSplitRows, or more
+  int leaving_ctas;      // give their SMs to the combine when the second GEMM begins
+  int knobs[4];
 };
 
 // When the CTA that has an item fetches its next work index.
@@ -56,10 +59,11 @@ struct alignas(16) Work {
   int k_end;
   int splits;
   int split;
-  int item;            // if the tile is split: its rank among all such items of this GEMM
-  int prerequisites;   // items of the first GEMM that write this token tile's input
-  int shares_weights;  // with other token tiles
-  int multicasts;      // the pair's other CTA takes the same weights, so each loads a panel for both
+  uint16_t item;        // if the tile is split: its rank among all such items of this GEMM
+  uint16_t split_rows;  // the room that each of those has for partial sums
+  int prerequisites;    // items of the first GEMM that write this token tile's input
+  int shares_weights;   // with other token tiles
+  int multicasts;       // the pair's other CTA takes the same weights, so each loads a panel for both
   int stages_epilogue;
   int is_spare;  // only keeps the pair in step, and writes nothing
 
@@ -76,15 +80,20 @@ struct Splitting {
   int splits;
 };
 
-// Joining a split tile takes about as long as 512 of K.
+// Joining a split tile takes about as long as 512 of K. No tile has more than `split_rows` tokens.
 template <class Tiling>
-FP8MOE_HOST_DEVICE Splitting choose_splitting(const ScheduleShape& shape, int gemm, int tiles) {
-  if (!shape.splits_k || tiles == 0) return {tiles, 1};
+FP8MOE_HOST_DEVICE Splitting choose_splitting(const ScheduleShape& shape, int gemm, int tiles, int split_rows) {
+  if (!shape.splits_k || tiles == 0 || split_rows > Tiling::kMostSplitRows) return {tiles, 1};
+  const int room = std::min((gemm == 0 ? shape.first_split_rows : kSplitRows) / split_rows, +kMaxSplitItems);
   const auto most = [&](int cut, int items, int min_depth) {
     const int min_blocks = min_depth / Tiling::kBlockDepth;
-    return std::max(
-        std::min(std::min(items, kSplitRows / shape.tile_rows) / cut, shape.gemms[gemm].k_blocks / min_blocks), 1);
+    return std::max(std::min(std::min(items, room) / cut, shape.gemms[gemm].k_blocks / min_blocks), 1);
   };
+  if (split_rows > kSplitTileRows) {
+    if (gemm == 1 || shape.knobs[0] <= 1) return {tiles, 1};
+    return {std::min(std::min(tiles, shape.knobs[1]), room / shape.knobs[0] / 2 * 2), shape.knobs[0]};
+  }
+  if (shape.knobs[3] > 0 && gemm == 0) return {tiles, most(tiles, tiles * shape.knobs[3], 128)};
   // A CTA that is bound by decoding cannot use the bandwidth of idle ones, so long items must not be left to a few.
   // Past two waves of the first GEMM, the second has enough to do meanwhile.
   if constexpr (Tiling::kSplitsLastWave) {
@@ -101,12 +110,21 @@ FP8MOE_HOST_DEVICE Splitting choose_splitting(const ScheduleShape& shape, int ge
 
 // A family's Tiling gives kBlockDepth, a block's share of K; stages_for, the stages that an item's blocks take;
 // kRowGranule, the multiple in which a raster group's tiles share its rows evenly, or 0 if they do not;
-// kStagesEpilogue, whether the consumers can leave results in a borrowed stage for the store warp; and kSplitsLastWave.
+// kStagesEpilogue, whether the consumers can leave results in a borrowed stage for the store warp; kSplitsLastWave; and
+// kMostSplitRows, the tokens of its largest tile that can split K.
 template <class Tiling>
 class TileScheduler {
  public:
-  FP8MOE_HOST_DEVICE TileScheduler(const ScheduleShape& shape, int token_tiles)
-      : shape_(shape), first_(shape, 0, token_tiles), second_(shape, 1, token_tiles), token_tiles_(token_tiles) {}
+  // `most_rows` bounds an expert's rows. Where only the GPU knows them, it decides what the host could not.
+  FP8MOE_HOST_DEVICE TileScheduler(const ScheduleShape& shape, int token_tiles, int most_rows)
+      : shape_(shape),
+        split_rows_(std::bit_ceil(unsigned(std::max(std::min(most_rows, shape.tile_rows), +kMinTileRows)))),
+        works_in_pairs_(shape.cluster == 2 && most_rows > kWideRows && shape.knobs[2] == 0),
+        first_(phase_of(0, token_tiles)),
+        second_(phase_of(1, token_tiles)),
+        token_tiles_(token_tiles) {}
+
+  FP8MOE_HOST_DEVICE bool works_in_pairs() const { return works_in_pairs_; }
 
   // A negative work index ends the CTA's work.
   FP8MOE_HOST_DEVICE Work work(uint32_t work_index, int rank, const RasterGroup* raster_groups) const {
@@ -131,7 +149,7 @@ class TileScheduler {
       tile = in_group % group_tiles, column = in_group / group_tiles;
     }
     bool multicasts = false, is_spare = false, is_void = false;
-    if (shape_.cluster == 2) {
+    if (works_in_pairs_) {
       // Of two token tiles times two weight tiles, a work index takes one weight tile or one token tile. A swap-AB tile
       // beside a wide one leaves its SM partly idle, which is free only in a raster group so short that DRAM sets the
       // pace.
@@ -149,7 +167,7 @@ class TileScheduler {
     const int rows = is_void ? 1 : std::min(group.rows - skipped, most_rows);
     const uint32_t stages = Tiling::stages_for(gemm.k_blocks, rows);
     uint32_t k_begin = 0, k_end = stages;
-    if (splits > 1) k_begin = stages * split / splits, k_end = stages * (split + 1) / splits;
+    if (splits > 1 && !is_void) k_begin = stages * split / splits, k_end = stages * (split + 1) / splits;
     return {.gemm = is_second,
             .expert = group.expert,
             .first_row = group.first_row + skipped,
@@ -158,9 +176,10 @@ class TileScheduler {
             .column_tile = column,
             .k_begin = int(k_begin),
             .k_end = is_void ? 1 : int(k_end),
-            .splits = int(splits),
+            .splits = is_spare ? 1 : int(splits),
             .split = int(split),
-            .item = int(split_item),
+            .item = uint16_t(works_in_pairs_ ? 2 * split_item - split + rank * splits : split_item),
+            .split_rows = uint16_t(split_rows_),
             .prerequisites = is_second ? shape_.gemms[0].column_tiles : 0,
             .shares_weights = group.rows > shape_.tile_rows * (multicasts ? 2 : 1),
             .multicasts = multicasts,
@@ -174,7 +193,7 @@ class TileScheduler {
 
   FP8MOE_HOST_DEVICE Fetch next_fetch(uint32_t work_index) const {
     const bool is_second = work_index >= first_.items;
-    const uint32_t fetchers = shape_.cluster == 2 ? shape_.ctas / 2 : shape_.ctas;
+    const uint32_t fetchers = works_in_pairs_ ? shape_.ctas / 2 : shape_.ctas;
     if (is_second && second_.items <= fetchers) return Fetch::kWhenStarted;
     if (!is_second && first_.items <= fetchers) return Fetch::kWhenFinished;
     return int64_t{work_index} + 3 * fetchers >= first_.items + second_.items ? Fetch::kWhenStageFree : Fetch::kEarly;
@@ -186,13 +205,15 @@ class TileScheduler {
     uint32_t whole_tiles;
     uint32_t splits;  // of each of the others
     uint32_t items;
-
-    FP8MOE_HOST_DEVICE Phase(const ScheduleShape& call, int gemm, int token_tiles)
-        : columns(call.cluster == 2 ? ceil_div(call.gemms[gemm].column_tiles, 2) : call.gemms[gemm].column_tiles) {
-      const Splitting cut = choose_splitting<Tiling>(call, gemm, token_tiles * columns);
-      whole_tiles = token_tiles * columns - cut.tiles, splits = cut.splits, items = whole_tiles + cut.tiles * splits;
-    }
   };
+
+  FP8MOE_HOST_DEVICE Phase phase_of(int gemm, int token_tiles) const {
+    const int log2_ctas = works_in_pairs_;  // of a work index
+    const uint32_t columns = (shape_.gemms[gemm].column_tiles + log2_ctas) >> log2_ctas, tiles = token_tiles * columns;
+    const Splitting cut = choose_splitting<Tiling>(shape_, gemm, tiles << log2_ctas, split_rows_);
+    const uint32_t cut_tiles = cut.tiles >> log2_ctas, splits = cut.splits;
+    return {columns, tiles - cut_tiles, splits, tiles + cut_tiles * (splits - 1)};
+  }
 
   // The rows of its raster group before a tile, and the most that it has.
   FP8MOE_HOST_DEVICE std::pair<int, int> span_of(const RasterGroup& group, uint32_t tile) const {
@@ -207,6 +228,8 @@ class TileScheduler {
   }
 
   const ScheduleShape& shape_;
+  int split_rows_;
+  bool works_in_pairs_;
   Phase first_;
   Phase second_;
   uint32_t token_tiles_;

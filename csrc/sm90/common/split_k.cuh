@@ -14,11 +14,14 @@ namespace fp8moe::sm90 {
 // a register bank with the products that are added to them.
 template <int kVectors, bool kSwap = false, int kLoadsInFlight = 16, class Params, class Own>
 FP8MOE_DEVICE bool join_splits(uint32_t thread, const Params& params, const Work& work, Own own) {
-  constexpr int kBatch = kLoadsInFlight / kVectors;  // of splits
+  constexpr int kBatch = std::max(kLoadsInFlight / kVectors, 1);  // of splits
+  constexpr int kRun = std::min(kLoadsInFlight, kVectors);        // of one split's vectors
   const int splits = warp_uniform(work.splits), first_item = work.item - work.split;
-  float* partials = params.partials + work.gemm * kPartialFloats;
+  // Two parts give the same bits in either order, so where loading its own again takes time, a CTA keeps it.
+  const int kept = kBatch == 1 && splits == 2 ? warp_uniform(work.split) : -1;
+  float* partials = params.partials + (1 - work.gemm) * kPartialFloats;
   const auto partial = [&](int split, int vector) {
-    return reinterpret_cast<float4*>(partials + (first_item + split) * params.plan.tile_rows * kTileColumns) +
+    return reinterpret_cast<float4*>(partials + (first_item + split) * work.split_rows * kTileColumns) +
            vector * kConsumerThreads + thread;
   };
 #pragma unroll
@@ -26,7 +29,7 @@ FP8MOE_DEVICE bool join_splits(uint32_t thread, const Params& params, const Work
     float* values = own(vector);
     __stcg(partial(work.split, vector),
            make_float4(values[0 ^ kSwap], values[1 ^ kSwap], values[2 ^ kSwap], values[3 ^ kSwap]));
-    values[0] = values[1] = values[2] = values[3] = 0.0f;
+    if (kept < 0) values[0] = values[1] = values[2] = values[3] = 0.0f;
   }
   ConsumerBarrier::sync();
   int* arrivals = params.plan.counters + kSplitCounters + work.gemm * kMaxSplitItems + first_item;
@@ -35,17 +38,22 @@ FP8MOE_DEVICE bool join_splits(uint32_t thread, const Params& params, const Work
 
 #pragma unroll 1
   for (int first = 0; first < splits; first += kBatch) {
-    float4 loaded[kBatch * kVectors];
+    if (kBatch == 1 && first == kept) continue;
 #pragma unroll
-    for (int i = 0; i < kBatch * kVectors; ++i) {
-      const int split = first + i / kVectors;
-      loaded[i] = split < splits ? __ldcg(partial(split, i % kVectors)) : float4{};
-    }
+    for (int run = 0; run < kVectors; run += kRun) {
+      float4 loaded[kBatch * kRun];
 #pragma unroll
-    for (int i = 0; i < kBatch * kVectors; ++i) {
-      float* values = own(i % kVectors);
-      values[0 ^ kSwap] += loaded[i].x, values[1 ^ kSwap] += loaded[i].y, values[2 ^ kSwap] += loaded[i].z,
-          values[3 ^ kSwap] += loaded[i].w;
+      for (int i = 0; i < kBatch * kRun; ++i) {
+        const int split = first + i / kRun;
+        const bool is_wanted = split < splits && run + i % kRun < kVectors;
+        loaded[i] = is_wanted ? __ldcg(partial(split, run + i % kRun)) : float4{};
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch * kRun && run + i % kRun < kVectors; ++i) {
+        float* values = own(run + i % kRun);
+        values[0 ^ kSwap] += loaded[i].x, values[1 ^ kSwap] += loaded[i].y, values[2 ^ kSwap] += loaded[i].z,
+            values[3 ^ kSwap] += loaded[i].w;
+      }
     }
   }
   return true;

@@ -36,7 +36,7 @@ struct Family {
   bool tiles_expert_outputs;
   bool can_sort_input;
   bool has_small_batch_kernel;
-  bool small_batch_pays;
+  int64_t small_batch_weights;  // up to this many to read, it is faster than the layer kernel
   // The combine pays beside the layer up to this mean of an expert's rows, and from this many bytes to combine.
   int64_t beside_rows;
   int64_t beside_bytes;
@@ -50,6 +50,7 @@ struct Problem {
   bool batch_invariant;
   int multiprocessors;
   Family family;
+  bool is_masked = false;  // `expert_rows` is then only a capacity, and the experts may have far fewer
 };
 
 // Rows are tiled if padding their last strip costs less than FP8 saves on the intermediate rows.
@@ -59,17 +60,28 @@ constexpr bool fp8_tiles_expert_outputs(const CallShape& call) {
 }
 
 constexpr bool is_small_batch(const CallShape& call) {
-  return call.routes && call.tokens <= small_batch::kMaxTokens && call.rows() <= small_batch::kMaxPairs;
+  using namespace small_batch;
+  return call.routes && call.tokens <= kMaxTokens && call.tokens << log2_seats_for(call.top_k) <= kSeats &&
+         call.rows() <= most_pairs(call.intermediate_size);
+}
+
+// What the small-batch kernel can expect to read. Tokens share experts, but an expert's groups each read it all.
+constexpr double small_batch_weights(const CallShape& call, int64_t id_limit) {
+  const double chance = std::min(double(call.top_k) / std::max<int64_t>(id_limit, 1), 1.0);
+  double unused = 1;
+  for (int token = 0; token < std::min<int64_t>(call.tokens, small_batch::kMaxTokens); ++token) unused *= 1 - chance;
+  const double groups = call.experts * std::max(1 - unused, call.tokens * chance / (small_batch::kMembers - 1));
+  return groups * 3 * call.input_width * call.intermediate_size;
 }
 
 // What the kernels can do for a problem, whether or not it pays.
 constexpr Strategy what_is_possible(const Problem& problem) {
   const CallShape& call = problem.call;
   const Family& family = problem.family;
-  // Only small tiles split K, so `splits_k` is for few rows. The shorter a tile, the more partial sums there is room
-  // for.
+  // The shorter a tile, the more partial sums there is room for.
+  const bool has_few_rows = call.splits_k && problem.expert_rows <= kSplitTileRows;
   const int tile_rows =
-      call.splits_k ? (problem.expert_rows <= kMinTileRows ? kMinTileRows : kSplitTileRows) : family.most_tile_rows;
+      has_few_rows ? (problem.expert_rows <= kMinTileRows ? kMinTileRows : kSplitTileRows) : family.most_tile_rows;
   const bool is_wide = tile_rows >= kWideRows, is_tiled = family.tiles_expert_outputs;
   return {.is_small_batch = family.has_small_batch_kernel && !problem.batch_invariant && is_small_batch(call),
           .tile_rows = tile_rows,
@@ -89,7 +101,7 @@ constexpr Strategy what_pays(const Problem& problem) {
   const int64_t expert_output_bytes = 2 * call.output_width * own_rows;
   Strategy strategy = what_is_possible(problem);
 
-  strategy.is_small_batch &= family.small_batch_pays;
+  strategy.is_small_batch &= small_batch_weights(call, problem.id_limit) <= family.small_batch_weights;
   // With more rows, many experts would need a second short tile.
   if (mean_rows > kShortRows * 2 / 3) strategy.ctas_per_sm = 1;
   // While the weights' bandwidth is the limit, SMs can be spared. The combine needs them once the expert outputs
@@ -103,7 +115,7 @@ constexpr Strategy what_pays(const Problem& problem) {
   strategy.leaving_ctas = combines_beside ? std::min<int64_t>(strategy.leaving_ctas, spared) : 0;
   strategy.discards_rows &= combines_beside || (expert_output_bytes >= 6 * kMb && expert_output_bytes < 64 * kMb);
   // With more rows than this, quantizing them keeps DRAM busy.
-  strategy.prefetches = call.rows() <= call.experts * kFewRows;
+  strategy.prefetches = problem.is_masked || call.rows() <= call.experts * kFewRows;
   // Sorting takes a launch of its own, which is worth 32 MB.
   const int64_t rows_saved = own_rows * call.intermediate_size / kGatherColumns - (own_rows - call.tokens);
   strategy.sorts_input &= mean_rows > kFewRows && rows_saved * call.input_width > 32 * kMb;

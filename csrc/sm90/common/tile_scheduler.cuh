@@ -48,16 +48,20 @@ FP8MOE_DEVICE void run_tile_scheduler(const Params& params, int* work_counter, S
   const int rank = warp_uniform(ptx::cluster_rank());
   bool leaves = false;
   // A CTA that does not fetch gets -1.
+  bool fetches = rank == 0;
   const auto fetch = [&] {
-    return ptx::increment_relaxed_if(threadIdx.x % 32 == 0 && rank == 0 && !leaves, work_counter);
+    return ptx::increment_relaxed_if(threadIdx.x % 32 == 0 && fetches && !leaves, work_counter);
   };
   int work_index = fetch();
-  const TileScheduler<Tiling> scheduler(params.schedule, warp_uniform(*params.plan.tile_count));
+  const Plan& plan = params.plan;
+  const int most_rows = plan.most_rows ? *plan.most_rows : INT32_MAX;
+  const TileScheduler<Tiling> scheduler(params.schedule, warp_uniform(*plan.tile_count), warp_uniform(most_rows));
+  const bool works_in_pairs = kHasPairs && scheduler.works_in_pairs();
+  if (kHasPairs && !works_in_pairs && !fetches) fetches = true, work_index = fetch();
   Partner partner;
   for (Cursor<kSlots> slot;; slot.advance()) {
     work_index = warp_uniform(work_index);
-    if (kHasPairs && params.schedule.cluster == 2)
-      work_index = warp_uniform(max(work_index, partner.meet(work_index, shared)));
+    if (works_in_pairs) work_index = warp_uniform(max(work_index, partner.meet(work_index, shared)));
     leaves = scheduler.is_last_of(blockIdx.x, work_index);
     const Fetch when = Fetch(warp_uniform(int(scheduler.next_fetch(work_index))));
     const Work work = warp_uniform(scheduler.work(work_index, rank, params.plan.raster_groups));

@@ -13,6 +13,8 @@ static_assert(StripRows::kStripValues == kTileColumns, "a tile of the second GEM
 class LayerWorkspace : public CommonWorkspace {
  public:
   int* strips_done;
+  int* most_rows;
+  int first_split_rows;
   float* partials;
   HalfRows pair_intermediate;  // the small-batch kernel's
   StripRows expert_outputs;
@@ -21,7 +23,12 @@ class LayerWorkspace : public CommonWorkspace {
   LayerWorkspace(const CallShape& shape, void* base)
       : CommonWorkspace(shape, base, kMinTileRows, kReadyCounters + strips_of(shape)) {
     strips_done = plan.counters + plan.counter_count - strips_of(shape);
-    partials = shape.splits_k ? take<float>(kGemms * kPartialFloats) : nullptr;
+    most_rows = take<int>(1);
+    // A layer that does not route has no expert outputs, and their room is enough for wide tiles to be split.
+    const int64_t spare_rows =
+        shape.routes || !shape.intermediate_size ? 0 : shape.rows() * shape.output_width / (2 * kTileColumns);
+    first_split_rows = kSplitRows + std::min<int64_t>(spare_rows, 5 * kSplitRows);
+    partials = shape.splits_k ? take<float>(kPartialFloats + first_split_rows * kTileColumns) : nullptr;
   }
 
   // With room for the codes of `code_rows`, if that is more.
@@ -36,7 +43,7 @@ class LayerWorkspace : public CommonWorkspace {
   }
 
   void take_results(const CallShape& shape, bool is_tiled) {
-    pair_intermediate = take_bf16(std::min<int64_t>(shape.rows(), small_batch::kMaxPairs),
+    pair_intermediate = take_bf16(std::min<int64_t>(shape.rows(), small_batch::most_pairs(shape.intermediate_size)),
                                   round_up(shape.intermediate_size, kLaneValues));
     expert_outputs = take_expert_outputs(shape, is_tiled);
   }

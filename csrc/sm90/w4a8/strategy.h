@@ -26,15 +26,15 @@ constexpr Family family_for(const CallShape& call) {
           .tiles_expert_outputs = fp8_tiles_expert_outputs(call),
           .can_sort_input = can_sort_input(call),
           .has_small_batch_kernel = false,
-          .small_batch_pays = false,
+          .small_batch_weights = 0,
           .beside_rows = kFewRows / 3,
           .beside_bytes = 48 * kMb,
           .spares_more_for_more_rows = false};
 }
 
 // The small-batch kernel saves two launches, and takes longer over each weight.
-constexpr bool small_batch_pays(const CallShape& call) {
-  return 3.0 * call.rows() * call.input_width * call.intermediate_size <= 256 * kMb;
+constexpr bool small_batch_pays(const CallShape& call, int64_t id_limit) {
+  return small_batch_weights(call, id_limit) <= 256 * kMb;
 }
 
 // The dense kernel fills the GPU however few the tiles are.

@@ -21,7 +21,7 @@ FP8MOE_DEVICE void consume_item(const Tile& tile, const LayerParams& params, int
     if (borrows_stage) stage.wait_this_lap(shared.stage_full);
   };
   bool has_results = !warp_uniform(slot.work.is_spare);
-  if constexpr (Tile::kCanSplit) {
+  if (!(std::is_same_v<Tile, WideTile> && gemm == 1)) {  // the second GEMM's wide tiles are never split
     if (warp_uniform(slot.work.splits) > 1) [[unlikely]] {
       has_results = join_splits<kPanels * Tile::kValues / 4>(tile.thread, params, slot.work, [&](int vector) {
         return &accum[4 * vector / Tile::kValues][4 * vector % Tile::kValues];

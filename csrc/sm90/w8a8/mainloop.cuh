@@ -130,7 +130,7 @@ FP8MOE_DEVICE void swap_ab_mainloop(const Tile& tile, const Weights& weights, co
   }
 }
 
-// A wide tile's K is never split. Each block is scaled. Whatever can be is done while a product runs, since the other
+// Each block is scaled. Whatever can be is done while a product runs, since the other
 // warpgroup's product leaves time only for the scaling. Even so every instruction in this loop costs time, as do the
 // producers'.
 //
@@ -141,7 +141,8 @@ FP8MOE_DEVICE void wide_mainloop(const WideTile& tile, const Weights& weights, c
                                  Cursor<kStages>& stage, Accumulators<WideTile>& accum) {
   const uint32_t own_scales =
       ptx::opaque(ptx::shared_address(shared.scales[0].tokens + slot.first_scale + tile.token(0)));
-  int depth_left = warp_uniform(weights.layout.matrix.depth);
+  const int end = min(weights.layout.matrix.depth, slot.work.k_end * kBlockK);
+  int depth_left = warp_uniform(end - slot.work.k_begin * kBlockK);
   stage.count = warp_uniform(stage.count);
   wait_for_stage(stage, shared);
 #pragma unroll 1

@@ -15,7 +15,7 @@ constexpr Family family_for(const CallShape& call, bool fine_scales) {
           .can_sort_input = false,
           .has_small_batch_kernel = !fine_scales,
           // With more to read the layer kernel wins, since it balances its CTAs as it goes.
-          .small_batch_pays = 3.0 * call.rows() * call.input_width * call.intermediate_size <= 512 * kMb,
+          .small_batch_weights = 320 * kMb,
           .beside_rows = kFewRows,
           .beside_bytes = 20 * kMb,
           .spares_more_for_more_rows = true};

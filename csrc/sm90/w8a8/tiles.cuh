@@ -50,7 +50,6 @@ struct Fragment {
 // Up to 128 tokens as M. A thread then needs only two token scales, which leaves registers for 128 accumulators.
 struct WideTile : Fragment {
   static constexpr int kValues = kPanelRows / 2;
-  static constexpr bool kCanSplit = false;
   static constexpr bool kStreamsOutput = true;  // so many rows will not stay in L2 until they are read
 
   FP8MOE_DEVICE int token(int value) const { return m_index(value); }
@@ -90,7 +89,6 @@ template <int kTokens>
 struct SwapAbTile : Fragment {
   static_assert(kTokens <= kSwapAbRows && kSwapAbRows <= kConsumerWarps * kDrainRows);
   static constexpr int kValues = kTokens / 2;
-  static constexpr bool kCanSplit = true;
   static constexpr bool kStreamsOutput = false;
 
   FP8MOE_DEVICE int token(int value) const { return n_index(value); }

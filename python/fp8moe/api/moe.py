@@ -16,7 +16,7 @@ from fp8moe.spec.arguments import (
     default_out_dtype,
     split_tokens,
 )
-from fp8moe.spec.problem import Options, Weights, experts_problem
+from fp8moe.spec.problem import Options, Weights, experts_problem, with_shared_expert
 
 
 class Experts(Prepared):
@@ -32,10 +32,18 @@ class Experts(Prepared):
         return self._workspace_bytes(tokens, top_k)
 
     def update(
-        self, w13: Weights, w2: QTensor, *, w13_bias: Tensor | None = None, w2_bias: Tensor | None = None
+        self,
+        w13: Weights,
+        w2: QTensor,
+        *,
+        w13_bias: Tensor | None = None,
+        w2_bias: Tensor | None = None,
+        shared: tuple[Weights, QTensor] | None = None,
+        shared_gate: Tensor | None = None,
     ) -> None:
         """Replaces the weights in place, so that captured graphs see them. A refusal leaves the old ones intact."""
-        self._update(experts_problem(w13, w2, w13_bias, w2_bias, self._options))
+        routed = experts_problem(w13, w2, w13_bias, w2_bias, self._options)
+        self._update(with_shared_expert(routed, shared, shared_gate))
 
 
 def prepare_experts(
@@ -45,6 +53,8 @@ def prepare_experts(
     activation: str | Activation = "silu",
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
+    shared: tuple[Weights, QTensor] | None = None,
+    shared_gate: Tensor | None = None,
     backend: str = "auto",
     weight_only: bool | None = None,
     fp4_activations: bool = False,
@@ -53,8 +63,10 @@ def prepare_experts(
     """Checks a layer's weights, chooses a back end and packs a copy for it.
 
     `w13` is [E, 2I, H], the gate rows and then the up rows, or the pair (gate, up); with no gate it is [E, I, H].
-    `w2` is [E, H, I]. `weight_only=True` keeps activations in 16 bits, False allows FP8, and None takes the faster,
-    except that 4-bit weights on Hopper keep 16 bits.
+    `w2` is [E, H, I]. `shared` is the (w13, w2) of an expert that every token takes, [2S, H] and [H, S], and
+    `shared_gate` [1, H] scales its result by sigmoid(x @ shared_gate.T).
+    `weight_only=True` keeps activations in 16 bits, False allows FP8, and None takes the faster, except that 4-bit
+    weights on Hopper keep 16 bits.
     Values are packed as they are, except that Hopper re-bases MXFP8 for FP8 activations; `explain()` gives the error.
     `fp4_activations` rounds the activations of NVFP4 weights to NVFP4, which costs accuracy.
     With `batch_invariant`, a token's bits do not depend on the rest of its batch.
@@ -62,7 +74,8 @@ def prepare_experts(
     if not isinstance(activation, Activation):
         activation = Activation(activation)
     options = Options(activation, weight_only, fp4_activations, batch_invariant)
-    return Experts(experts_problem(w13, w2, w13_bias, w2_bias, options), backend)
+    routed = experts_problem(w13, w2, w13_bias, w2_bias, options)
+    return Experts(with_shared_expert(routed, shared, shared_gate), backend)
 
 
 def fused_moe(
@@ -78,6 +91,8 @@ def fused_moe(
     workspace: Tensor | None = None,
 ) -> Tensor:
     """y[t] = output_scale * sum over j of topk_weights[t, j] * expert topk_ids[t, j] applied to x[t].
+
+    A shared expert's result is added to that.
 
     x and y are [T, H], and `out` may be x. `expert_map` turns global ids into local ones, and an id that names no local
     expert adds nothing. `weight_on_input` applies the router weight to x instead of to the expert's result. Both
@@ -98,7 +113,7 @@ def fused_moe(
         out = torch.empty(tokens, hidden, dtype=default_out_dtype(data), device=device)
     packed, descriptor = experts._packed, experts._descriptor
     identity = experts.identity_ids  # torch 2.11 cannot compile a range's truth
-    passed_on = _identity_terms(x, topk_weights, topk_ids, identity) if identity.stop > identity.start else None
+    passed_on = identity_terms(x, topk_weights, topk_ids, identity) if identity.stop > identity.start else None
     ops.fused_moe(
         data,
         scale,
@@ -117,7 +132,7 @@ def fused_moe(
     return out
 
 
-def _identity_terms(x: Tensor | QTensor, topk_weights: Tensor, topk_ids: Tensor, ids: range) -> Tensor:
+def identity_terms(x: Tensor | QTensor, topk_weights: Tensor, topk_ids: Tensor, ids: range) -> Tensor:
     is_chosen = (topk_ids >= ids.start) & (topk_ids < ids.stop)
     weights = topk_weights.detach().float().where(is_chosen, 0).sum(1, keepdim=True)
     tokens = x.dequantize() if isinstance(x, QTensor) else x.detach()
@@ -129,7 +144,7 @@ def masked_moe(
 ) -> Tensor:
     """Applies expert e to x[e, :counts[e]], where x is [E, capacity, H]. The result is not weighted.
 
-    Other rows of `out` are left untouched, and are zero when it is allocated here.
+    Other rows of `out` are left untouched, and are zero when it is allocated here. A shared expert takes no part.
     """
     check_experts(experts)
     data, scale = split_tokens(x)

@@ -35,8 +35,23 @@ def route(
 
     A logit or bias of NaN or -Inf masks its expert, which loses to every other. The ids are always valid and distinct.
     """
-    # The op checks the values. These are the mistakes that its schema would refuse less clearly, or let through.
     check_tensor("logits", logits, FLOAT_DTYPES, None)
+    rule = rule_arguments(top_k, scoring, renormalize, bias, groups, top_groups, group_score, scale)
+    weights, ids = ops.route(logits, *rule)
+    return weights, ids
+
+
+def rule_arguments(
+    top_k: int,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int | None = None,
+    top_groups: int | None = None,
+    group_score: str = "max",
+    scale: float = 1.0,
+) -> tuple[object, ...]:
+    """The ops check the values. These are the mistakes that a schema would refuse less clearly, or let through."""
     check_size("top_k", top_k, least=1)
     check_choice("scoring", scoring, SCORINGS)
     check_flag("renormalize", renormalize)
@@ -48,5 +63,4 @@ def route(
         check_size("top_groups", top_groups, least=1)
     check_choice("group_score", group_score, GROUP_SCORES)
     check_number("scale", scale)
-    weights, ids = ops.route(logits, top_k, scoring, renormalize, bias, groups, top_groups, group_score, scale)
-    return weights, ids
+    return top_k, scoring, renormalize, bias, groups, top_groups, group_score, scale

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fp8moe.backends import reference, registry
 from fp8moe.backends.triton.backend import launch_gemm
+from fp8moe.impls.logits import gate_logits
+from fp8moe.impls.shared_expert import Routing, read_descriptor
 from fp8moe.reference import layers
 from fp8moe.reference.expert import Network
 from fp8moe.runtime import binary, ops
@@ -17,13 +19,13 @@ from fp8moe.spec.descriptor import Descriptor
 
 def _unpack(packed: Sequence[Tensor], encoded: Sequence[int], is_layer: bool) -> tuple[Network, Descriptor]:
     descriptor = Descriptor.decode(encoded)
+    if bool(descriptor.intermediate_size) != is_layer:
+        expected, got = ("pack_experts", "pack_weight") if is_layer else ("pack_weight", "pack_experts")
+        raise ValueError(f"descriptor: expected one from {expected}, got one from {got}")
     if (owner := registry.OWNERS[descriptor.family]) is not registry.REFERENCE:
         build = binary.describe()
         reason = build if isinstance(build, str) else "it takes CUDA tensors only"
         raise RuntimeError(f"descriptor: the {owner.name} back end cannot run this call: {reason}")
-    if bool(descriptor.intermediate_size) != is_layer:
-        expected, got = ("pack_experts", "pack_weight") if is_layer else ("pack_weight", "pack_experts")
-        raise ValueError(f"descriptor: expected one from {expected}, got one from {got}")
     return reference.unpack(packed, descriptor), descriptor
 
 
@@ -40,12 +42,19 @@ def _fused_moe(
     out: Tensor,
     workspace: Tensor | None,
 ) -> None:
-    network, descriptor = _unpack(packed, encoded, is_layer=True)
+    descriptor, layer = read_descriptor(tuple(encoded))
+    network = None if layer else _unpack(packed, encoded, is_layer=True)[0]
     device = packed[0].device
     arguments.check_rows(x, x_scale, descriptor.input_width, device)
     arguments.check_routing(len(x), topk_weights, topk_ids, expert_map, output_scale, device)
     arguments.check_buffers(x, descriptor.output_width, out, workspace, device)
-    layers.fused_moe(x, x_scale, network, topk_weights, topk_ids, expert_map, output_scale, weight_on_input, out)
+    routing = Routing(topk_weights, topk_ids, expert_map, output_scale, weight_on_input)
+    if network:
+        layers.fused_moe(x, x_scale, network, *routing, out)
+    elif layer:
+        gate = layer.parts.gate(packed)
+        tokens = x if x_scale is None or gate is None else arguments.join_tokens(x, x_scale).dequantize(out.dtype)
+        layer.run(x, x_scale, packed, routing, gate_logits(tokens, gate), out, workspace)
 
 
 def _masked_moe(
@@ -57,6 +66,9 @@ def _masked_moe(
     out: Tensor,
     workspace: Tensor | None,
 ) -> None:
+    if layer := read_descriptor(tuple(encoded))[1]:
+        ops.masked_moe(x, x_scale, layer.parts.tensors_of_routed(packed), layer.routed, counts, out, workspace)
+        return
     network, descriptor = _unpack(packed, encoded, is_layer=True)
     device = packed[0].device
     arguments.check_masked_rows(x, x_scale, descriptor.experts, descriptor.input_width, device)

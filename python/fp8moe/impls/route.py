@@ -1,6 +1,7 @@
 """The kernel and fake of the `route` op."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,22 @@ _MAX_TOKENS = 2**31 - 1
 _launch = torch.ops.fp8moe._route.default
 
 
+class Rule(NamedTuple):
+    """In the order of the kernels' arguments."""
+
+    bias: Tensor | None
+    scoring: str
+    renormalize: bool
+    groups: int
+    top_groups: int
+    group_score: str
+    scale: float
+
+    def encode(self) -> tuple[object, ...]:
+        scoring, group_score = SCORINGS.index(self.scoring), GROUP_SCORES.index(self.group_score)
+        return self.bias, scoring, self.renormalize, self.groups, self.top_groups, group_score, self.scale
+
+
 def _checked_groups(experts: int, groups: int | None, top_groups: int | None) -> tuple[int, int]:
     if groups is None:
         if top_groups is not None:
@@ -31,10 +48,10 @@ def _checked_groups(experts: int, groups: int | None, top_groups: int | None) ->
 
 
 @functools.lru_cache  # a model asks for the same rule in every layer
-def _checked_rule(
+def _checked_numbers(
     experts: int, top_k: int, scoring: str, groups: int | None, top_groups: int | None, group_score: str, scale: float
-) -> tuple[int, int, int, int]:
-    """The scoring, groups, top groups and group score, as the binary takes them."""
+) -> tuple[int, int]:
+    """Returns the groups and the top groups."""
     if not 1 <= experts <= MAX_EXPERTS:
         raise ValueError(f"logits: expected 1 to {MAX_EXPERTS} experts, got {experts}")
     check_choice("scoring", scoring, SCORINGS)
@@ -45,7 +62,27 @@ def _checked_rule(
         raise ValueError(f"top_k: expected 1 to {min(MAX_TOP_K, eligible)} of {eligible} eligible experts, got {top_k}")
     if not abs(scale) <= torch.finfo(torch.float32).max:
         raise ValueError(f"scale: expected a finite number in float32's range, got {scale}")
-    return SCORINGS.index(scoring), groups, top_groups, GROUP_SCORES.index(group_score)
+    return groups, top_groups
+
+
+def checked_rule(
+    experts: int,
+    device: torch.device,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    bias: Tensor | None,
+    groups: int | None,
+    top_groups: int | None,
+    group_score: str,
+    scale: float,
+) -> Rule:
+    groups, top_groups = _checked_numbers(experts, top_k, scoring, groups, top_groups, group_score, scale)
+    if bias is not None:
+        check_tensor("bias", bias, VALUE_DTYPES, device)
+        check_shape("bias", bias, (experts,))
+        bias = bias.float() if bias.dtype == torch.float64 else bias
+    return Rule(bias, scoring, renormalize, groups, top_groups, group_score, scale)
 
 
 @implements("route")
@@ -66,21 +103,15 @@ def _route(
     if logits.dim() != 2:
         raise shape_error("logits", "[tokens, experts]", logits.shape)
     (tokens, experts), device = logits.shape, logits.device
-    rule = _checked_rule(int(experts), top_k, scoring, groups, top_groups, group_score, scale)
-    scoring_code, groups, top_groups, group_score_code = rule
-    if bias is not None:
-        check_tensor("bias", bias, VALUE_DTYPES, device)
-        check_shape("bias", bias, (experts,))
+    rule = checked_rule(int(experts), device, top_k, scoring, renormalize, bias, groups, top_groups, group_score, scale)
     if not fake and tokens > _MAX_TOKENS:
         raise ValueError(f"logits: expected at most 2^31 - 1 tokens, got {tokens}")
     weights = torch.empty(tokens, top_k, dtype=torch.float32, device=device)
     ids = torch.empty(tokens, top_k, dtype=torch.int32, device=device)
     if fake:
         return weights, ids
-    if bias is not None and bias.dtype == torch.float64:
-        bias = bias.float()
     if binary_serves(device):
-        _launch(logits, bias, scoring_code, renormalize, groups, top_groups, group_score_code, scale, weights, ids)
+        _launch(logits, *rule.encode(), weights, ids)
     else:
-        routing.route(logits, bias, scoring, renormalize, groups, top_groups, group_score, scale, weights, ids)
+        routing.route(logits, *rule, weights, ids)
     return weights, ids

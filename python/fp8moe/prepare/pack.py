@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8moe.backends.base import Backend, Layout, Packing
-from fp8moe.prepare import selection
+from fp8moe.prepare import selection, shared_expert
 from fp8moe.prepare.validation import validate_weights
 from fp8moe.spec.problem import Problem
 
@@ -24,16 +24,19 @@ class Packed(NamedTuple):
 
 def pack(problem: Problem, requested: str) -> Packed:
     backend = selection.choose_checked(problem, requested)
-    packing = _plan(problem, backend, None)
+    packing = _plan(problem, backend, requested, None)
     return _write(problem, backend, requested, packing, packing.layout.allocate(problem.device))
 
 
 def repack(problem: Problem, old: Packed) -> Packed:
     """Writes into the old tensors, which a refusal leaves intact."""
     mismatch = f"update: expected weights that pack like {old.contents}, got {problem}; prepare them afresh"
-    if problem.device != old.tensors[0].device or old.backend.refusals(problem, forced=True):
+    is_alike = (
+        problem.device == old.tensors[0].device and bool(problem.shared) == old.layout.descriptor.has_shared_expert
+    )
+    if not is_alike or old.backend.refusals(problem, forced=True):
         raise ValueError(mismatch)
-    packing = _plan(problem, old.backend, old.layout)
+    packing = _plan(problem, old.backend, old.requested, old.layout)
     if packing.layout != old.layout:
         raise ValueError(f"{mismatch}, for {packing.summary}")
     return _write(problem, old.backend, old.requested, packing, old.tensors)
@@ -46,9 +49,11 @@ def predict_layout(problem: Problem, requested: str) -> Layout:
 
 # Inference mode may write to tensors made in any mode, and records no gradients.
 @torch.inference_mode()
-def _plan(problem: Problem, backend: Backend, current: Layout | None) -> Packing:
+def _plan(problem: Problem, backend: Backend, requested: str, current: Layout | None) -> Packing:
     """Everything that can refuse a value happens here, before anything is written."""
     validate_weights(problem)
+    if problem.shared:
+        return shared_expert.plan(problem, problem.shared, backend, requested, current)
     return backend.plan(problem, current)
 
 

@@ -1,4 +1,4 @@
-"""The twin of the routing kernel."""
+"""The twins of the routing kernels."""
 
 import math
 
@@ -70,3 +70,19 @@ def route(
         weights = weights / (weights.sum(dim=1, keepdim=True) + _SUM_GUARD)
     topk_weights.copy_(weights * scale)
     topk_ids.copy_(ids)
+
+
+def append_shared_slots(
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    scale: float,
+    gate_logits: Tensor | None,
+    routed_experts: int,
+    slot_weights: Tensor,
+    slot_ids: Tensor,
+) -> None:
+    top_k, slots = topk_ids.shape[1], slot_ids.shape[1]
+    slot_ids[:, :top_k] = topk_ids.masked_fill((topk_ids < 0) | (topk_ids >= routed_experts), -1)
+    slot_ids[:, top_k:] = routed_experts + torch.arange(slots - top_k, device=slot_ids.device)
+    slot_weights[:, :top_k] = topk_weights.float() * scale
+    slot_weights[:, top_k:] = 1.0 if gate_logits is None else _scores(gate_logits.sum(0)[:, None], "sigmoid")

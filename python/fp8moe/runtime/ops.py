@@ -17,6 +17,14 @@ _QUANTIZING = (
 )
 _ZERO_POINT, _ZERO_POINTS = "Tensor? zero_point=None", "Tensor?[]? zero_points=None"
 _SOURCE = "Tensor values, int? code_type, Tensor? scale, Tensor? global_scale, int height, int width"
+_RULE = (
+    'int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None, int? groups=None, '
+    'int? top_groups=None, str group_score="max", float scale=1.0'
+)
+_ROUTE = (
+    "Tensor logits, Tensor? bias, int scoring, bool renormalize, int groups, int top_groups, int group_score, "
+    "float scale, Tensor(a!) topk_weights, Tensor(b!) topk_ids"
+)
 
 # The binary takes these over for CUDA tensors, and hands other back ends' operands on to their Python twins.
 _RUN_SCHEMAS = {
@@ -41,9 +49,10 @@ _SCHEMAS = {
     ),
     "pack_weight": f"({_WEIGHTS}, {_CHOICE}, {_ZERO_POINTS}) -> {_PACKED}",
     "workspace_bytes": "(int[] descriptor, int tokens, int top_k) -> int",
-    "route": (
-        '(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None, int? groups=None, '
-        'int? top_groups=None, str group_score="max", float scale=1.0) -> (Tensor topk_weights, Tensor topk_ids)'
+    "route": f"(Tensor logits, {_RULE}) -> (Tensor topk_weights, Tensor topk_ids)",
+    "moe_block": (
+        "(Tensor x, Tensor[] packed, int[] descriptor, Tensor router_weight, Tensor? router_bias, Tensor? expert_map, "
+        f"bool weight_on_input, {_BUFFERS}, {_RULE}) -> (Tensor topk_weights, Tensor topk_ids)"
     ),
     "quantize": f"(Tensor tensor, str format, {_QUANTIZING}) -> Tensor[]",
     "convert": f"({_STORED}, str new_format, {_QUANTIZING}, {_ZERO_POINT}) -> Tensor[]",
@@ -61,9 +70,15 @@ _SCHEMAS = {
     "_unswizzle": "(Tensor swizzled, Tensor(a!) plain) -> ()",
     "_swizzle_experts": "(Tensor plain, Tensor counts, Tensor(a!) swizzled, Tensor(b!) starts) -> ()",
     "_transpose_scales": "(Tensor scale, int rows, int height, Tensor(a!) out) -> ()",
-    "_route": (
-        "(Tensor logits, Tensor? bias, int scoring, bool renormalize, int groups, int top_groups, int group_score, "
-        "float scale, Tensor(a!) topk_weights, Tensor(b!) topk_ids) -> ()"
+    "_route": f"({_ROUTE}) -> ()",
+    "_route_block": (
+        f"({_ROUTE}, Tensor? gate_logits, Tensor[] packed, int routed_experts, Tensor(c!)? slot_weights, "
+        "Tensor(d!)? slot_ids) -> ()"
+    ),
+    "_router_logits": "(Tensor x, Tensor? weight, Tensor? bias, Tensor? gate, Tensor(a!) logits) -> ()",
+    "_append_shared_slots": (
+        "(Tensor topk_weights, Tensor topk_ids, float scale, Tensor? gate_logits, int routed_experts, "
+        "Tensor(a!) slot_weights, Tensor(b!) slot_ids) -> ()"
     ),
     "_weight_only_pack": (
         "(Tensor source, Tensor? scale, Tensor? zero_point, int scale_height, int scale_width, int decoder, "
@@ -89,6 +104,7 @@ masked_moe = torch.ops.fp8moe.masked_moe.default
 grouped_gemm = torch.ops.fp8moe.grouped_gemm.default
 linear = torch.ops.fp8moe.linear.default
 route = torch.ops.fp8moe.route.default
+moe_block = torch.ops.fp8moe.moe_block.default
 quantize = torch.ops.fp8moe.quantize.default
 convert = torch.ops.fp8moe.convert.default
 dequantize = torch.ops.fp8moe.dequantize.default

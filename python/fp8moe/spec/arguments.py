@@ -15,6 +15,7 @@ from fp8moe.runtime.checks import (
     either,
     shape_error,
 )
+from fp8moe.spec.problem import MAX_EXPERTS
 
 MAX_TOP_K = 32
 ROW_LIMIT = 2**31
@@ -120,6 +121,15 @@ def check_expert_map(expert_map: Tensor | None, device: torch.device) -> None:
         check_tensor("expert_map", expert_map, INDEX_DTYPES, device)
         if expert_map.dim() != 1:
             raise shape_error("expert_map", "[global experts]", expert_map.shape)
+
+
+def check_router(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check_tensor("router_weight", weight, (x.dtype, torch.float32), x.device)
+    if weight.dim() != 2 or weight.shape[1] != x.shape[1] or not 1 <= weight.shape[0] <= MAX_EXPERTS:
+        raise shape_error("router_weight", f"[1 to {MAX_EXPERTS} experts, {x.shape[1]}]", weight.shape)
+    if bias is not None:
+        check_tensor("router_bias", bias, FLOAT_DTYPES, x.device)
+        check_shape("router_bias", bias, (weight.shape[0],))
 
 
 def check_counts(counts: Tensor, experts: int, rows: int, device: torch.device) -> None:

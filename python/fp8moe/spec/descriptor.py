@@ -31,6 +31,7 @@ class Flags(enum.IntFlag):
     FINE_SCALES = enum.auto()  # sm90
     STAGED_INTERMEDIATE = enum.auto()  # triton: a kernel of its own quantizes the intermediate values
     FORCED_DENSE = enum.auto()  # the last integers are a ForcedDense
+    SHARED_EXPERT = enum.auto()  # the extra integers are a SharedLayout
 
 
 class ForcedDense(NamedTuple):
@@ -61,6 +62,10 @@ class Descriptor:
     @property
     def rounds_activations(self) -> bool:
         return Flags.ROUNDS_ACTIVATIONS in self.flags
+
+    @property
+    def has_shared_expert(self) -> bool:
+        return Flags.SHARED_EXPERT in self.flags
 
     def encode(self) -> list[int]:
         fields = {name: getattr(self, name) for name in _SIZES}

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -76,9 +76,17 @@ class Options:
 
 
 @dataclass(frozen=True)
+class SharedExpert:
+    matrices: tuple[Matrix, ...]  # w13 and w2, of one expert
+    options: Options
+    gate: Tensor | None  # [1, H]
+
+
+@dataclass(frozen=True)
 class Problem:
     matrices: tuple[Matrix, ...]  # w13 and w2, or one plain weight
     options: Options
+    shared: SharedExpert | None = None  # back ends never read it: it becomes a problem of its own
 
     @property
     def device(self) -> torch.device:
@@ -94,38 +102,64 @@ class Problem:
 
     def __str__(self) -> str:
         place = "" if self.device.type == "meta" else f" on {self.device}"
-        return " and ".join(map(str, self.matrices)) + place
+        shared = () if self.shared is None else self.shared.matrices
+        gate = " with a gate" if self.shared and self.shared.gate is not None else ""
+        return " and ".join(map(str, (*self.matrices, *shared))) + gate + place
 
 
 def experts_problem(
-    w13: Weights, w2: QTensor, w13_bias: Tensor | None, w2_bias: Tensor | None, options: Options
+    w13: Weights, w2: QTensor, w13_bias: Tensor | None, w2_bias: Tensor | None, options: Options, prefix: str = ""
 ) -> Problem:
-    w2 = _plain_qtensor("w2", w2)
-    _check_stack("w2", w2, "[E, H, I]")
-    _refuse_scale_per_half("w2", w2)
+    """`prefix` goes before the weights' names in messages."""
+    first, second = f"{prefix}w13", f"{prefix}w2"
+    w2 = _plain_qtensor(second, w2)
+    _check_stack(second, w2, "[E, H, I]")
+    _refuse_scale_per_half(second, w2)
     experts, hidden, intermediate = w2.shape
     kind, gated = options.activation.kind, options.activation.gated
 
-    named = _name_pieces("w13", w13)
+    named = _name_pieces(first, w13)
     if len(named) > (2 if gated else 1):
         expected = "a QTensor or the pair (gate, up)" if gated else f"one QTensor, since {kind} has no gate"
-        raise ValueError(f"w13: expected {expected}, got {len(named)} weights")
+        raise ValueError(f"{first}: expected {expected}, got {len(named)} weights")
     holds_both = gated and len(named) == 1
     shape = (experts, 2 * intermediate if holds_both else intermediate, hidden)
     for name, piece in named.items():
         if piece.shape != shape:
-            expected = f"[E, {'2I' if holds_both else 'I'}, H] = {list(shape)} to match w2 {list(w2.shape)}"
+            expected = f"[E, {'2I' if holds_both else 'I'}, H] = {list(shape)} to match {second} {list(w2.shape)}"
             raise shape_error(name, expected, piece.shape)
-        _check_same_device(name, piece, "w2", w2)
+        _check_same_device(name, piece, second, w2)
         if not holds_both:
             _refuse_scale_per_half(name, piece)
 
-    matrices = (Matrix("w13", _split_halves(list(named.values())), w13_bias, gated), Matrix("w2", (w2,), w2_bias))
+    matrices = (Matrix(first, _split_halves(list(named.values())), w13_bias, gated), Matrix(second, (w2,), w2_bias))
     for matrix in matrices:
         if matrix.bias is not None:
             check_tensor(f"{matrix.name}_bias", matrix.bias, FLOAT_DTYPES, w2.device)
             check_shape(f"{matrix.name}_bias", matrix.bias, (experts, matrix.rows))
     return Problem(matrices, options)
+
+
+def with_shared_expert(routed: Problem, shared: tuple[Weights, QTensor] | None, gate: Tensor | None) -> Problem:
+    if shared is None:
+        if gate is not None:
+            raise ValueError("shared_gate: expected None without a shared expert")
+        return routed
+    if not isinstance(shared, (tuple, list)) or len(shared) != 2:
+        raise TypeError(f"shared: expected the pair (w13, w2), got {type(shared).__name__}")
+    w13 = [_with_expert_axis(piece) for piece in _name_pieces("shared w13", shared[0]).values()]
+    w2, down = _plain_qtensor("shared w2", shared[1]), routed.matrices[1]
+    if w2.shape[:-1] not in ((down.rows,), (1, down.rows)):
+        raise shape_error("shared w2", f"[{down.rows}, S]", w2.shape)
+    _check_same_device("shared w2", w2, "w2", down.pieces[0])
+    takes_fp4 = all(piece.format == "nvfp4" for piece in (*w13, w2))
+    options = replace(routed.options, fp4_activations=routed.options.fp4_activations and takes_fp4)
+    own = experts_problem(w13[0] if len(w13) == 1 else w13, _with_expert_axis(w2), None, None, options, "shared ")
+    if gate is not None:
+        check_tensor("shared_gate", gate, FLOAT_DTYPES, routed.device)
+        if gate.shape not in ((down.rows,), (1, down.rows)):
+            raise shape_error("shared_gate", f"[1, {down.rows}]", gate.shape)
+    return replace(routed, shared=SharedExpert(own.matrices, options, gate))
 
 
 def weight_problem(weight: Weights, options: Options) -> Problem:

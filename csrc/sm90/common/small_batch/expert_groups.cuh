@@ -2,45 +2,88 @@
 #pragma once
 
 #include "common/routing.cuh"
+#include "ptx/barrier.cuh"
 #include "sm90/common/small_batch/schedule.h"
 
 namespace fp8moe::sm90::small_batch {
 
-struct Member {
-  int pair;  // -1 for a token that is not in the expert group
-  float weight;
+// Shared memory that forming the groups needs. It can lie in a pipeline that has not started.
+struct GroupingScratch {
+  struct alignas(4) Entry {
+    uint16_t tokens;       // a bit for each that chose the expert
+    uint16_t first_group;  // counted within the warp of the first of those
+  };
+
+  alignas(16) Entry entries[kMaxExperts];
+  alignas(8) uint8_t warp_groups[kSeats / 32];
 };
 
-// An expert group is the tokens that chose one expert, so a token keeps its own column of every product. A pair that
-// repeats an id of its token is a group by itself. Groups are in the order of their first pairs.
+// An expert group is up to kMembers pairs of one expert, each with its own column of every product. An expert's groups
+// follow each other, so that its weights are still in L2. A pair that repeats an id of its token is a group by itself,
+// so a group's tokens all differ.
 struct ExpertGroups {
-  alignas(16) Member members[kMaxPairs][kMaxTokens];
-  int experts[kMaxPairs];
-  int count;
+  static constexpr int kNoPair = 255;
+  static_assert(kMaxPairs <= kNoPair);
 
-  // For one warp, with a lane for each pair.
-  FP8MOE_DEVICE void form(const Pairs& params) {
-    const uint32_t pair = threadIdx.x % 32, token = pair / params.top_k, first_of_token = token * params.top_k.value();
-    int expert = -1;
+  alignas(4) uint8_t pairs[kSeats][kMembers];  // kNoPair follows the last
+  float weights[kSeats];                       // of each pair
+  int16_t experts[kSeats];
+
+  // For all threads of the CTA, of which the first kSeats can each have a pair. Returns the number of groups.
+  // `on_expert(pair, expert)` is called as soon as a pair's expert is known.
+  FP8MOE_DEVICE int form(const Pairs& params, GroupingScratch& scratch, auto on_expert) {
+    const uint32_t seat = threadIdx.x, lane = seat % 32, token = seat >> params.log2_seats;
+    const uint32_t slot = seat - (token << params.log2_seats), pair = token * params.top_k.value() + slot;
+    const bool has_pair = token < params.tokens && slot < params.top_k.value();
+    int64_t id = -1;
     float weight = 1.0f;
-    if (pair < params.routing.pairs) {
-      expert = expert_of_pair(params.routing, pair);
+    if (has_pair) {
+      id = load_integer<From::kL2>(params.routing.ids, pair);
       if (params.router_weights.data) weight = load_float<From::kL2>(params.router_weights, pair);
     }
-#pragma unroll
-    for (int expert_group = 0; expert_group < kMaxPairs; expert_group += 32 / kMaxTokens)
-      members[expert_group + pair / kMaxTokens][pair % kMaxTokens].pair = -1;
-    __syncwarp();
+    if (seat < kSeats) reinterpret_cast<uint32_t&>(pairs[seat]) = ~0u;
+#pragma unroll 1
+    for (uint32_t i = seat; 4 * i < params.routing.experts; i += blockDim.x)
+      reinterpret_cast<uint4*>(scratch.entries)[i] = {};
+    __syncthreads();
 
-    const uint32_t alike = __match_any_sync(~0u, expert);
-    const bool is_repeat = first_of_token + __ffs(alike >> first_of_token) - 1 < pair;
-    const uint32_t leader = is_repeat ? pair : __ffs(alike) - 1;
-    const uint32_t leaders = __ballot_sync(~0u, expert >= 0 && leader == pair);
-    if (pair == 0) count = __popc(leaders);
-    if (expert < 0) return;
-    const int expert_group = __popc(leaders & ((1u << leader) - 1));
-    if (leader == pair) experts[expert_group] = expert;
-    members[expert_group][token] = {int(pair), weight};
+    const int expert = local_expert<From::kL2>(params.routing, id);
+    GroupingScratch::Entry& entry = scratch.entries[max(expert, 0)];
+    if (expert >= 0) {
+      on_expert(pair, expert);
+      atomicOr(reinterpret_cast<uint32_t*>(&entry), 1u << token);
+      weights[pair] = weight;
+    }
+    const uint32_t lower_lanes = (1u << lane) - 1;
+    const bool is_repeat = (__match_any_sync(~0u, expert) & lower_lanes) >> (lane - slot);
+    __syncthreads();
+
+    const uint32_t tokens = is_repeat ? 1u << token : entry.tokens, rank = __popc(tokens & ((1u << token) - 1));
+    const uint32_t own_groups = expert >= 0 && rank == 0 ? ceil_div(uint32_t(__popc(tokens)), kMembers) : 0;
+    uint32_t first_group = 0;
+#pragma unroll
+    for (int bit = 0; 1 << bit <= kMaxTokens / kMembers; ++bit)
+      first_group += __popc(__ballot_sync(~0u, own_groups >> bit & 1) & lower_lanes) << bit;
+    if (own_groups && !is_repeat) entry.first_group = first_group;
+    if (lane == 31 && seat < kSeats) scratch.warp_groups[seat / 32] = first_group + own_groups;
+    __syncthreads();
+
+    const uint64_t warp_groups = reinterpret_cast<const uint64_t&>(scratch.warp_groups);
+    if (expert >= 0) {
+      const uint32_t first_warp = ((__ffs(tokens) - 1) << params.log2_seats) / 32;
+      const uint32_t group = sum_of_bytes(warp_groups & ((uint64_t{1} << 8 * first_warp) - 1)) +
+                             (is_repeat ? first_group : entry.first_group) + rank / kMembers;
+      pairs[group][rank % kMembers] = pair;
+      if (rank % kMembers == 0) experts[group] = expert;
+    }
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // TMA may write where the scratch was
+    __syncthreads();
+    return __shfl_sync(~0u, sum_of_bytes(warp_groups), 0);
+  }
+
+ private:
+  static FP8MOE_DEVICE uint32_t sum_of_bytes(uint64_t bytes) {
+    return __dp4a(uint32_t(bytes), 0x01010101u, __dp4a(uint32_t(bytes >> 32), 0x01010101u, 0u));
   }
 };
 

@@ -7,20 +7,35 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "common/math.h"
 #include "common/params.h"
 
 namespace fp8moe::sm90::small_batch {
 
-constexpr int kMaxTokens = 4;
-constexpr int kMaxPairs = 32;
+constexpr int kMaxTokens = 16;
+constexpr int kMembers = 4;  // of an expert group
+// While the groups are formed, each token has a power of two of the CTA's threads, which thus lie in one warp.
+constexpr int kSeats = 256;
+constexpr int kMaxPairs = kSeats - 1;
+
+constexpr int log2_seats_for(int top_k) { return std::bit_width(unsigned(std::max(top_k, 1) - 1)); }
+
+// Each pair has a 16-bit intermediate row, for which the scratch has limited room.
+constexpr int most_pairs(int intermediate_size) {
+  return std::clamp((4 << 20) / std::max(intermediate_size, 1), 32, +kMaxPairs);
+}
 
 struct Pairs {
   Routing routing;
   Array router_weights;  // data is null for the GEMM that does not apply them
   int tokens;
   Divisor top_k;
+  int log2_seats;
+
+  // A tile's sums have a column for each member of its group in the first GEMM, and for each token in the second.
+  FP8MOE_HOST_DEVICE int columns(int gemm) const { return gemm == 0 ? std::min(tokens, +kMembers) : tokens; }
 };
 
 constexpr int kStepBlocks = 2;

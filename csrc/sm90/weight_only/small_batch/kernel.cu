@@ -7,6 +7,7 @@
 #include "ptx/cluster.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
+#include "sm90/common/small_batch/cluster_sums.cuh"
 #include "sm90/common/small_batch/expert_groups.cuh"
 #include "sm90/weight_only/small_batch/arguments.h"
 #include "sm90/weight_only/tiles.cuh"
@@ -14,15 +15,25 @@
 namespace fp8moe::sm90::weight_only {
 namespace {
 
-using small_batch::kMaxTokens;
+using small_batch::ExpertGroups, small_batch::kMaxTokens, small_batch::kMembers;
 
 constexpr int kSmallBatchThreads = 32 * kSmallBatchWarps;
-constexpr int kTilePairs = kMaxTokens * kSlabRows / 2;  // of a tile's sums: [token][two neighbouring rows]
+constexpr int kRowPairs = kSlabRows / 2;
+
+static_assert(kSmallBatchThreads == small_batch::kSeats && kSmallBatchThreads == kMaxTokens * kRowPairs);
+
+// One warp's part of a tile's sums. The first GEMM's tiles take turns at two sets of columns, so one barrier a tile is
+// enough.
+struct alignas(16) WarpSums {
+  float2 values[kMaxTokens][kRowPairs];
+
+  static FP8MOE_DEVICE int first_column(int gemm, int turn) { return gemm == 0 ? turn % 2 * kMembers : 0; }
+};
 
 // The tables are there only in the first stage of a run.
 template <class Decoder>
 struct alignas(kChunkBytes) SmallBatchStage {
-  uint8_t tokens[kMaxTokens * kChunkBytes];
+  uint8_t tokens[kMembers * kChunkBytes];
   uint8_t block[Decoder::kBlockBytes];
   float4 bias[dequant::kRowGroups];
   dequant::RowScales<Decoder> row_scales[dequant::kRowGroups];
@@ -32,18 +43,20 @@ template <class Decoder>
 struct SmallBatchShared {
   static constexpr int kStages = 92 * 1024 / kSmallBatchWarps / sizeof(SmallBatchStage<Decoder>);
 
-  SmallBatchStage<Decoder> stages[kSmallBatchWarps][kStages];
-  alignas(16) float2 warp_sums[2][kSmallBatchWarps][kTilePairs];  // for tiles in turn
-  float2 cta_sums[small_batch::kMaxCluster - 1][kTilePairs];
-  small_batch::ExpertGroups expert_groups;
-  ptx::Mbarrier cta_sums_landed;
+  union {
+    SmallBatchStage<Decoder> stages[kSmallBatchWarps][kStages];
+    small_batch::GroupingScratch grouping;
+  };
+  WarpSums warp_sums[kSmallBatchWarps];
+  small_batch::ClusterSums<kRowPairs> cluster_sums;
+  ExpertGroups expert_groups;
 };
 
 // A lane's part in copying a chunk of the tokens.
 struct TokenCopy {
   const uint16_t* source;
   int columns_left;
-  bool is_wanted;  // a token outside the expert group keeps stale bytes, which reach only unused accumulators
+  bool is_wanted;  // an absent member keeps stale bytes, which reach only unused accumulators
 
   FP8MOE_DEVICE void start(uint32_t target) const {
     ptx::copy_or_zero_if<false>(is_wanted, target, source, columns_left <= 0);
@@ -57,7 +70,7 @@ template <class Decoder>
 class WarpProducer {
  public:
   FP8MOE_DEVICE WarpProducer(const SmallBatchParams& params, int gemm, const small_batch::Schedule& schedule,
-                             const Stretch& stretch, const small_batch::ExpertGroups& expert_groups)
+                             const Stretch& stretch, const ExpertGroups& expert_groups)
       : params_(params),
         schedule_(schedule),
         stretch_(stretch),
@@ -86,17 +99,17 @@ class WarpProducer {
   }
 
   static FP8MOE_DEVICE uint32_t token_offset() {
-    return swizzled_offset(own_token(), lane() % kRowVectors, kChunkBytes);
+    return swizzled_offset(own_member(), lane() % kRowVectors, kChunkBytes);
   }
 
  private:
   using Stage = SmallBatchStage<Decoder>;
   using RecordLane = dequant::RecordLane<Decoder>;
   static constexpr int kRowVectors = kChunkBytes / kVectorBytes;
-  static_assert(kMaxTokens * kRowVectors == 32);
+  static_assert(kMembers * kRowVectors == 32);
 
   static FP8MOE_DEVICE uint32_t lane() { return threadIdx.x % 32; }
-  static FP8MOE_DEVICE int own_token() { return lane() / kRowVectors; }
+  static FP8MOE_DEVICE int own_member() { return lane() / kRowVectors; }
 
   FP8MOE_DEVICE void start_run(uint32_t stage) {
     // The second GEMM's loads would delay a short first one. After a long one, SMs that finish early would get two of
@@ -118,11 +131,11 @@ class WarpProducer {
     expert_group_ = run.expert_group, run_left_ = run.end_chunk - run.first_chunk, stretch_left_ -= run_left_;
 
     const HalfRows& input = params_.input;
-    const int expert = expert_groups_.experts[expert_group_],
-              pair = expert_groups_.members[expert_group_][own_token()].pair;
-    const int row = reads_pairs_ ? pair : own_token(),
+    const int expert = expert_groups_.experts[expert_group_], pair = expert_groups_.pairs[expert_group_][own_member()];
+    const int row = reads_pairs_ ? pair : pair / params_.pairs.top_k,
               column = run.first_chunk * kChunk + lane() % kRowVectors * kLaneValues;
-    tokens_ = {static_cast<const uint16_t*>(input.data) + row * input.stride + column, input.width - column, pair >= 0};
+    tokens_ = {static_cast<const uint16_t*>(input.data) + row * input.stride + column, input.width - column,
+               pair != ExpertGroups::kNoPair};
 
     const dequant::Weights& weights = params_.weights;
     const dequant::BlockOrder order{params_.order.slabs, params_.order.chunks, kPanelSlabs};
@@ -150,7 +163,7 @@ class WarpProducer {
   const SmallBatchParams& params_;
   const small_batch::Schedule& schedule_;
   const Stretch& stretch_;
-  const small_batch::ExpertGroups& expert_groups_;
+  const ExpertGroups& expert_groups_;
   bool reads_pairs_;
   int turn_ = 0;
   int stretch_left_ = 0;  // after this run
@@ -168,12 +181,11 @@ class WarpProducer {
 // While the expert groups are being formed, assume that each pair is one, as those of the first token are. The CTAs
 // that share a panel each fetch another part of it.
 template <class Decoder>
-FP8MOE_DEVICE void prefetch_first_tile(const SmallBatchParams& params, const small_batch::ScheduleShape& shape) {
+FP8MOE_DEVICE void prefetch_first_tile(const SmallBatchParams& params, int expert, int tile) {
   constexpr int64_t kBytes = 16 << 10;
-  const int expert = expert_of_pair(params.pairs.routing, blockIdx.x / shape.tiles);
-  const int64_t slab = int64_t{expert} * params.order.slabs + blockIdx.x % shape.tiles;
+  const int64_t slab = int64_t{expert} * params.order.slabs + tile;
   const int64_t slab_bytes = int64_t{params.order.chunks} * Decoder::kStoredBytes;
-  if (expert >= 0) ptx::prefetch_bulk(params.weights.blocks + slab * slab_bytes, min(slab_bytes, kBytes));
+  ptx::prefetch_bulk(params.weights.blocks + slab * slab_bytes, min(slab_bytes, kBytes));
 }
 
 // A warp's pipeline, kept full.
@@ -226,12 +238,10 @@ class WarpPipeline {
   uint32_t stage_;
 };
 
-// A thread has two tokens of its group's rows. Of an MMA's eight tokens, the last four repeat the first.
-using Totals = float[2][kGroupRows];
-
+// A thread has two members of its group's rows. Of an MMA's eight tokens, the last four repeat the first.
 template <class Decoder, Scalar kType>
-FP8MOE_DEVICE void add_run(const SmallBatchParams& params, int gemm, const small_batch::ExpertGroups& expert_groups,
-                           const Run& run, WarpPipeline<Decoder>& pipeline, Totals& totals) {
+FP8MOE_DEVICE void add_run(const SmallBatchParams& params, int gemm, const ExpertGroups& expert_groups, const Run& run,
+                           int turn, WarpPipeline<Decoder>& pipeline, WarpSums& sums) {
   using Stage = SmallBatchStage<Decoder>;
   const uint32_t lane = threadIdx.x % 32, group = lane / 4;
   const auto offsets = dequant::SlabOffsets::of<Decoder>(offsetof(Stage, block), lane);
@@ -246,7 +256,7 @@ FP8MOE_DEVICE void add_run(const SmallBatchParams& params, int gemm, const small
   do {
     using Operands = Chunk<Decoder, kTokenBlock>;
     const uint32_t stage = pipeline.wait();
-    const Operands operands(stage, offsets, stage + Operands::token_offset(lane, kMaxTokens));
+    const Operands operands(stage, offsets, stage + Operands::token_offset(lane, kMembers));
     pipeline.refill();
     operands.template multiply<kType>(chunk, run.first_chunk, params.weights.scale_period, units, accum);
   } while (++chunk < run.end_chunk);
@@ -255,51 +265,45 @@ FP8MOE_DEVICE void add_run(const SmallBatchParams& params, int gemm, const small
   float scales[1][kGroupRows];
   dequant::decode_scales<Decoder, WarpTile<kTokenBlock>>(stored, kType, scales, accum);
   const float biases[] = {bias.x, bias.y, bias.z, bias.w};
-#pragma unroll
-  for (int token = 0; token < 2; ++token) {
-    const small_batch::Member member = expert_groups.members[run.expert_group][lane % 2 * 2 + token];
-    const float bias_weight = gemm == 0 ? 1.0f : member.weight;
-#pragma unroll
-    for (int row = 0; row < kGroupRows; ++row) {
-      const float value = accum[0][0][row / 2][row % 2 * 2 + token] * scales[0][row];
-      if (member.pair >= 0) totals[token][row] += fmaf(value, member.weight, biases[row] * bias_weight);
-    }
+  // Each of the four lanes that have the same rows adds one member.
+  const int member = lane % 2 * 2 + lane / 2 % 2, pair = expert_groups.pairs[run.expert_group][member];
+  if (pair != ExpertGroups::kNoPair) {
+    const int column = gemm == 1 ? pair / params.pairs.top_k : WarpSums::first_column(gemm, turn) + member;
+    const float weight = expert_groups.weights[pair], bias_weight = gemm == 0 ? 1.0f : weight;
+    const auto own = [&](int row) {
+      const float* const both = accum[0][0][row / 2] + row % 2 * 2;
+      return fmaf((member % 2 ? both[1] : both[0]) * scales[0][row], weight, biases[row] * bias_weight);
+    };
+    float4& sum = reinterpret_cast<float4*>(sums.values[column])[group];
+    sum = {sum.x + own(0), sum.y + own(1), sum.z + own(2), sum.w + own(3)};
   }
+  __syncwarp();
 }
 
-// Adds the warps' totals, and then the cluster's CTAs', in a fixed order. True in the threads that get a result.
+// Adds the warps' sums, and then the cluster's CTAs', in a fixed order. True in the threads that get a result.
 template <class Decoder>
-FP8MOE_DEVICE bool join_totals(const Totals& totals, int turn, int cluster, SmallBatchShared<Decoder>& shared,
-                               float2& sum) {
-  const uint32_t lane = threadIdx.x % 32;
-  auto& warp_sums = shared.warp_sums[turn % 2];
-#pragma unroll
-  for (int token = 0; token < 2 && lane % 4 < 2; ++token) {
-    const float (&rows)[kGroupRows] = totals[token];
-    reinterpret_cast<float4*>(warp_sums[threadIdx.x / 32])[(lane % 2 * 2 + token) * dequant::kRowGroups + lane / 4] = {
-        rows[0], rows[1], rows[2], rows[3]};
-  }
+FP8MOE_DEVICE bool join_sums(const small_batch::Pairs& pairs, const small_batch::ScheduleShape& shape, int turn,
+                             SmallBatchShared<Decoder>& shared, float2& sum) {
+  const int column = threadIdx.x / kRowPairs, part = threadIdx.x % kRowPairs;
   __syncthreads();
-  if (threadIdx.x >= kTilePairs) return false;
-  const auto add = [&](float2 part) { sum.x += part.x, sum.y += part.y; };
+  if (column >= pairs.columns(shape.gemm)) return false;
 #pragma unroll
-  for (const auto& warp : warp_sums) add(warp[threadIdx.x]);
-  if (cluster == 1) return true;
-  if (const int rank = ptx::cluster_rank(); rank > 0) {
-    ptx::send(0, &shared.cta_sums[rank - 1][threadIdx.x], sum, shared.cta_sums_landed);
-    return false;
+  for (WarpSums& warp : shared.warp_sums) {
+    float2& own = warp.values[WarpSums::first_column(shape.gemm, turn) + column][part];
+    sum.x += own.x, sum.y += own.y;
+    own = {};
   }
-  shared.cta_sums_landed.wait(0);
-#pragma unroll
-  for (int other = 0; other < small_batch::kMaxCluster - 1 && other < cluster - 1; ++other)
-    add(shared.cta_sums[other][threadIdx.x]);
-  return true;
+  if (shape.log2_cluster == 0) return true;
+  const bool is_own = shared.cluster_sums.is_own(shape.log2_cluster, column);
+  if (!is_own) shared.cluster_sums.send(shape.log2_cluster, column, part, sum);
+  if (is_own) shared.cluster_sums.add_others(shape.log2_cluster, column, part, sum);
+  return is_own;
 }
 
 // The thread's two rows are a gate and its up, or two neighbouring columns.
-FP8MOE_DEVICE void write_sums(const SmallBatchParams& params, int gemm, const small_batch::ExpertGroups& expert_groups,
+FP8MOE_DEVICE void write_sums(const SmallBatchParams& params, int gemm, const ExpertGroups& expert_groups,
                               const small_batch::Tile& tile, float2 sum) {
-  const int token = threadIdx.x / (kSlabRows / 2), matrix_row = tile.index * kSlabRows + 2 * threadIdx.x % kSlabRows;
+  const int token = threadIdx.x / kRowPairs, matrix_row = tile.index * kSlabRows + 2 * threadIdx.x % kSlabRows;
   float first[] = {sum.x}, second[] = {sum.y};
   if (gemm == 0) {
     activate(params.activation, first, second);
@@ -307,12 +311,10 @@ FP8MOE_DEVICE void write_sums(const SmallBatchParams& params, int gemm, const sm
     first[0] *= params.output_scale, second[0] *= params.output_scale;
   }
   const bool is_gated = gemm == 0 && params.activation.is_gated();
-  const int row = gemm == 0                     ? expert_groups.members[tile.first_group][token].pair
-                  : token < params.pairs.tokens ? token
-                                                : -1;
+  const int row = gemm == 0 ? expert_groups.pairs[tile.first_group][token] : token;
   const int column = matrix_row >> is_gated;
   const HalfRows& output = params.output;
-  if (row < 0 || column >= output.width) return;
+  if (row == ExpertGroups::kNoPair || column >= output.width) return;
   uint16_t* const target = static_cast<uint16_t*>(output.data) + row * output.stride + column;
   const uint32_t pair = output.type == Scalar::kBf16 ? pack_pair<Scalar::kBf16>(first[0], second[0])
                                                      : pack_pair<Scalar::kFp16>(first[0], second[0]);
@@ -329,19 +331,19 @@ __global__ void __launch_bounds__(kSmallBatchThreads, 2)
   static_assert(2 * (sizeof(shared) + 1024) <= 228 * 1024, "an SM must hold a CTA of each GEMM");
   const int cluster = 1 << shape.log2_cluster, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (cluster > 1) {
-    if (threadIdx.x == kSmallBatchThreads - 1) {
-      shared.cta_sums_landed.init(1);
-      shared.cta_sums_landed.arrive_expecting((cluster - 1) * sizeof(shared.cta_sums[0]));
-      ptx::publish_barriers_to_cluster();
-    }
+    if (threadIdx.x == kSmallBatchThreads - 1)
+      shared.cluster_sums.init(shape.log2_cluster, params.pairs.columns(shape.gemm));
     ptx::cluster_arrive();
   }
+#pragma unroll
+  for (int i = 0; i < sizeof(shared.warp_sums) / sizeof(float4); i += kSmallBatchThreads)
+    reinterpret_cast<float4*>(shared.warp_sums)[i + threadIdx.x] = {};
+  const uint32_t prefetched_pair = shape.gemm == 0 && cluster == 1 ? blockIdx.x / shape.tiles : ~0u;
   // The second GEMM starts only when the first is past this wait, so it can read the routing at once.
   shape.gemm == 0 ? ptx::wait_for_previous_kernel() : ptx::let_next_kernel_start();
-  if (warp == 0) shared.expert_groups.form(params.pairs);
-  if (threadIdx.x == 32 && shape.gemm == 0 && cluster == 1) prefetch_first_tile<Decoder>(params, shape);
-  __syncthreads();
-  const int expert_groups = __shfl_sync(~0u, shared.expert_groups.count, 0);
+  const int expert_groups = shared.expert_groups.form(params.pairs, shared.grouping, [&](uint32_t pair, int expert) {
+    if (pair == prefetched_pair) prefetch_first_tile<Decoder>(params, expert, blockIdx.x % shape.tiles);
+  });
   const small_batch::Schedule schedule(shape, expert_groups, blockIdx.x);
   const Stretch stretch(shape, expert_groups, blockIdx.x, warp);
   WarpPipeline<Decoder> pipeline({params, shape.gemm, schedule, stretch, shared.expert_groups}, shape.gemm,
@@ -351,14 +353,13 @@ __global__ void __launch_bounds__(kSmallBatchThreads, 2)
 #pragma unroll 1
   for (int turn = 0; turn < schedule.tiles; ++turn) {
     const small_batch::Tile tile = schedule.tile(turn);
-    Totals totals = {};
     Run run = stretch.first_run(tile);
 #pragma unroll 1
     for (int left = stretch.blocks; left > 0; run = stretch.run_after(run.expert_group, left)) {
-      add_run<Decoder, kType>(params, shape.gemm, shared.expert_groups, run, pipeline, totals);
+      add_run<Decoder, kType>(params, shape.gemm, shared.expert_groups, run, turn, pipeline, shared.warp_sums[warp]);
       left -= run.end_chunk - run.first_chunk;
     }
-    if (float2 sum = {}; join_totals(totals, turn, cluster, shared, sum))
+    if (float2 sum = {}; join_sums(params.pairs, shape, turn, shared, sum))
       write_sums(params, shape.gemm, shared.expert_groups, tile, sum);
   }
 }

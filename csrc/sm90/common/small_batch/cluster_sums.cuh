@@ -1,0 +1,47 @@
+// Joins the sums of a cluster's CTAs. Each CTA finishes some of the tile's columns, so none receives them all.
+#pragma once
+
+#include "ptx/cluster.cuh"
+#include "sm90/common/small_batch/schedule.h"
+
+namespace fp8moe::sm90::small_batch {
+
+// A column of a tile is kParts parts, each of two rows. A cluster can join only once.
+template <int kParts>
+class ClusterSums {
+ public:
+  // For one thread, before the cluster meets.
+  FP8MOE_DEVICE void init(int log2_cluster, int columns) {
+    const int others = (1 << log2_cluster) - 1, own_columns = (columns + others - ptx::cluster_rank()) >> log2_cluster;
+    landed_.init(1);
+    landed_.arrive_expecting(others * own_columns * sizeof(received_[0]));
+    ptx::publish_barriers_to_cluster();
+  }
+
+  static FP8MOE_DEVICE bool is_own(int log2_cluster, int column) {
+    return (column & ((1 << log2_cluster) - 1)) == ptx::cluster_rank();
+  }
+
+  // For a column that is not this CTA's own.
+  FP8MOE_DEVICE void send(int log2_cluster, int column, int part, float2 sum) {
+    const int others = (1 << log2_cluster) - 1, sender = (ptx::cluster_rank() - column - 1) & others;
+    ptx::send(column & others, &received_[(column >> log2_cluster) * others + sender][part], sum, landed_);
+  }
+
+  // For one that is. The order is fixed.
+  FP8MOE_DEVICE void add_others(int log2_cluster, int column, int part, float2& sum) {
+    const int others = (1 << log2_cluster) - 1;
+    landed_.wait(0);
+#pragma unroll
+    for (int sender = 0; sender < kMaxCluster - 1; ++sender) {
+      const float2 other = sender < others ? received_[(column >> log2_cluster) * others + sender][part] : float2{};
+      sum.x += other.x, sum.y += other.y;
+    }
+  }
+
+ private:
+  float2 received_[kMaxTokens / kMaxCluster * (kMaxCluster - 1)][kParts];
+  ptx::Mbarrier landed_;
+};
+
+}  // namespace fp8moe::sm90::small_batch
