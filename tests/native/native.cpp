@@ -36,24 +36,34 @@ py::array_t<int64_t> offsets(const MatrixLayout& layout) {
   return result;
 }
 
-// What each CTA of a cluster makes of every work index, until the schedule says that none is left.
+// What a CTA, or each of a pair, makes of every work index, until the schedule says that none is left.
 template <class Tiling>
 std::vector<Work> schedule(const std::vector<int>& counts, std::pair<int, int> first, std::pair<int, int> second,
-                           int tile_rows, int ctas, bool splits_k, int cluster, int leaving_ctas) {
+                           int tile_rows, int ctas, bool splits_k, int cluster, int leaving_ctas, int most_rows,
+                           int first_split_rows) {
   const std::vector<RasterGroup> raster_groups = plan_raster_groups(counts, tile_rows);
-  const ScheduleShape shape{{{first.first, first.second, true}, {second.first, second.second, true}},
-                            tile_rows,
-                            cluster,
-                            1,
-                            ctas,
-                            splits_k,
-                            leaving_ctas};
-  const TileScheduler<Tiling> scheduler(shape, raster_groups.size());
+  const ScheduleShape shape{.gemms = {{first.first, first.second, true}, {second.first, second.second, true}},
+                            .tile_rows = tile_rows,
+                            .cluster = cluster,
+                            .ctas_per_sm = 1,
+                            .ctas = ctas,
+                            .splits_k = splits_k,
+                            .first_split_rows = first_split_rows,
+                            .leaving_ctas = leaving_ctas};
+  const TileScheduler<Tiling> scheduler(shape, raster_groups.size(), most_rows);
+  const int sharers = scheduler.works_in_pairs() ? 2 : 1;  // otherwise a cluster's CTAs each fetch their own index
   std::vector<Work> all;
   for (Work work;
-       (work = scheduler.work(all.size() / cluster, all.size() % cluster, raster_groups.data())).gemm != kGemms;)
+       (work = scheduler.work(all.size() / sharers, all.size() % cluster, raster_groups.data())).gemm != kGemms;)
     all.push_back(work);
   return all;
+}
+
+template <class Tiling>
+void bind_schedule(py::module_& module, const char* name) {
+  using namespace py::literals;
+  module.def(name, &schedule<Tiling>, "counts"_a, "first"_a, "second"_a, "tile_rows"_a, "ctas"_a, "splits_k"_a,
+             "cluster"_a, "leaving_ctas"_a, "most_rows"_a = INT32_MAX, "first_split_rows"_a = kSplitRows);
 }
 
 // The CTAs of a cluster, and [CTA, tile, expert group, block] for each block that the small-batch kernel multiplies.
@@ -116,6 +126,20 @@ Strategy w4a8_strategy(int experts, int top_k, int width, int intermediate_size,
   return choose_strategy({call, tokens, experts, false, 132, w4a8::family_for(call)});
 }
 
+// The strategies of W8A8, W8A16, W4A16 and W4A8.
+std::vector<Strategy> masked_strategies(int experts, int width, int intermediate_size, int64_t capacity) {
+  const CallShape call{experts, width, intermediate_size, width, experts * capacity, 1, false, true, true};
+  std::vector<Strategy> all;
+  for (const Family& family : {w8a8::family_for(call, false), weight_only::family_for(call, 8),
+                               weight_only::family_for(call, 4), w4a8::family_for(call)})
+    all.push_back(choose_strategy({call, capacity, experts, false, 132, family, true}));
+  return all;
+}
+
+CallShape routed_call(int experts, int top_k, int width, int intermediate_size, int64_t tokens) {
+  return {experts, width, intermediate_size, width, tokens, top_k, true, true, true};
+}
+
 // In 16-bit values from the start of the workspace's region, for the first of each vector.
 py::array_t<int64_t> expert_output_offsets(int rows, int width, int intermediate_size) {
   const w8a8::Workspace space({1, width, intermediate_size, width, rows, 1, true, true, false}, nullptr);
@@ -138,6 +162,7 @@ std::map<std::string, int64_t> regions(const auto& space) {
           {"row_of_pair", at(space.row_of_pair)},
           {"token_of_row", at(space.token_of_row)},
           {"weight_of_row", at(space.weight_of_row)},
+          {"most_rows", at(space.most_rows)},
           {"partials", at(space.partials)},
           {"input", at(space.input.data)},
           {"intermediate", at(space.intermediate.data)},
@@ -166,6 +191,19 @@ std::map<std::string, int64_t> w4a8_workspace(int experts, int width, int interm
   return {{"sorted_rows", space.sorted_input.rows},
           {"input_bytes", at(space.input.scale) - at(space.input.data)},
           {"end", space.bytes()}};
+}
+
+// `routed_bytes` is what `workspace_bytes` tells a caller of `masked_moe`.
+template <class Workspace>
+std::map<std::string, int64_t> masked_workspace(int experts, int width, int intermediate_size, int64_t capacity) {
+  CallShape call = routed_call(experts, 1, width, intermediate_size, experts * capacity);
+  const int64_t routed_bytes = Workspace(call, nullptr).bytes();
+  call.routes = false;
+  const Workspace space(call, nullptr);
+  return {{"first_split_rows", space.first_split_rows},
+          {"partial_bytes", at(space.input.data) - at(space.partials)},
+          {"bytes", space.bytes()},
+          {"routed_bytes", routed_bytes}};
 }
 
 }  // namespace
@@ -199,6 +237,7 @@ PYBIND11_MODULE(native, module) {
       .def_readonly("splits", &Work::splits)
       .def_readonly("split", &Work::split)
       .def_readonly("item", &Work::item)
+      .def_readonly("split_rows", &Work::split_rows)
       .def_readonly("prerequisites", &Work::prerequisites)
       .def_readonly("shares_weights", &Work::shares_weights)
       .def_readonly("multicasts", &Work::multicasts)
@@ -211,9 +250,22 @@ PYBIND11_MODULE(native, module) {
       .def_readonly("leaving_ctas", &Strategy::leaving_ctas)
       .def_readonly("ctas_per_sm", &Strategy::ctas_per_sm)
       .def_readonly("sorts_input", &Strategy::sorts_input);
-  module.def("schedule", &schedule<w8a8::Tiling>);
-  module.def("weight_only_schedule", &schedule<weight_only::Tiling<8>>);
-  module.def("four_bit_schedule", &schedule<weight_only::Tiling<4>>);
+  bind_schedule<w8a8::Tiling>(module, "schedule");
+  bind_schedule<weight_only::Tiling<8>>(module, "weight_only_schedule");
+  bind_schedule<weight_only::Tiling<4>>(module, "four_bit_schedule");
+  bind_schedule<w4a8::Tiling>(module, "w4a8_schedule");
+  module.def("masked_strategies", &masked_strategies);
+  module.def("masked_workspace", &masked_workspace<w8a8::Workspace>);
+  module.def("weight_only_masked_workspace", &masked_workspace<weight_only::Workspace>);
+  module.def("w4a8_masked_workspace", &masked_workspace<w4a8::Workspace>);
+  module.def("log2_seats_for", &small_batch::log2_seats_for);
+  module.def("fits_small_batch", [](int top_k, int intermediate_size, int64_t tokens) {
+    return is_small_batch(routed_call(64, top_k, 2048, intermediate_size, tokens));
+  });
+  module.def("small_batch_weights",
+             [](int experts, int top_k, int width, int intermediate_size, int64_t tokens, int64_t id_limit) {
+               return small_batch_weights(routed_call(experts, top_k, width, intermediate_size, tokens), id_limit);
+             });
   module.def("weight_only_small_batch_blocks", &weight_only_small_batch_blocks);
   module.def("weight_only_strategy", &weight_only_strategy);
   module.def("weight_only_workspace", &weight_only_workspace);

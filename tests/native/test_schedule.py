@@ -1,5 +1,6 @@
 """The layer kernel's work indices."""
 
+import collections
 import itertools
 import random
 from typing import NamedTuple
@@ -8,23 +9,31 @@ import numpy as np
 import pytest
 from schedules import check_prerequisites
 
+UNKNOWN = 2**31 - 1  # an expert's most rows, outside the masked layout
+
 
 class Case(NamedTuple):
+    family: str
     counts: list[int]
     shapes: tuple[tuple[int, int], tuple[int, int]]  # each GEMM's weight tiles and blocks of K
     tile_rows: int
     splits_k: bool
-    cluster: int
-    with_spares: list  # each work index's item for every CTA of a cluster
+    works_in_pairs: bool
+    rooms: tuple[int, int]  # each GEMM's rows of partial sums
+    with_spares: list  # each work index's item, for both CTAs of a pair
 
     @property
     def works(self):
         return [work for work in self.with_spares if not work.is_spare]
 
+    def blocks_of(self, work):
+        blocks = 2 if self.family == "four_bit_schedule" and work.rows <= 32 else 1
+        assert 0 <= work.k_begin < work.k_end <= -(-self.shapes[work.gemm][1] // blocks)
+        return slice(blocks * work.k_begin, blocks * work.k_end)
 
-@pytest.fixture(params=range(130))
-def case(request, native):
-    rng = random.Random(request.param)
+
+def routed_case(native, seed):
+    rng = random.Random(seed)
     largest = rng.choice([1, 16, 64, 300, 7000])
     counts = [rng.choice([0, 1, largest, rng.randint(0, largest)]) for _ in range(rng.choice([1, 3, 20]))]
     counts[0] += 1
@@ -36,12 +45,40 @@ def case(request, native):
     cluster = 2 if tile_rows == 128 and rng.random() < 0.6 else 1
     leaving = rng.choice([0, 5]) if cluster == 1 else 0
     ctas = rng.choice([16, 114, 132, 500])
-    schedule = native.schedule
-    if request.param >= 90:
-        schedule, cluster = native.weight_only_schedule, 1
+    family = "schedule"
+    if seed >= 90:
+        family, cluster = "weight_only_schedule", 1
         tile_rows = tile_rows if splits_k else rng.choice([48, 160, 160])
-    works = schedule(counts, first, second, tile_rows, ctas, splits_k, cluster, leaving)
-    return Case(counts, (first, second), tile_rows, splits_k, cluster, works)
+    works = getattr(native, family)(counts, first, second, tile_rows, ctas, splits_k, cluster, leaving)
+    return Case(family, counts, (first, second), tile_rows, splits_k, cluster == 2, (native.SPLIT_ROWS,) * 2, works)
+
+
+def masked_case(native, seed):
+    """The tiles are chosen for a capacity, and the scheduler learns how much of it is used."""
+    rng = random.Random(seed)
+    family, tile_sizes = [
+        ("schedule", [128]),
+        ("schedule", [16, 32, 64, 128]),
+        ("weight_only_schedule", [48, 64, 160]),
+        ("four_bit_schedule", [32, 64, 160]),
+        ("w4a8_schedule", [64, 112]),
+    ][seed % 5]
+    sizes = [1, 16, 17, 32, 33, 48, 64, 65, 128, 129, 256, 300]
+    largest = sizes[seed // 5 % len(sizes)]
+    counts = [largest, *(rng.choice([0, 1, largest, rng.randint(0, largest)]) for _ in range(rng.choice([0, 3, 15])))]
+    rng.shuffle(counts)
+    shapes = tuple((rng.choice([1, 2, 7, 16]), rng.choice([1, 8, 17, 56, 113])) for _ in range(2))
+    tile_rows, ctas, splits_k = rng.choice(tile_sizes), rng.choice([16, 132, 264, 1000]), rng.random() < 0.9
+    cluster = 2 if family == "schedule" and tile_rows == 128 and rng.random() < 0.8 else 1
+    most_rows = rng.choice([largest, largest, largest, largest + 1, 2 * largest, UNKNOWN])
+    rooms = rng.choice([1, 2, 6]) * native.SPLIT_ROWS, native.SPLIT_ROWS
+    works = getattr(native, family)(counts, *shapes, tile_rows, ctas, splits_k, cluster, 0, most_rows, rooms[0])
+    return Case(family, counts, shapes, tile_rows, splits_k, cluster == 2 and most_rows > 128, rooms, works)
+
+
+@pytest.fixture(params=range(310))
+def case(request, native):
+    return (routed_case if request.param < 130 else masked_case)(native, request.param)
 
 
 def test_each_product_is_computed_once_with_its_own_expert(case):
@@ -50,9 +87,8 @@ def test_each_product_is_computed_once_with_its_own_expert(case):
     for work in case.works:
         rows = slice(work.first_row, work.first_row + work.rows)
         assert 1 <= work.rows <= case.tile_rows
-        assert 0 <= work.k_begin < work.k_end <= case.shapes[work.gemm][1]
         assert expert_of_row[rows].tolist() == [work.expert] * work.rows
-        times[work.gemm][rows, work.column_tile, work.k_begin : work.k_end] += 1
+        times[work.gemm][rows, work.column_tile, case.blocks_of(work)] += 1
     assert all((counted == 1).all() for counted in times)
 
 
@@ -62,7 +98,7 @@ def test_an_item_waits_for_exactly_the_earlier_items_that_write_its_rows(case):
 
 
 def test_a_pair_fills_its_pipelines_in_step_and_shares_only_the_same_weights(case):
-    if case.cluster == 1:
+    if not case.works_in_pairs:
         assert not any(work.multicasts or work.is_spare for work in case.with_spares)
         return
     for pair in zip(case.with_spares[0::2], case.with_spares[1::2], strict=True):
@@ -77,16 +113,57 @@ def test_beside_the_combine_each_strip_is_finished_before_the_next(native):
 
 
 def test_split_tiles_fit_their_scratch_in_the_order_of_k(case, native):
-    for (_, first_item, _, _), group in itertools.groupby(
-        case.works, lambda work: (work.gemm, work.item - work.split, work.token_tile, work.column_tile)
-    ):
-        parts = list(group)
-        assert [work.split for work in parts] == list(range(parts[0].splits))
+    tiles = collections.defaultdict(list)
+    for work in case.works:
+        tiles[work.gemm, work.token_tile, work.column_tile].append(work)
+    for (gemm, _, _), parts in tiles.items():
+        assert [(work.split, work.splits) for work in parts] == [(split, len(parts)) for split in range(len(parts))]
         assert all(before.k_end == after.k_begin for before, after in itertools.pairwise(parts))
         if len(parts) > 1:
+            first_item, split_rows = parts[0].item, parts[0].split_rows
             assert case.splits_k
-            assert case.tile_rows <= 64
-            assert first_item + len(parts) <= min(native.MAX_SPLIT_ITEMS, native.SPLIT_ROWS // case.tile_rows)
+            assert [work.item for work in parts] == [*range(first_item, first_item + len(parts))]
+            # A consumer stores the whole of the tile that it took, and only W8A8's first GEMM can join a wide one.
+            assert split_rows in ((16, 32, 64, 128) if (case.family, gemm) == ("schedule", 0) else (16, 32, 64))
+            assert parts[0].rows <= split_rows
+            assert first_item + len(parts) <= min(native.MAX_SPLIT_ITEMS, case.rooms[gemm] // split_rows)
+
+
+@pytest.mark.parametrize("gemm", [0, 1])
+def test_split_items_do_not_share_their_scratch(case, gemm):
+    parts = [work for work in case.works if work.gemm == gemm and work.splits > 1]
+    assert len({work.item for work in parts}) == len(parts)
+    assert len({work.split_rows for work in parts}) <= 1
+
+
+@pytest.mark.parametrize(
+    ("family", "tile_rows", "cluster"),
+    [("schedule", 128, 2), ("weight_only_schedule", 160, 1), ("four_bit_schedule", 160, 1), ("w4a8_schedule", 112, 1)],
+)
+@pytest.mark.parametrize(("rows", "split_rows"), [(1, 16), (16, 16), (17, 32), (32, 32), (33, 64), (64, 64)])
+def test_unused_capacity_changes_no_item(native, family, tile_rows, cluster, rows, split_rows):
+    def items(tile_rows, cluster, most_rows):
+        works = getattr(native, family)([rows, 0, 1], (8, 112), (14, 32), tile_rows, 132, True, cluster, 0, most_rows)
+        assert all(work.splits > 1 for work in works)
+        return [(w.gemm, w.expert, w.rows, w.column_tile, w.k_begin, w.k_end, w.item, w.split_rows) for w in works]
+
+    assert items(tile_rows, cluster, rows) == items(split_rows, 1, UNKNOWN)
+
+
+@pytest.mark.parametrize(("rows", "split_rows"), [(16, 16), (32, 32), (64, 64)])
+@pytest.mark.parametrize("first_room", [1, 2, 6])
+def test_with_ctas_to_spare_each_gemm_splits_as_far_as_its_own_room(native, rows, split_rows, first_room):
+    rooms = first_room * native.SPLIT_ROWS, native.SPLIT_ROWS
+    works = native.schedule([rows], (4, 4000), (4, 4000), 128, 10_000, True, 2, 0, rows, rooms[0])
+    for gemm, room in enumerate(rooms):
+        items = sorted(work.item for work in works if work.gemm == gemm)
+        assert items == [*range(min(native.MAX_SPLIT_ITEMS, room // split_rows))]
+
+
+def test_a_cluster_works_as_a_pair_only_if_an_expert_has_two_tiles(native):
+    alone, paired = (native.schedule([rows, 3], (3, 8), (3, 8), 128, 132, False, 2, 0, rows) for rows in (128, 129))
+    assert not any(work.multicasts or work.is_spare for work in alone)
+    assert any(work.multicasts for work in paired)
 
 
 def test_the_plan_has_room_for_every_token_tile(case, native):
@@ -133,6 +210,7 @@ def test_only_the_tiles_past_the_first_wave_are_split(native):
 
 def test_no_rows_give_no_work(native):
     assert native.schedule([0, 0], (2, 8), (2, 8), 16, 132, True, 1, 0) == []
+    assert native.schedule([0, 0], (2, 8), (2, 8), 128, 132, True, 2, 0, most_rows=0) == []
 
 
 def test_one_token_spreads_over_the_gpu(native):

@@ -45,6 +45,31 @@ def test_the_same_for_the_weight_only_kernel(native, gemm, seed):
     check_blocks(gemm, cluster, blocks, slabs, expert_groups, chunks)
 
 
+@pytest.mark.parametrize("gemm", [0, 1])
+@pytest.mark.parametrize(("pairs", "expert_groups"), [(33, 33), (128, 0), (160, 3), (160, 131), (255, 255)])
+@pytest.mark.parametrize(("tiles", "k_blocks"), [(1, 1), (3, 5), (40, 3), (140, 2)])
+def test_the_same_with_the_most_pairs(native, gemm, pairs, expert_groups, tiles, k_blocks):
+    layout = native.WeightLayout(native.MatrixLayout(64 * tiles, 128 * k_blocks), False)
+    for cluster, blocks in (
+        native.small_batch_blocks(gemm, layout, pairs, expert_groups, 132),
+        native.weight_only_small_batch_blocks(gemm, tiles, k_blocks, pairs, expert_groups, 132),
+    ):
+        check_blocks(gemm, cluster, blocks, tiles, expert_groups, k_blocks)
+
+
+def test_a_tokens_seats_are_the_fewest_that_hold_it_within_one_warp(native):
+    for top_k in range(1, 33):
+        assert 1 << native.log2_seats_for(top_k) == min(seats for seats in (1, 2, 4, 8, 16, 32) if seats >= top_k)
+
+
+@pytest.mark.parametrize(("intermediate", "most_pairs"), [(8, 255), (16384, 255), (32768, 128), (2**18, 32)])
+def test_the_limits_of_a_small_batch(native, intermediate, most_pairs):
+    """A token is a bit of 16, its seats are threads of 256, and a pair is a byte other than 255."""
+    for tokens, top_k in itertools.product([*range(1, 19), 256, 2**26], range(1, 33)):
+        fits = tokens <= (16 if top_k <= 16 else 8) and tokens * top_k <= most_pairs
+        assert native.fits_small_batch(top_k, intermediate, tokens) == fits, (tokens, top_k)
+
+
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 132, 448, 2**16 + 1, 2**31 - 1])
 def test_division_by_multiplying(native, divisor):
     multiples = [divisor * quotient for quotient in (1, 2, (2**32 - 3) // divisor)]

@@ -20,9 +20,10 @@ def check_regions(native, starts, experts, top_k, hidden, intermediate, tokens, 
         "row_of_pair": 4 * rows,
         "token_of_row": 4 * rows,
         "weight_of_row": 4 * rows,
+        "most_rows": 4,
         "partials": 2 * native.SPLIT_ROWS * 256 * 4,
         **own,
-        "pair_intermediate": min(rows, 32) * -(-intermediate // 8) * 16,
+        "pair_intermediate": min(rows, 255) * -(-intermediate // 8) * 16,
         "expert_outputs": rows * -(-hidden // 8) * 16,
     }
     for name, following in itertools.pairwise(sorted(starts, key=starts.get)):
@@ -53,8 +54,12 @@ def test_weight_only_regions_and_their_documented_bound(native, layer, tokens):
 
 @pytest.mark.parametrize(("experts", "top_k", "hidden", "intermediate"), LAYERS)
 def test_a_workspace_serves_every_smaller_batch(native, experts, top_k, hidden, intermediate):
-    sizes = [native.workspace(experts, hidden, intermediate, tokens, top_k, True)["end"] for tokens in TOKENS]
-    assert sizes == sorted(sizes)
+    batches = sorted({*TOKENS, *range(1, 300)})
+    for sizes in (
+        [native.workspace(experts, hidden, intermediate, tokens, top_k, True)["end"] for tokens in batches],
+        [native.weight_only_workspace(experts, hidden, intermediate, tokens, top_k)["end"] for tokens in batches],
+    ):
+        assert sizes == sorted(sizes)
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
@@ -62,6 +67,32 @@ def test_a_workspace_serves_every_smaller_batch(native, experts, top_k, hidden, 
 def test_the_documented_bound(native, experts, top_k, hidden, intermediate, tokens):
     bound = tokens * top_k * (2 * hidden + 2 * intermediate) + 2 * tokens * hidden + 32 * 2**20
     assert native.workspace(experts, hidden, intermediate, tokens, top_k, True)["end"] <= bound
+
+
+@pytest.mark.parametrize("intermediate", [8, 1408, 16448, 16456, 53248, 2**17, 2**18])
+def test_every_small_batch_has_room_for_its_intermediate_rows(native, intermediate):
+    for tokens, top_k in itertools.product(range(1, 17), range(1, 33)):
+        for starts in (
+            native.workspace(64, 2048, intermediate, tokens, top_k, True),
+            native.weight_only_workspace(64, 2048, intermediate, tokens, top_k),
+        ):
+            room = starts["expert_outputs"] - starts["pair_intermediate"]
+            assert room >= tokens * top_k * 2 * intermediate or not native.fits_small_batch(top_k, intermediate, tokens)
+            assert room <= max(8 * 2**20, 32 * 2 * intermediate)
+
+
+@pytest.mark.parametrize("family", ["masked_workspace", "weight_only_masked_workspace", "w4a8_masked_workspace"])
+@pytest.mark.parametrize(("experts", "_", "hidden", "intermediate"), [*LAYERS, (1, 1, 8, 8), (4, 8, 7168, 2048)])
+def test_masked_calls_fit_what_workspace_bytes_promises(native, family, experts, _, hidden, intermediate):
+    capacities = [*range(1, 300), 1024, 4096, 2**18]
+    spaces = [getattr(native, family)(experts, hidden, intermediate, capacity) for capacity in capacities]
+    for space in spaces:
+        assert space["first_split_rows"] >= native.SPLIT_ROWS
+        assert space["partial_bytes"] >= (native.SPLIT_ROWS + space["first_split_rows"]) * 256 * 4
+        assert space["bytes"] <= space["routed_bytes"]
+    for name in ("bytes", "routed_bytes"):
+        sizes = [space[name] for space in spaces]
+        assert sizes == sorted(sizes)
 
 
 @pytest.mark.parametrize(("hidden", "intermediate"), [(256, 128), (2880, 2880), (1000, 200), (320, 72), (77, 88)])
