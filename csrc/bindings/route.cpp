@@ -2,8 +2,6 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 
-#include <span>
-
 #include "bindings/tensors.h"
 #include "route/arguments.h"
 
@@ -104,37 +102,17 @@ Slots slots_of(const Tensor& weights, const Tensor& ids, int tokens, int top_k, 
   return slots;
 }
 
-// The start of each GEMM's shared weights, which are the last rows of the largest tensor in its half of `packed`.
-void note_upcoming(const std::vector<Tensor>& packed, RouteParams& params) {
-  int64_t left = 8 << 20;  // about what DRAM gives while a few tokens are routed
-  if (const char* k = getenv("PF")) sscanf(k, "%ld %d", &left, &params.knob);
-  for (int gemm = 0; gemm < kGemms; ++gemm) {
-    const std::span own = std::span(packed).subspan(gemm * (packed.size() / kGemms), packed.size() / kGemms);
-    const auto bytes_of = [](const Tensor& tensor) { return tensor.numel() * int64_t(tensor.element_size()); };
-    const auto largest = std::ranges::max_element(own, {}, bytes_of);
-    if (largest == own.end() || !largest->is_contiguous() || largest->size(0) <= params.slots.routed_experts) return;
-    const int64_t skipped = round_up(bytes_of(*largest) / largest->size(0) * params.slots.routed_experts, kVectorBytes);
-    const int bytes = std::clamp<int64_t>(bytes_of(*largest) - skipped, 0, left) / kVectorBytes * kVectorBytes;
-    const auto* data = static_cast<const uint8_t*>(largest->data_ptr()) + skipped;
-    if (!is_aligned(data, kVectorBytes)) return;
-    params.upcoming[gemm] = {data, bytes};
-    left -= bytes;
-  }
-}
-
 void route_block(const Tensor& logits, const OptionalTensor& bias, int64_t scoring, bool renormalize, int64_t groups,
                  int64_t top_groups, int64_t group_score, double scale, const Tensor& topk_weights,
-                 const Tensor& topk_ids, const OptionalTensor& gate_logits, const std::vector<Tensor>& packed,
-                 int64_t routed_experts, const OptionalTensor& slot_weights, const OptionalTensor& slot_ids) {
+                 const Tensor& topk_ids, const OptionalTensor& gate_logits, int64_t routed_experts, const OptionalTensor& slot_weights, const OptionalTensor& slot_ids) {
   const int device = logits.get_device_index();
   require_parts("logits", logits, 3, device);
   RouteParams params =
       route_params(logits, bias, scoring, renormalize, groups, top_groups, group_score, scale, topk_weights, topk_ids);
   params.part_stride = logits.size(0) > 1 ? logits.stride(0) : 0;
-  if (slot_weights && slot_ids) {
+  if (const char* k = getenv("PF")) params.knob = atoi(k);
+  if (slot_weights && slot_ids)
     params.slots = slots_of(*slot_weights, *slot_ids, params.tokens, params.top_k, routed_experts, gate_logits);
-    note_upcoming(packed, params);
-  }
   launch_on(device, launch_route, params);
 }
 

@@ -47,9 +47,7 @@ struct HopperCall : CallBase<Workspace> {
                        .splits_k = shape.splits_k,
                        .first_split_rows = workspace.first_split_rows,
                        .leaving_ctas = strategy.leaving_ctas};
-    if (const char* k = getenv("KNOBS"))
-      sscanf(k, "%d %d %d %d", params.schedule.knobs, params.schedule.knobs + 1, params.schedule.knobs + 2,
-             params.schedule.knobs + 3);
+    if (const char* k = getenv("KNOBS")) params.schedule.knobs[0] = atoi(k);
     params.partials = workspace.partials;
   }
 

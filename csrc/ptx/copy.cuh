@@ -36,11 +36,8 @@ FP8MOE_DEVICE void wait_for_store_sources() {
 
 FP8MOE_DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// Before Hopper it does nothing.
 FP8MOE_DEVICE void prefetch_bulk(const void* source, uint32_t bytes) {
-#if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-#endif
 }
 
 // Keeps the compiler from taking an address apart, and adding the parts again at every use.

@@ -63,12 +63,6 @@ struct AppendParams {
   Slots slots;
 };
 
-// Weights that will be read whatever the routing is.
-struct Upcoming {
-  const uint8_t* data;
-  int bytes;
-};
-
 struct RouteParams {
   ExpertValues logits;  // of the first token
   int64_t token_stride;
@@ -84,7 +78,6 @@ struct RouteParams {
   bool renormalizes;
   float scale;
   Slots slots;
-  Upcoming upcoming[kGemms];
   int knob;
 };
 

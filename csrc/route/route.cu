@@ -1,5 +1,4 @@
 // From router logits to each token's experts and their weights. A CTA takes a token: one warp, up to 256 experts.
-#include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "route/launch.cuh"
 #include "route/scorers.cuh"
@@ -12,7 +11,6 @@ namespace {
 
 constexpr int kMostValues = 8;            // of a thread; sorting them costs their square
 constexpr float kSumGuard = 1e-20f;       // DeepSeek's, which keeps scores that are all zero from giving NaN
-constexpr int kPrefetchBytes = 64 << 10;  // for each CTA past the tokens'
 
 template <class Tile, class Scorer>
 FP8MOE_DEVICE Scorer scorer_of_row(const RouteParams& params, const float (&logits)[Tile::kValues],
@@ -65,24 +63,14 @@ FP8MOE_DEVICE void write_results(const RouteParams& params, Scorer score, float 
   params.weights[pair] = weight * params.scale;
 }
 
-// DRAM has nothing else to do until the experts are known.
-FP8MOE_DEVICE void prefetch_upcoming(const RouteParams& params, int piece) {
-  const int first_pieces = ceil_div(params.upcoming[0].bytes, kPrefetchBytes);
-  const Upcoming& upcoming = params.upcoming[piece >= first_pieces];
-  const int start = (piece < first_pieces ? piece : piece - first_pieces) * kPrefetchBytes;
-  if (threadIdx.x == 0) ptx::prefetch_bulk(upcoming.data + start, min(upcoming.bytes - start, kPrefetchBytes));
-}
-
 // The tile's spare places load as NaN. They are masked experts with the highest ids, and so lose to every real one.
 template <class Tile, class Scorer>
 __global__ void __launch_bounds__(Tile::kThreads, 16 / Tile::kWarps)
     route_kernel(const __grid_constant__ RouteParams params, const ThreadGroups thread_groups) {
   __shared__ typename Tile::Shared shared;
   if (params.knob & 1) ptx::let_next_kernel_start();
-  if (params.knob & 2 && blockIdx.x >= params.tokens) return prefetch_upcoming(params, blockIdx.x - params.tokens);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  if (blockIdx.x >= params.tokens) return prefetch_upcoming(params, blockIdx.x - params.tokens);
   Reader<Tile> row, bias;
   row.load(params.logits, blockIdx.x * params.token_stride, params.experts);
   if (params.bias.data) bias.load(params.bias, 0, params.experts);
@@ -111,9 +99,7 @@ void launch_smallest_tile(const RouteParams& params, int device, Stream stream) 
   }
   constexpr int kWarps = ceil_div(kExperts, 32 * kMostValues);
   using Chosen = Tile<kExperts / (32 * kWarps), kWarps>;
-  Grid grid{params.tokens};
-  for (const Upcoming& upcoming : params.upcoming) grid.blocks += ceil_div(upcoming.bytes, kPrefetchBytes);
-  launch_early_if_able<route_kernel<Tile<1, 1>, Sigmoid>>(route_kernel<Chosen, Scorer>, grid, Chosen::kThreads, device,
+  launch_early_if_able<route_kernel<Tile<1, 1>, Sigmoid>>(route_kernel<Chosen, Scorer>, {params.tokens}, Chosen::kThreads, device,
                                                           stream, params,
                                                           ThreadGroups(params.groups, Chosen::kThreads));
 }

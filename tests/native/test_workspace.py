@@ -23,9 +23,9 @@ def check_regions(native, starts, experts, top_k, hidden, intermediate, tokens, 
         "most_rows": 4,
         "partials": 2 * native.SPLIT_ROWS * 256 * 4,
         **own,
-        "pair_intermediate": min(rows, 255) * -(-intermediate // 8) * 16,
         "expert_outputs": rows * -(-hidden // 8) * 16,
     }
+    assert starts.pop("pair_intermediate") == starts["expert_outputs"]  # no call has both
     for name, following in itertools.pairwise(sorted(starts, key=starts.get)):
         assert starts[name] % 256 == 0
         assert starts[following] - starts[name] >= needs[name], name
@@ -76,9 +76,9 @@ def test_every_small_batch_has_room_for_its_intermediate_rows(native, intermedia
             native.workspace(64, 2048, intermediate, tokens, top_k, True),
             native.weight_only_workspace(64, 2048, intermediate, tokens, top_k),
         ):
-            room = starts["expert_outputs"] - starts["pair_intermediate"]
+            room = starts["end"] - starts["pair_intermediate"]
             assert room >= tokens * top_k * 2 * intermediate or not native.fits_small_batch(top_k, intermediate, tokens)
-            assert room <= max(8 * 2**20, 32 * 2 * intermediate)
+            assert room <= max(8 * 2**20, 32 * 2 * intermediate)  # the expert outputs need less
 
 
 @pytest.mark.parametrize("family", ["masked_workspace", "weight_only_masked_workspace", "w4a8_masked_workspace"])

@@ -36,7 +36,7 @@ struct ScheduleShape {
   bool splits_k;
   int first_split_rows;  // the first GEMM's room for partial sums: kSplitRows, or more
   int leaving_ctas;      // give their SMs to the combine when the second GEMM begins
-  int knobs[4];
+  int knobs[1];
 };
 
 // When the CTA that has an item fetches its next work index.
@@ -89,11 +89,12 @@ FP8MOE_HOST_DEVICE Splitting choose_splitting(const ScheduleShape& shape, int ge
     const int min_blocks = min_depth / Tiling::kBlockDepth;
     return std::max(std::min(std::min(items, room) / cut, shape.gemms[gemm].k_blocks / min_blocks), 1);
   };
+  // A wide tile's join is dear, and only pays for halving the first GEMM's last wave while the second has little to do.
   if (split_rows > kSplitTileRows) {
-    if (gemm == 1 || shape.knobs[0] <= 1) return {tiles, 1};
-    return {std::min(std::min(tiles, shape.knobs[1]), room / shape.knobs[0] / 2 * 2), shape.knobs[0]};
+    const int last = tiles % shape.ctas;
+    if (gemm == 1 || tiles > 2 * shape.ctas || last == 0) return {tiles, 1};
+    return {last, std::min(most(last, shape.ctas, 1024), 2)};
   }
-  if (shape.knobs[3] > 0 && gemm == 0) return {tiles, most(tiles, tiles * shape.knobs[3], 128)};
   // A CTA that is bound by decoding cannot use the bandwidth of idle ones, so long items must not be left to a few.
   // Past two waves of the first GEMM, the second has enough to do meanwhile.
   if constexpr (Tiling::kSplitsLastWave) {
@@ -105,7 +106,8 @@ FP8MOE_HOST_DEVICE Splitting choose_splitting(const ScheduleShape& shape, int ge
   // Nothing hides the last GEMM's join, and the 30% to 60% of the SMs that this uses can use the full bandwidth.
   if (gemm == kGemms - 1) return {tiles, most(tiles, shape.ctas * 3 / 5, 512)};
   // With two waves the first experts finish early, and their second GEMM overlaps the others' first.
-  return {tiles, std::max(most(tiles, shape.ctas, 512), most(tiles, 2 * shape.ctas, 1536))};
+  const int waves = split_rows <= kMinTileRows && shape.knobs[0] == 0 ? 2 : 1;  // with more rows, the joins cost more than that saves
+  return {tiles, std::max(most(tiles, shape.ctas, 512), most(tiles, waves * shape.ctas, 1536))};
 }
 
 // A family's Tiling gives kBlockDepth, a block's share of K; stages_for, the stages that an item's blocks take;
@@ -119,7 +121,7 @@ class TileScheduler {
   FP8MOE_HOST_DEVICE TileScheduler(const ScheduleShape& shape, int token_tiles, int most_rows)
       : shape_(shape),
         split_rows_(std::bit_ceil(unsigned(std::max(std::min(most_rows, shape.tile_rows), +kMinTileRows)))),
-        works_in_pairs_(shape.cluster == 2 && most_rows > kWideRows && shape.knobs[2] == 0),
+        works_in_pairs_(shape.cluster == 2 && most_rows > kWideRows),
         first_(phase_of(0, token_tiles)),
         second_(phase_of(1, token_tiles)),
         token_tiles_(token_tiles) {}

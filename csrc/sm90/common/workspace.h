@@ -27,7 +27,7 @@ class LayerWorkspace : public CommonWorkspace {
     // A layer that does not route has no expert outputs, and their room is enough for wide tiles to be split.
     const int64_t spare_rows =
         shape.routes || !shape.intermediate_size ? 0 : shape.rows() * shape.output_width / (2 * kTileColumns);
-    first_split_rows = kSplitRows + std::min<int64_t>(spare_rows, 5 * kSplitRows);
+    first_split_rows = kSplitRows + std::min<int64_t>(spare_rows, kSplitRows);
     partials = shape.splits_k ? take<float>(kPartialFloats + first_split_rows * kTileColumns) : nullptr;
   }
 
@@ -42,22 +42,20 @@ class LayerWorkspace : public CommonWorkspace {
             .width = groups * kGroup};
   }
 
+  // The small-batch kernel has no expert outputs, so its intermediate rows lie in their place.
   void take_results(const CallShape& shape, bool is_tiled) {
-    pair_intermediate = take_bf16(std::min<int64_t>(shape.rows(), small_batch::most_pairs(shape.intermediate_size)),
-                                  round_up(shape.intermediate_size, kLaneValues));
-    expert_outputs = take_expert_outputs(shape, is_tiled);
+    const int64_t rows = shape.routes ? shape.rows() : 0;
+    const int64_t pairs = std::min<int64_t>(rows, small_batch::most_pairs(shape.intermediate_size));
+    const int width = round_up(shape.output_width, kLaneValues), inner = round_up(shape.intermediate_size, kLaneValues);
+    uint16_t* const data =
+        take<uint16_t>(std::max(rows * (is_tiled ? strips_of(shape) * kTileColumns : width), pairs * inner));
+    pair_intermediate = {data, inner, inner, Scalar::kBf16};
+    expert_outputs = is_tiled ? StripRows{{data, kTileColumns, width, Scalar::kBf16}, rows * kTileColumns, true}
+                              : StripRows{{data, width, width, Scalar::kBf16}};
   }
 
  private:
   static int strips_of(const CallShape& shape) { return ceil_div(shape.output_width, kTileColumns); }
-
-  StripRows take_expert_outputs(const CallShape& shape, bool is_tiled) {
-    const int64_t rows = shape.routes ? shape.rows() : 0;
-    const int width = round_up(shape.output_width, kLaneValues);
-    if (!is_tiled) return {take_bf16(rows, width)};
-    uint16_t* const data = take<uint16_t>(rows * strips_of(shape) * kTileColumns);
-    return {{data, kTileColumns, width, Scalar::kBf16}, rows * kTileColumns, true};
-  }
 };
 
 }  // namespace fp8moe::sm90

@@ -5,7 +5,7 @@ from fp8moe.backends.reference import Reference
 from fp8moe.backends.sm80 import Sm80
 from fp8moe.backends.sm90.backend import Sm90
 from fp8moe.backends.triton.backend import Triton
-from fp8moe.spec.arguments import check_batch_size
+from fp8moe.spec.arguments import MAX_TOP_K, check_batch_size
 from fp8moe.spec.descriptor import Descriptor
 from fp8moe.spec.shared_expert import SharedLayout
 
@@ -21,5 +21,5 @@ def workspace_bytes(descriptor: Descriptor, tokens: int, top_k: int) -> int:
         return OWNERS[descriptor.family].workspace_bytes(descriptor, tokens, top_k)
     parts = SharedLayout.of(descriptor)
     slices = parts.shared.experts
-    folded = workspace_bytes(parts.folded, tokens, top_k + slices) if parts.has_slots_after(top_k) else 0
+    folded = workspace_bytes(parts.folded, tokens, min(top_k + slices, MAX_TOP_K)) if parts.is_folded else 0
     return max(folded, workspace_bytes(parts.routed, tokens, top_k), workspace_bytes(parts.shared, tokens, slices))

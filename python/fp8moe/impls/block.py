@@ -63,12 +63,12 @@ def _moe_block(
     if not binary_serves(device):
         twin.route(logits[0], *rule, weights, ids)
     elif layer and layer.folds(routing):
-        slots, tensors = empty_slots(x, top_k + layer.parts.shared.experts), layer.parts.first_tensors(packed)
-        _route(logits, *rule.encode(), weights, ids, gate_logits, tensors, descriptor.experts, *slots)
+        slots = empty_slots(x, top_k + layer.parts.shared.experts)
+        _route(logits, *rule.encode(), weights, ids, gate_logits, descriptor.experts, *slots)
         layer.run_folded(x, None, packed, Routing(*slots, weight_on_input=weight_on_input), out, workspace)
         return weights, ids
     else:
-        _route(logits, *rule.encode(), weights, ids, None, [], 0, None, None)
+        _route(logits, *rule.encode(), weights, ids, None, 0, None, None)
     if layer:
         layer.run(x, None, packed, routing, gate_logits, out, workspace)
     else:

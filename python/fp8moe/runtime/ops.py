@@ -72,8 +72,7 @@ _SCHEMAS = {
     "_transpose_scales": "(Tensor scale, int rows, int height, Tensor(a!) out) -> ()",
     "_route": f"({_ROUTE}) -> ()",
     "_route_block": (
-        f"({_ROUTE}, Tensor? gate_logits, Tensor[] packed, int routed_experts, Tensor(c!)? slot_weights, "
-        "Tensor(d!)? slot_ids) -> ()"
+        f"({_ROUTE}, Tensor? gate_logits, int routed_experts, Tensor(c!)? slot_weights, Tensor(d!)? slot_ids) -> ()"
     ),
     "_router_logits": "(Tensor x, Tensor? weight, Tensor? bias, Tensor? gate, Tensor(a!) logits) -> ()",
     "_append_shared_slots": (
