@@ -104,13 +104,13 @@ Slots slots_of(const Tensor& weights, const Tensor& ids, int tokens, int top_k, 
 
 void route_block(const Tensor& logits, const OptionalTensor& bias, int64_t scoring, bool renormalize, int64_t groups,
                  int64_t top_groups, int64_t group_score, double scale, const Tensor& topk_weights,
-                 const Tensor& topk_ids, const OptionalTensor& gate_logits, int64_t routed_experts, const OptionalTensor& slot_weights, const OptionalTensor& slot_ids) {
+                 const Tensor& topk_ids, const OptionalTensor& gate_logits, int64_t routed_experts,
+                 const OptionalTensor& slot_weights, const OptionalTensor& slot_ids) {
   const int device = logits.get_device_index();
   require_parts("logits", logits, 3, device);
   RouteParams params =
       route_params(logits, bias, scoring, renormalize, groups, top_groups, group_score, scale, topk_weights, topk_ids);
   params.part_stride = logits.size(0) > 1 ? logits.stride(0) : 0;
-  if (const char* k = getenv("PF")) params.knob = atoi(k);
   if (slot_weights && slot_ids)
     params.slots = slots_of(*slot_weights, *slot_ids, params.tokens, params.top_k, routed_experts, gate_logits);
   launch_on(device, launch_route, params);

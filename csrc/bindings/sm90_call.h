@@ -47,7 +47,6 @@ struct HopperCall : CallBase<Workspace> {
                        .splits_k = shape.splits_k,
                        .first_split_rows = workspace.first_split_rows,
                        .leaving_ctas = strategy.leaving_ctas};
-    if (const char* k = getenv("KNOBS")) params.schedule.knobs[0] = atoi(k);
     params.partials = workspace.partials;
   }
 

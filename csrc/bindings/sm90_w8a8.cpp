@@ -112,7 +112,7 @@ struct Call : HopperCall<Workspace, LayerParams> {
                                  gemm == 0 ? token_source() : TokenSource{workspace.pair_intermediate},
                                  gemm == 0 ? workspace.pair_intermediate : combine.output,
                                  params.activation,
-                                 combine.output_scale, gemm == 0 && getenv("SP") ? atoi(getenv("SP")) : 0};
+                                 combine.output_scale};
       launch_small_batch(gemm, own, multiprocessors, device, stream);
     }
   }

@@ -78,7 +78,6 @@ struct RouteParams {
   bool renormalizes;
   float scale;
   Slots slots;
-  int knob;
 };
 
 void launch_logits(const LogitsParams& params, int device, Stream stream);

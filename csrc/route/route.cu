@@ -9,8 +9,8 @@
 namespace fp8moe::route {
 namespace {
 
-constexpr int kMostValues = 8;            // of a thread; sorting them costs their square
-constexpr float kSumGuard = 1e-20f;       // DeepSeek's, which keeps scores that are all zero from giving NaN
+constexpr int kMostValues = 8;       // of a thread; sorting them costs their square
+constexpr float kSumGuard = 1e-20f;  // DeepSeek's, which keeps scores that are all zero from giving NaN
 
 template <class Tile, class Scorer>
 FP8MOE_DEVICE Scorer scorer_of_row(const RouteParams& params, const float (&logits)[Tile::kValues],
@@ -68,7 +68,6 @@ template <class Tile, class Scorer>
 __global__ void __launch_bounds__(Tile::kThreads, 16 / Tile::kWarps)
     route_kernel(const __grid_constant__ RouteParams params, const ThreadGroups thread_groups) {
   __shared__ typename Tile::Shared shared;
-  if (params.knob & 1) ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   Reader<Tile> row, bias;
@@ -99,8 +98,8 @@ void launch_smallest_tile(const RouteParams& params, int device, Stream stream) 
   }
   constexpr int kWarps = ceil_div(kExperts, 32 * kMostValues);
   using Chosen = Tile<kExperts / (32 * kWarps), kWarps>;
-  launch_early_if_able<route_kernel<Tile<1, 1>, Sigmoid>>(route_kernel<Chosen, Scorer>, {params.tokens}, Chosen::kThreads, device,
-                                                          stream, params,
+  launch_early_if_able<route_kernel<Tile<1, 1>, Sigmoid>>(route_kernel<Chosen, Scorer>, {params.tokens},
+                                                          Chosen::kThreads, device, stream, params,
                                                           ThreadGroups(params.groups, Chosen::kThreads));
 }
 

@@ -36,7 +36,6 @@ struct ScheduleShape {
   bool splits_k;
   int first_split_rows;  // the first GEMM's room for partial sums: kSplitRows, or more
   int leaving_ctas;      // give their SMs to the combine when the second GEMM begins
-  int knobs[1];
 };
 
 // When the CTA that has an item fetches its next work index.
@@ -106,14 +105,14 @@ FP8MOE_HOST_DEVICE Splitting choose_splitting(const ScheduleShape& shape, int ge
   // Nothing hides the last GEMM's join, and the 30% to 60% of the SMs that this uses can use the full bandwidth.
   if (gemm == kGemms - 1) return {tiles, most(tiles, shape.ctas * 3 / 5, 512)};
   // With two waves the first experts finish early, and their second GEMM overlaps the others' first.
-  const int waves = split_rows <= kMinTileRows && shape.knobs[0] == 0 ? 2 : 1;  // with more rows, the joins cost more than that saves
-  return {tiles, std::max(most(tiles, shape.ctas, 512), most(tiles, waves * shape.ctas, 1536))};
+  return {tiles, std::max(most(tiles, shape.ctas, 512), most(tiles, Tiling::kSplitWaves * shape.ctas, 1536))};
 }
 
 // A family's Tiling gives kBlockDepth, a block's share of K; stages_for, the stages that an item's blocks take;
 // kRowGranule, the multiple in which a raster group's tiles share its rows evenly, or 0 if they do not;
-// kStagesEpilogue, whether the consumers can leave results in a borrowed stage for the store warp; kSplitsLastWave; and
-// kMostSplitRows, the tokens of its largest tile that can split K.
+// kStagesEpilogue, whether the consumers can leave results in a borrowed stage for the store warp; kSplitsLastWave;
+// kSplitWaves, the waves of items that a first GEMM with few tiles is cut into; and kMostSplitRows, the tokens of its
+// largest tile that can split K.
 template <class Tiling>
 class TileScheduler {
  public:

@@ -65,13 +65,14 @@ constexpr bool is_small_batch(const CallShape& call) {
          call.rows() <= most_pairs(call.intermediate_size);
 }
 
-// What the small-batch kernel can expect to read. Tokens share experts, but an expert's groups each read it all.
+// What the small-batch kernel can expect to read. Tokens share experts, but an expert's groups each read it all. Behind
+// an expert map it counts for less: how many experts a call reaches varies, which leaves the layer kernel unbalanced.
 constexpr double small_batch_weights(const CallShape& call, int64_t id_limit) {
   const double chance = std::min(double(call.top_k) / std::max<int64_t>(id_limit, 1), 1.0);
   double unused = 1;
   for (int token = 0; token < std::min<int64_t>(call.tokens, small_batch::kMaxTokens); ++token) unused *= 1 - chance;
   const double groups = call.experts * std::max(1 - unused, call.tokens * chance / (small_batch::kMembers - 1));
-  return groups * 3 * call.input_width * call.intermediate_size;
+  return groups * (id_limit > call.experts ? 2 : 3) * call.input_width * call.intermediate_size;
 }
 
 // What the kernels can do for a problem, whether or not it pays.

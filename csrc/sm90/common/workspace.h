@@ -24,7 +24,7 @@ class LayerWorkspace : public CommonWorkspace {
       : CommonWorkspace(shape, base, kMinTileRows, kReadyCounters + strips_of(shape)) {
     strips_done = plan.counters + plan.counter_count - strips_of(shape);
     most_rows = take<int>(1);
-    // A layer that does not route has no expert outputs, and their room is enough for wide tiles to be split.
+    // A layer that does not route has no expert outputs, and their room serves for a wave of split wide tiles.
     const int64_t spare_rows =
         shape.routes || !shape.intermediate_size ? 0 : shape.rows() * shape.output_width / (2 * kTileColumns);
     first_split_rows = kSplitRows + std::min<int64_t>(spare_rows, kSplitRows);

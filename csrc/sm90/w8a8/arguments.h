@@ -11,6 +11,7 @@ struct Tiling {
   static constexpr int kRowGranule = 0;  // evening an expert's tiles gains at most 1% on an H100
   static constexpr bool kStagesEpilogue = true;
   static constexpr bool kSplitsLastWave = false;
+  static constexpr int kSplitWaves = 1;  // a second costs more in joins than it gains
   static constexpr int kMostSplitRows = kWideRows;
 
   static constexpr int stages_for(int blocks, int /*rows*/) { return blocks; }

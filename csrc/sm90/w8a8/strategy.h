@@ -14,8 +14,9 @@ constexpr Family family_for(const CallShape& call, bool fine_scales) {
           .tiles_expert_outputs = fp8_tiles_expert_outputs(call),
           .can_sort_input = false,
           .has_small_batch_kernel = !fine_scales,
-          // With more to read the layer kernel wins, since it balances its CTAs as it goes.
-          .small_batch_weights = 320 * kMb,
+          // With more to read the layer kernel wins, since it balances its CTAs as it goes. A few tokens only
+          // read that much from a few large experts, which it balances less well.
+          .small_batch_weights = (call.tokens <= small_batch::kMembers ? 512 : 288) * kMb,
           .beside_rows = kFewRows,
           .beside_bytes = 20 * kMb,
           .spares_more_for_more_rows = true};

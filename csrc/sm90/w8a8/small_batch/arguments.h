@@ -34,7 +34,6 @@ struct SmallBatchParams : small_batch::Pairs {
   HalfRows output;
   Activation activation;
   float output_scale;
-  int early_bytes;
 };
 
 void launch_small_batch(int gemm, const SmallBatchParams& params, int multiprocessors, int device, Stream stream);

@@ -358,10 +358,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (uint32_t i = threadIdx.x; i < sizeof(Sums) / sizeof(float4); i += kThreads)
     reinterpret_cast<float4*>(&shared.sums)[i] = {};
   const uint32_t prefetched_pair = blockIdx.x < shape.prefetching_ctas ? blockIdx.x / shape.tiles : ~0u;
-  if (threadIdx.x == 0 && params.early_bytes) {
-    const int64_t bytes = params.weights.layout.expert_bytes(), start = int64_t{blockIdx.x} * params.early_bytes;
-    if (start < bytes) ptx::prefetch_bulk(params.weights.data + (params.routing.experts - 1) * bytes + start, min(bytes - start, int64_t{params.early_bytes}));
-  }
   // The second GEMM starts only when the first is past this wait, so it can read the routing at once.
   shape.gemm == 0 ? ptx::wait_for_previous_kernel() : ptx::let_next_kernel_start();
   const int expert_groups = shared.expert_groups.form(params, shared.grouping, [&](uint32_t pair, int expert) {
