@@ -12,6 +12,8 @@ import fp8moe
 from architectures import EXPERTS, logits_of, random_model
 from fp8moe import CheckpointError, nn
 
+blocks = pytest.importorskip("fp8moe.integrations.transformers.blocks")
+families = pytest.importorskip("fp8moe.integrations.transformers.families")
 pretrained = pytest.importorskip("fp8moe.integrations.transformers.pretrained")
 FineGrainedFP8HfQuantizer = pytest.importorskip(
     "transformers.quantizers.quantizer_finegrained_fp8"
@@ -89,6 +91,9 @@ def test_load_model(case, any_device):
     wide = [type(each).__name__ for each in model.modules() if any(p.dim() > 1 for p in each.parameters(recurse=False))]
     assert all(kind in said for kind in wide if "Expert" in kind and "Norm" not in kind)
     assert OUT_OF_REACH.fullmatch(model_type) or any(isinstance(each, nn.MoE) for each in model.modules())
+    for block in model.modules():
+        if type(block).__name__ in families.FAMILIES and not getattr(block, "is_hash", False):
+            assert isinstance(block, blocks.OneCall), type(block).__name__
 
 
 def test_load_experts_and_inspect(case, run):

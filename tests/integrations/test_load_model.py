@@ -98,8 +98,7 @@ def test_quantizing_on_loading_gives_what_quantize_does(tmp_path, format, any_de
                 part.copy_(fp8moe.quantize(part.bfloat16(), format).dequantize())
     model = load(saved, quantize=format, device=any_device, weight_only=True)
     assert saved.error_of(model) < WEIGHT_ONLY_LOGITS
-    left = {"model.embed_tokens.weight", "mlp.gate.weight", "mlp.shared_expert_gate.weight", "lm_head.weight"}
-    assert wide_matrices(model) == left
+    assert wide_matrices(model) == {"model.embed_tokens.weight", "mlp.gate.weight", "lm_head.weight"}
 
 
 @pytest.mark.parametrize("model_type", ["granitemoe", "gpt_oss", "llama4_text"])

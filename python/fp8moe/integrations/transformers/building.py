@@ -1,5 +1,6 @@
 """Reads one planned module's weights and puts it into the model."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,26 +10,29 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 from fp8moe import nn
 from fp8moe.api.gemm import prepare_weight
+from fp8moe.api.moe import Experts
+from fp8moe.checkpoint.int4.matrices import without_idle_zero_points
 from fp8moe.checkpoint.layers import StoredLayer
-from fp8moe.checkpoint.reader import Checkpoint, StoredModule, copy_to, widen
+from fp8moe.checkpoint.reader import StoredModule, copy_to, widen
 from fp8moe.formats import QTensor, slicing
 from fp8moe.formats.quantization import quantize
-from fp8moe.integrations.transformers import experts, modules
-from fp8moe.integrations.transformers.plan import PlannedExperts, is_grouped
+from fp8moe.integrations.transformers import blocks, experts, modules, probing
+from fp8moe.integrations.transformers.families import Family
+from fp8moe.integrations.transformers.plan import Plan, is_grouped
+from fp8moe.spec.activation import Activation
 
 
 @dataclass(frozen=True)
 class Builder:
     model: Any
-    checkpoint: Checkpoint
-    format: str | None
+    plan: Plan
     device: torch.device
     options: dict[str, Any]
 
-    def put_linear(self, path: str, pieces: list[StoredModule]) -> None:
-        original = self.model.get_submodule(path)
+    def put_linear(self, path: str) -> None:
+        original, pieces = self.model.get_submodule(path), self.plan.linears[path]
         weights = [self._quantized(piece) for piece in pieces]
-        options = self.checkpoint.options_for(weights, self.options)
+        options = self.plan.checkpoint.options_for(weights, self.options)
         replacement: torch.nn.Module
         try:
             if is_grouped(original):
@@ -40,29 +44,63 @@ class Builder:
             raise pieces[0].error(error) from None
         self.model.set_submodule(path, replacement)
 
-    def put_experts(self, path: str, planned: PlannedExperts) -> None:
-        original, stored = self.model.get_submodule(path), planned.stored
-        if planned.activation is None:
+    def put_experts(self, path: str) -> list[str]:
+        """Returns the planned linear layers that went in with them, as their shared expert."""
+        original, planned = self.model.get_submodule(path), self.plan.experts[path]
+        stored, activation = planned.stored, planned.activation
+        if activation is None:
             self._fill_experts(original, stored)
-            return
-        prepared = stored.prepare(stored.whole(), self.format, self.device, planned.activation, self.options)
+            return []
+        parent, _, leaf = path.rpartition(".")
+        block = self.model.get_submodule(parent)
+        family = probing.family_of(block) if leaf == "experts" and not self.plan.architecture.twins(path) else None
+
+        def prepare(**shared: Any) -> Experts:
+            return stored.prepare(stored.whole(), self.plan.format, self.device, activation, self.options | shared)
+
+        taken = self._shared_projections(parent, family, activation) if family else []
+        prepared = None
+        if family and taken:
+            # Apart, the matrices may have formats that no one expert can mix, and a fault in one is reported by name.
+            with contextlib.suppress(ValueError, RuntimeError):
+                prepared = prepare(**self._shared_expert(block, family, taken))
+        if prepared is None:
+            prepared, taken = prepare(), []
         if experts.is_registered(original):  # its block deals with identity experts
             prepared.identity_ids = range(0)
         if isinstance(original, Llama4TextExperts):
-            block = path.rpartition(".")[0]
-            self.model.set_submodule(block, modules.Llama4Moe(self.model.get_submodule(block), prepared))
+            self.model.set_submodule(parent, modules.Llama4Moe(block, prepared))
         else:
             self.model.set_submodule(path, modules.RoutedExperts(prepared))
+        if family:
+            blocks.join(block, family, holds_shared=bool(taken))
+        return taken
+
+    def _shared_projections(self, block: str, family: Family, activation: Activation) -> list[str]:
+        """Empty, unless the block's shared expert is quantized and computes what a routed one does."""
+        paths = [f"{block}.{family.shared}.{name}" for name in probing.PROJECTIONS]
+        if any(len(self.plan.linears.get(path, ())) != 1 or self.plan.architecture.twins(path) for path in paths):
+            return []
+        if family.shared_gate:
+            gate = f"{block}.{family.shared_gate}"
+            if gate in self.plan.linears or self.model.get_submodule(gate).bias is not None:
+                return []
+        return paths if probing.is_an_expert(self.model.get_submodule(f"{block}.{family.shared}"), activation) else []
+
+    def _shared_expert(self, block: Any, family: Family, projections: list[str]) -> dict[str, Any]:
+        *w13, w2 = without_idle_zero_points([self._quantized(self.plan.linears[path][0]) for path in projections])
+        gate = getattr(block, family.shared_gate).weight.detach().to(self.device) if family.shared_gate else None
+        return {"shared": (w13, w2), "shared_gate": gate}
 
     def _quantized(self, module: StoredModule) -> QTensor:
         weight = copy_to(module.view(), self.device)
         if isinstance(weight, QTensor):
             return weight
-        assert self.format is not None  # or the plan would have left it alone
+        assert self.plan.format is not None  # or the plan would have left it alone
         try:
-            return quantize(weight, self.format)
+            return quantize(weight, self.plan.format)
         except ValueError as error:
-            raise module.error(f"it cannot be quantized to {self.format}: {error}") from None
+            raise module.error(f"it cannot be quantized to {self.plan.format}: {error}") from None
 
     def _fill_experts(self, module: Any, stored: StoredLayer) -> None:
         """transformers' own converters know neither scales nor every writer's names."""

@@ -48,22 +48,26 @@ def build(
     _warn_of_plan(plan)
     model, report = _load_plain_parts(plan, plain, pretrained_options)
     routers.restore_biases(model, plain.float32_tensors())
-    builder = Builder(model, plan.checkpoint, plan.format, device, options)
-    progress = transformers.logging.tqdm(total=len(plan.linears) + len(plan.experts), desc="Packing weights")
-    with progress:
-        for path in (*plan.linears, *plan.experts):
-            if path in plan.linears:
-                builder.put_linear(path, plan.linears[path])
-            else:
-                builder.put_experts(path, plan.experts[path])
-            for twin in plan.twins(path):
-                model.set_submodule(twin, model.get_submodule(path))
-            progress.update()
+    _put_packed_modules(Builder(model, plan, device, options))
     _narrow_norms(model)
     if plan.checkpoint.family.limits_dense_mlps:
         _limit_dense_mlps(model, plan.checkpoint)
     model.get_memory_footprint = functools.partial(_memory_footprint, model)
     return model.to(device).eval(), report
+
+
+def _put_packed_modules(builder: Builder) -> None:
+    model, plan = builder.model, builder.plan
+    paths, taken = (*plan.experts, *plan.linears), set()
+    with transformers.logging.tqdm(total=len(paths), desc="Packing weights") as progress:
+        for path in paths:
+            if path in plan.experts:
+                taken.update(builder.put_experts(path))
+            elif path not in taken:
+                builder.put_linear(path)
+            for twin in plan.twins(path):
+                model.set_submodule(twin, model.get_submodule(path))
+            progress.update()
 
 
 def _load_plain_parts(plan: Plan, plain: PlainTensors, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

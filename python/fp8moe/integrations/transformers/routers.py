@@ -22,8 +22,8 @@ def restore_biases(model: torch.nn.Module, stored: Iterable[tuple[str, Tensor]])
             parts = path.split(".")
             routers.add(".".join(parts[: 1 + [*map(names.is_router, parts)].index(True)]))
     for path in routers:  # a linear layer takes operands of one dtype
-        model.get_submodule(path).float().register_forward_pre_hook(_widen_inputs, with_kwargs=True)
+        model.get_submodule(path).float().register_forward_pre_hook(widen_inputs, with_kwargs=True)
 
 
-def _widen_inputs(router: torch.nn.Module, *inputs: Any) -> Any:
+def widen_inputs(router: torch.nn.Module, *inputs: Any) -> Any:
     return tree_map_only(Tensor, lambda each: each.float() if each.is_floating_point() else each, inputs)
