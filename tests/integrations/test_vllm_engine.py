@@ -16,10 +16,10 @@ pytestmark = [
 ]
 
 
-def save(folder, model_type, writer, **sizes):
+def save(folder, model_type, writer, experts=r"\.experts\.", **sizes):
     """Only Qwen's dense layers are quantized. The others' would add the error of vLLM's kernels, or have none."""
     writer = checkpoints.WRITERS.get(writer, checkpoints.BFLOAT16)
-    others = {} if model_type == "qwen3_moe" else {r"^(?!.*\.experts\.)": None}
+    others = {} if model_type == "qwen3_moe" else {rf"^(?!.*{experts})": None}
     saved = models.save_model(folder, model_type, writer, others, **sizes)
     plain = [name.removesuffix(".weight") for name, each in saved.tensors().items() if each.element_size() == 2]
     if writer.settings:
@@ -74,4 +74,12 @@ def test_it_wakes_from_sleep_with_the_same_bits(tmp_path, model_type, writer):
     saved = save(tmp_path, model_type, writer)
     [[before, *woken]] = serve(saved.folder, {"enable_sleep_mode": True})
     assert_right(before, saved)
+    assert [reply["logprobs"] for reply in woken] == [before["logprobs"]] * 2
+
+
+def test_a_block_with_its_shared_expert_is_one_call_that_survives_sleep(tmp_path):
+    saved = save(tmp_path, "deepseek_v2", "autofp8", r"experts\.", q_lora_rank=None)
+    [[before, *woken]] = serve(saved.folder, {"enable_sleep_mode": True})
+    assert_right(before, saved)
+    assert any("fp8moe" in name and "logits_kernel" in name for name in before["kernels"])
     assert [reply["logprobs"] for reply in woken] == [before["logprobs"]] * 2

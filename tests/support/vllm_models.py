@@ -33,7 +33,7 @@ class Family:
     output: Callable | None = None  # of the whole block, in float64
 
 
-class _NoAttention(torch.nn.Module):
+class NoAttention(torch.nn.Module):
     def __init__(self, *arguments, **options):
         super().__init__()
 
@@ -124,7 +124,7 @@ def deepseek_v4(experts_writer="v4_fp4", **stated):
         **{"n_routed_experts": EXPERTS, "num_experts_per_tok": TOP_K, "routed_scaling_factor": ROUTED_SCALE},
         **{"mlp_layer_types": ["moe"], "layer_types": ["sliding_attention"], "topk_method": "noaux_tc"},
     }
-    stubs = {"_select_dsv4_attn_cls": lambda config: _NoAttention}
+    stubs = {"_select_dsv4_attn_cls": lambda config: NoAttention}
     family = Family("models.deepseek_v4.nvidia.model", stubs, config, tensors, experts, activation, "DeepseekV4MoE")
     family.output = lambda x: experts.output(x, *route(x), activation) + shared(x)
     return family
@@ -148,7 +148,7 @@ def kimi_k3():
         **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "kv_lora_rank"), 64),
     }
     config = {"model_type": "kimi_k3", "architectures": ["KimiK3ForConditionalGeneration"], "text_config": text}
-    stubs = {"MultiHeadLatentAttention": _NoAttention, "maybe_init_gemm_rs_ar": lambda *_: False}
+    stubs = {"MultiHeadLatentAttention": NoAttention, "maybe_init_gemm_rs_ar": lambda *_: False}
     family = Family("models.kimi_k3.nvidia.model", stubs, config, tensors, experts, activation, "KimiMoE")
     family.output = lambda x: experts.output(x @ down.T, *route(x), activation) @ up.T + shared(x)
     return family
@@ -174,7 +174,7 @@ def step(writer="block"):
     }
     plain = ["lm_head", *(f"model.layers.0.share_expert.{role}" for role in checkpoints.PROJECTIONS)]
     config["quantization_config"] |= {"modules_to_not_convert": plain, "ignore": plain}
-    stubs = {"Step3p5Attention": _NoAttention, "GateLinear": _float32_router}
+    stubs = {"Step3p5Attention": NoAttention, "GateLinear": _float32_router}
     family = Family("model_executor.models.step3p5", stubs, config, tensors, experts, activation, "FusedMoEBlock")
     family.output = lambda x: experts.output(x, *route(x), activation) + shared(x)
     return family
@@ -192,7 +192,7 @@ def ling():
     }
     plain = [f"shared_experts.{role}" for role in checkpoints.PROJECTIONS]
     config["quantization_config"] |= {"routed_experts_quant_method": "mxfp4", "modules_to_not_convert": plain}
-    stubs = {"BailingMoeV3MLAAttention": _NoAttention, "GateLinear": _float32_router}
+    stubs = {"BailingMoeV3MLAAttention": NoAttention, "GateLinear": _float32_router}
     return Family(
         "model_executor.models.bailing_moe_v3", stubs, config, tensors, experts, activation, "BailingMoeV3MoE"
     )
@@ -203,5 +203,5 @@ def gpt_oss(width=160):
     experts = checkpoints.fused_layer(WRITERS["gpt_oss"], EXPERTS, HIDDEN, width, name=name, **options)
     config = WRITERS["gpt_oss"].config(model_type="gpt_oss", architectures=["GptOssForCausalLM"], **_SIZES)
     config |= {"intermediate_size": width, "num_local_experts": EXPERTS}
-    stubs, activation = {"OAIAttention": _NoAttention}, Activation("swiglu_oai")
+    stubs, activation = {"OAIAttention": NoAttention}, Activation("swiglu_oai")
     return Family("model_executor.models.gpt_oss", stubs, config, experts.tensors, experts, activation, "MLPBlock")

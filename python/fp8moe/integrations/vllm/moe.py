@@ -1,5 +1,6 @@
 """vLLM's method for a layer of routed experts."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,9 @@ from fp8moe.integrations.vllm.activations import activation_of, row_order
 from fp8moe.integrations.vllm.experts import FusedExperts, MaskedExperts
 from fp8moe.integrations.vllm.repacking import Repacking, discard
 from fp8moe.integrations.vllm.shards import choose_cut
+from fp8moe.integrations.vllm.shared_expert import SharedExpert
 from fp8moe.integrations.vllm.sources import storage_of
+from fp8moe.spec.activation import Activation
 
 _FP8_DISPATCHERS = ("deepep_ht", "deepep_ll", "deepep_v2", "nixl_ep", "mooncake_ep")
 
@@ -33,6 +36,7 @@ class MoEMethod(Repacking, OnlineMoEMethodBase):
         self.activation, self.order = activation_of(self.moe), row_order(self.moe)
         self.cut = choose_cut(self.moe, source, self.storage, self.order)
         self.experts_cls = MaskedExperts if self.moe.activation_format.is_batched else FusedExperts
+        self.shared: SharedExpert | None = None  # the runner offers it
         self.weight_dtype = getattr(source, "weight_dtype", "")  # gpt-oss's loader goes by it
         if self.storage.block:  # vLLM would refine the blocks to fit its own shards
             source.moe_block_shape, source.weight_scale_refine = source.weight_block_size, None
@@ -75,10 +79,19 @@ class MoEMethod(Repacking, OnlineMoEMethodBase):
         if self.moe.has_bias:
             biases = {"w13_bias": read_w13_bias(layer.w13_bias, self.order, width), "w2_bias": layer.w2_bias}
         if self.packed is not None:
-            self.packed.update(w13, w2, **biases)
+            (self.shared.update_routed if self.shared else self.packed.update)(w13, w2, **biases)
             return
         options = self.options_for(w2, f"{layer.layer_name}.0.{layer.ckpt_down_proj_name}")
-        self.packed = prepare_experts(w13, w2, activation=self.activation, **biases, **options)
+        prepare = functools.partial(prepare_experts, w13, w2, activation=self.activation, **biases, **options)
+
+        def fits(down: QTensor, module: str) -> bool:
+            """In launches of its own, a shared expert would lose vLLM's second stream and gain nothing."""
+            is_alike = down.format == w2.format and down.shape[-1] % width == 0
+            return is_alike and self.activation == Activation("silu") and self.options_for(down, module) == options
+
+        self.packed = self.shared.join(prepare, fits) if self.shared else None
+        if self.packed is None:
+            self.packed, self.shared = prepare(), None
         self.moe_quant_config = self._token_format(w2)
         self.moe_kernel = make_moe_kernel(
             self.moe_quant_config,

@@ -19,7 +19,7 @@ from fp8moe.integrations.vllm import settings
 
 _logger = init_logger("vllm.fp8moe")  # under vLLM's name, to get its handlers
 # vLLM can process a layer twice in one load. It removes this attribute when the layer has new weights.
-_IS_PACKED = "_already_called_process_weights_after_loading"
+IS_PACKED = "_already_called_process_weights_after_loading"
 # --load-format dummy would draw scales from a range that has negative values.
 _DUMMY_SCALES = {
     **dict.fromkeys(("weight_scale", "weight_scale_inv", "scales"), 2**-9),
@@ -61,7 +61,7 @@ class Repacking(requantization.OnlineRequantizationMixin):
                 vars(parameter).setdefault("dummy_weight_value", _DUMMY_SCALES[suffix])
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if getattr(layer, _IS_PACKED, False):
+        if getattr(layer, IS_PACKED, False):
             return
         is_first = self.packed is None
         try:
@@ -71,7 +71,7 @@ class Repacking(requantization.OnlineRequantizationMixin):
         if is_first:
             _logger.info_once("fp8moe %s", "; ".join(map(str.strip, self.packed.explain().splitlines()[:2])))
         self._replace_parameters(layer, self.packed)
-        setattr(layer, _IS_PACKED, True)
+        setattr(layer, IS_PACKED, True)
 
     def pack(self, layer: Any) -> None:
         """Sets `self.packed`, or updates it in place, so that captured graphs see a reload."""

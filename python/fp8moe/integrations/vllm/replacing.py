@@ -17,7 +17,7 @@ from vllm.model_executor.layers.quantization.online import requantization
 
 from fp8moe.checkpoint.quant_config import QuantConfig
 from fp8moe.formats.table import GROUP
-from fp8moe.integrations.vllm import families, linear, moe, settings
+from fp8moe.integrations.vllm import families, linear, moe, runner, settings
 
 # For each strategy of FP8 weights, activations with which vLLM takes them.
 _FP8_INPUTS: dict[str, dict[str, Any]] = {
@@ -42,6 +42,7 @@ class Replacing(QuantizationConfig):
         with requantization.skip_checkpoint_backend_selection():
             source = self.experts_source(layer, prefix) if is_moe else super().get_quant_method(layer, prefix)
         if is_moe and source is not None and not isinstance(source, UnquantizedFusedMoEMethod):
+            runner.install()  # vLLM makes the runner next
             return moe.MoEMethod(source, self.checkpoint, layer)
         if self.takes_dense(source, layer):
             return linear.LinearMethod(source, self.checkpoint)
