@@ -17,7 +17,7 @@ from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.model_loader import loader
 from sglang.srt.server_args import ServerArgs
 
-from fp8moe.integrations.sglang import FLAG, NAME, configs, dispatch, is_named_in, linear, settings, wrap
+from fp8moe.integrations.sglang import FLAG, NAME, blocks, configs, dispatch, is_named_in, linear, settings, wrap
 from fp8moe.integrations.sglang.moe import MoEMethod
 
 _AMPERE = 80
@@ -80,6 +80,7 @@ def _make_model(make: Callable[..., Any], model_config: Any, load_config: Any, q
             raise ValueError(f"{FLAG} cannot run {name}, to which the model gives {type(method).__name__}")
     if any(isinstance(method, MoEMethod) for method in methods.values()):
         dispatch.check_deepep()
+        blocks.join_blocks(model)
     elif is_target and (methods or settings.current().pp_size == 1):  # a pipeline's stage can be all dense layers
         reason = "only 16-bit experts; add --quantization mxfp8" if methods else "none of SGLang's FusedMoE layers"
         raise ValueError(f"{FLAG} would do nothing, since {type(model).__name__} has {reason}")

@@ -29,6 +29,8 @@ class MoEMethod(FusedMoEMethodBase):
         self.quant_config, self._scheme, self._prefix = quant_config, scheme, prefix
         self.options = settings.prepare_options()
         self.packed: Experts | None = None
+        # A fused shared expert, packed as `shared`. Its id then names no expert, so it counts once with any router.
+        self.last_is_shared = False
         self._main_thread = threading.current_thread()
 
     def create_weights(self, layer: Any, *, moe_intermediate_size: int, weight_loader: Any, **others: Any) -> None:
@@ -67,11 +69,14 @@ class MoEMethod(FusedMoEMethodBase):
             self._pack(layer)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
+        return dispatch.run(layer, self.ready_experts(), dispatch_output)
+
+    def ready_experts(self) -> Experts:
         if self.packed is None or self._staging.is_holding:
             with naming(self._prefix):
                 self._staging.check_complete()
                 raise ValueError("its weights have not been processed")
-        return dispatch.run(layer, self.packed, dispatch_output)
+        return self.packed
 
     def _pack_early(self, layer: Any) -> None:
         """An update may end with no other call, and some models list their parameters before loading ends.
@@ -93,14 +98,19 @@ class MoEMethod(FusedMoEMethodBase):
 
     def _pack(self, layer: Any) -> None:
         w13, w2, biases = self._staging.read()
+        shared: dict[str, Any] = {}
+        if self.last_is_shared:
+            *first, second = (each.map(lambda part: part[-1]) for each in (*w13, w2))
+            *w13, w2 = (each.map(lambda part: part[:-1]) for each in (*w13, w2))
+            shared = {"shared": (first, second)}
         if self.packed is not None:
-            self.packed.update(w13, w2, **biases)  # in place, so that captured graphs see it
+            self.packed.update(w13, w2, **biases, **shared)  # in place, so that captured graphs see it
             return
         bits = configs.input_bits(self.quant_config, self._scheme, f"{self._prefix}.0.down_proj")
         options = with_activations(w2, bits, **self.options)
         if settings.current().enable_eplb:
             options = with_one_layout(w2, **options)
-        self.packed = prepare_experts(w13, w2, activation=self.activation, **biases, **options)
+        self.packed = prepare_experts(w13, w2, activation=self.activation, **biases, **shared, **options)
         dispatch.choose_token_dtype(layer, self.packed, w2)
         adopt(layer, self.packed)
 

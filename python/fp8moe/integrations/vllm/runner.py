@@ -14,7 +14,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from fp8moe.api.block import moe_block
 from fp8moe.api.moe import fused_moe
-from fp8moe.api.routing import route
+from fp8moe.integrations.serving.routing import takes_rule
 from fp8moe.integrations.vllm.moe import MoEMethod
 from fp8moe.integrations.vllm.rules import rule_of
 from fp8moe.integrations.vllm.shared_expert import SharedExpert
@@ -110,15 +110,8 @@ def _has_known_routing(runner: Any) -> bool:
         return False
     if gate.weight.shape != (moe.num_local_experts, moe.hidden_dim):
         return False
-    if gate.weight.dtype not in (moe.in_dtype, torch.float32):
-        return False
-    if rule.get("bias") is not None:  # it is not loaded yet
-        rule["bias"] = torch.zeros_like(rule["bias"], device="cpu")
-    try:
-        route(torch.zeros(1, len(gate.weight), device="cpu"), runner.router.top_k, **rule)
-    except (TypeError, ValueError):
-        return False
-    return True
+    is_of_our_dtypes = gate.weight.dtype in (moe.in_dtype, torch.float32)
+    return is_of_our_dtypes and takes_rule(len(gate.weight), runner.router.top_k, **rule)
 
 
 def _is_plain_gate(gate: Any) -> bool:
