@@ -8,6 +8,7 @@ from typing import Any
 import scores
 
 Record = dict[str, Any]
+_ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 _LINEAR_TOKENS = (1, 16, 64, 256, 512, 1024, 4096)
 _FEW_TOKENS, _COMMON_EXPERTS = 64, 256  # for `route`
 
@@ -91,8 +92,8 @@ def by_tokens(compare: Record) -> str:
     return _table(["Speed-up by tokens", *tokens], rows)
 
 
-def _step_ratio(point: Record, clock: str) -> float:
-    return float(point[clock]["vllm"] / point[clock]["fp8moe"])
+def _step_ratio(point: Record, clock: str, engine: str = "vllm") -> float:
+    return float(point[clock][engine] / point[clock]["fp8moe"])
 
 
 def serving_headline(record: Record) -> str:
@@ -107,16 +108,21 @@ def serving_headline(record: Record) -> str:
 
 
 def serving(record: Record) -> str:
+    engine, name = next((engine, name) for engine, name in _ENGINES.items() if engine in record["experts"])
+
     def cells(point: Record, clock: str) -> list[str]:
         if clock not in point:
             return ["", ""]
-        return [f"{point[clock]['vllm']:.1f} / {point[clock]['fp8moe']:.1f}", f"{_step_ratio(point, clock):.2f}x"]
+        return [
+            f"{point[clock][engine]:.1f} / {point[clock]['fp8moe']:.1f}",
+            f"{_step_ratio(point, clock, engine):.2f}x",
+        ]
 
     rows = ([f"{p['phase']} {p['tokens']}", *cells(p, "wall_ms"), *cells(p, "busy_ms")] for p in record["points"])
     return _blocks(
-        f"Milliseconds a step on one {record['gpu']}, as vLLM / fp8moe, with {record['layers']} layers in "
-        f"`{record['format']}`. Attention is `{record['attention_backend'] or 'auto'}`, and vLLM {record['vllm']} "
-        f"on torch {record['torch']} chose `{record['experts']['vllm']}`.",
+        f"Milliseconds a step on one {record['gpu']}, as {name} / fp8moe, with {record['layers']} layers in "
+        f"`{record['format']}`. Attention is `{record['attention_backend'] or 'auto'}`, and {name} {record[engine]} "
+        f"on torch {record['torch']} chose `{record['experts'][engine]}`.",
         _table(["Tokens a step", "Wall clock", "Speed-up", "GPU busy", "Speed-up"], rows),
     )
 
@@ -211,6 +217,7 @@ SECTIONS: dict[str, tuple[Callable[..., str], list[str]]] = {
     "summary": (summary, ["compare"]),
     "by-tokens": (by_tokens, ["compare"]),
     "serving": (serving, ["serving"]),
+    "serving-sglang": (serving, ["serving-sglang"]),
     "linear": (linear, ["linear", "linear-quantized"]),
     "route": (route, ["route"]),
     "quantizers": (quantizers, ["quantize"]),

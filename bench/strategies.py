@@ -26,15 +26,16 @@ from fp8moe.formats.variants import VARIANTS
 from shapes import OTHER_LAYERS, parse_layer
 
 DEVICE = torch.device("cuda")
-TOKENS = (2, 3, 8, 24, 48, 100, 180, 400, 700, 1500, 2500, 6000)
+TOKENS = (2, 3, 8, 12, 24, 48, 100, 180, 400, 700, 1500, 2500, 6000)
 SAMPLES = 3
 NOTEWORTHY = 1.02
+SMALL_BATCH_TOKENS = 16
 TWO_CTA_ROWS = 32  # of the largest tile, where two CTAs share an SM
 
 
 def alternatives(layer: ColdLayer[Fp8moe], tokens: int) -> dict[str, Forced]:
     """Leaves out what cannot apply, and tiles so small that most experts would need more than two."""
-    if tokens <= 4:
+    if tokens <= SMALL_BATCH_TOKENS:
         return {"chosen": Forced(), "small batch": Forced(is_small_batch=1), "planned": Forced(is_small_batch=0)}
     mean_rows = tokens * layer.shape.top_k / layer.shape.experts
     is_fp8 = layer.copies[0].rounds_activations

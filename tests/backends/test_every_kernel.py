@@ -20,11 +20,23 @@ pytestmark = pytest.mark.racecheck
 )
 def test_each_planner_and_combine(target, tokens, top_k, id_dtype):
     layer = random_layer(3)
-    experts, (x, weights, ids) = target.prepare(layer), random_batch(layer, tokens, top_k)
+    experts = target.prepare(layer, batch_invariant=True)  # which rules out the small-batch kernel
+    x, weights, ids = random_batch(layer, tokens, top_k)
     ids[8:-8] = -1  # which keeps the GEMMs short
     for rows in (x, fp8moe.quantize(x, "fp8_group")):
         y = run_fused(target, experts, rows, weights, ids.to(id_dtype))
         assert_close(y, oracle.fused_moe(rows, layer, weights, ids), target.layer_bound)
+
+
+@pytest.mark.any_kind
+def test_a_small_batch_with_several_groups_for_each_expert(target):
+    layer = random_layer(3, 2048)
+    batch = random_batch(layer, 11, 3)
+    assert_close(
+        run_fused(target, target.prepare(layer), *batch),
+        oracle.fused_moe(batch[0], layer, *batch[1:]),
+        target.layer_bound,
+    )
 
 
 @pytest.mark.any_kind

@@ -157,3 +157,25 @@ def test_a_strategy_of_the_wrong_length_is_refused():
     layer = gpu_layer(2, 128, 128, "fp8_block")
     with pytest.raises((ValueError, RuntimeError), match="descriptor"):
         forced(SM90.prepare(layer), [1, 2])(*batch_with([1, 1], layer))
+
+
+@pytest.mark.parametrize(
+    ("intermediate", "counts"),
+    [
+        pytest.param(128, [129, 70, 3], marks=pytest.mark.racecheck, id="wide tiles in pairs"),
+        pytest.param(384, [300, 0, 65], id="a spare CTA"),
+        pytest.param(384, [100, 1, 65], id="wide tiles alone"),
+        pytest.param(384, [64, 17, 0], id="swap-AB"),
+        pytest.param(384, [2, 16, 9], id="the smallest tiles"),
+        pytest.param(3072, [200, 140, 190], id="only the last wave"),
+    ],
+)
+def test_a_masked_layer_splits_k_by_its_counts(intermediate, counts):
+    layer, counts = gpu_layer(3, 2048, intermediate, "fp8_block"), int32(counts).cuda()
+    experts, x = SM90.prepare(layer), random_tokens(3, 320, 2048, device="cuda")
+    workspace = dirty(experts.workspace_bytes(3 * 320, 1), torch.uint8, "cuda")
+    y = fp8moe.masked_moe(x, experts, counts, workspace=workspace)
+    assert_close(y, oracle.masked_moe(x, layer, counts), SM90.layer_bound)
+    assert_same_bits(fp8moe.masked_moe(x, experts, counts, workspace=workspace), y)
+    whole = fp8moe.masked_moe(x, SM90.prepare(layer, batch_invariant=True), counts)
+    assert_close(y, whole.double(), REORDERED)

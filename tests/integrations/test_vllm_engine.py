@@ -1,9 +1,11 @@
 """The whole vLLM engine with `--quantization fp8moe`."""
 
 import importlib.util
+import inspect
 
 import pytest
 import torch
+from torch.fx.passes.split_module import split_module
 
 import checkpoints
 import models
@@ -40,11 +42,12 @@ def assert_right(reply, saved, bound=0.06, backend=""):
     assert logit_error(reply["logprobs"], expected) < bound
 
 
-NEEDS_NEWER_TORCH = pytest.mark.skipif(torch.__version__ < "2.12", reason="vLLM's compiler needs a newer torch")
+SPLITS_GRAPHS = "tuple_return" in inspect.signature(split_module).parameters
+COMPILED = pytest.mark.skipif(not SPLITS_GRAPHS, reason="vLLM's compiler needs a newer torch")
 
 
 @pytest.mark.parametrize(
-    ("writer", "compilation"), [("block", 0), ("16-bit", 0), pytest.param("modelopt_nvfp4", 3, marks=NEEDS_NEWER_TORCH)]
+    ("writer", "compilation"), [("block", 0), ("16-bit", 0), pytest.param("modelopt_nvfp4", 3, marks=COMPILED)]
 )
 def test_it_generates_with_our_kernels_under_cuda_graphs(tmp_path, writer, compilation):
     saved = save(tmp_path, "qwen3_moe", writer)
@@ -77,9 +80,10 @@ def test_it_wakes_from_sleep_with_the_same_bits(tmp_path, model_type, writer):
     assert [reply["logprobs"] for reply in woken] == [before["logprobs"]] * 2
 
 
-def test_a_block_with_its_shared_expert_is_one_call_that_survives_sleep(tmp_path):
+@pytest.mark.parametrize("compilation", [0, pytest.param(3, marks=COMPILED)])
+def test_a_block_with_its_shared_expert_is_one_call_that_survives_sleep(tmp_path, compilation):
     saved = save(tmp_path, "deepseek_v2", "autofp8", r"experts\.", q_lora_rank=None)
-    [[before, *woken]] = serve(saved.folder, {"enable_sleep_mode": True})
+    [[before, *woken]] = serve(saved.folder, {"enable_sleep_mode": True, "compilation_config": {"mode": compilation}})
     assert_right(before, saved)
     assert any("fp8moe" in name and "logits_kernel" in name for name in before["kernels"])
     assert [reply["logprobs"] for reply in woken] == [before["logprobs"]] * 2
