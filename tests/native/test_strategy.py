@@ -36,7 +36,7 @@ def test_only_what_the_weight_only_kernels_can_do(native, layer):
     for tokens, invariant, quantized, bits in itertools.product(TOKENS, (False, True), (False, True), (4, 8)):
         chosen = native.weight_only_strategy(*layer, tokens, invariant, quantized, bits)
         is_possible = fits_small_batch(tokens, layer[1]) and not invariant and not quantized
-        reads_little = native.small_batch_weights(*layer, tokens, layer[0]) <= 320 * 2**20
+        reads_little = native.small_batch_weights(*layer, tokens, layer[0]) <= 144 * 2**20
         assert chosen.is_small_batch == (is_possible and (reads_little or (tokens <= 4 and tokens * layer[1] <= 32)))
         sizes = (160,) if invariant or tokens > 64 else (16, 64)
         assert chosen.tile_rows in (sizes if chosen.ctas_per_sm == 1 else (16, 32))
@@ -67,7 +67,7 @@ def test_the_weights_that_a_small_batch_expects_to_read(native):
         return native.small_batch_weights(experts, top_k, 2048, 512, tokens, id_limit) / (3 * 2048 * 512)
 
     assert groups(256, 8, 1, 256) == pytest.approx(8)
-    assert groups(32, 8, 1, 256) == pytest.approx(1)  # behind an expert map
+    assert groups(32, 8, 1, 256) == pytest.approx(2 / 3)  # one, which counts for less behind an expert map
     assert 64 < groups(256, 8, 16, 256) < 128  # tokens share experts
     assert 2 * 4 <= groups(2, 2, 16, 2) < 2 * 16  # but only four of them a group
     assert 0 <= groups(4, 2, 1, 0) <= 4  # an empty map
