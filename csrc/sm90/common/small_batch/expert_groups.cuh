@@ -29,9 +29,45 @@ struct ExpertGroups {
   float weights[kSeats];                       // of each pair
   int16_t experts[kSeats];
 
-  // For all threads of the CTA, of which the first kSeats can each have a pair. Returns the number of groups.
-  // `on_expert(pair, expert)` is called as soon as a pair's expert is known.
+  // For all threads of the CTA. Returns the number of groups. `on_expert(pair, expert)` is called as soon as a pair's
+  // expert is known.
   FP8MOE_DEVICE int form(const Pairs& params, GroupingScratch& scratch, auto on_expert) {
+    if (params.tokens <= kMembers && params.routing.pairs <= 32) [[likely]]
+      return form_in_one_warp(params, on_expert);
+    return form_in_seats(params, scratch, on_expert);
+  }
+
+ private:
+  int count_;
+
+  // The same groups with one barrier instead of four, which the smallest batches would feel. A lane has a pair.
+  FP8MOE_DEVICE int form_in_one_warp(const Pairs& params, auto on_expert) {
+    const uint32_t pair = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const bool has_pair = warp < 2 && pair < params.routing.pairs;
+    const int expert = has_pair ? expert_of_pair(params.routing, pair) : -1;
+    if (warp == 0) {
+      const bool has_weight = has_pair && params.router_weights.data;
+      const float weight = has_weight ? load_float<From::kL2>(params.router_weights, pair) : 1.0f;
+      reinterpret_cast<uint32_t&>(pairs[pair]) = ~0u;
+      const uint32_t lower_lanes = (1u << pair) - 1, alike = __match_any_sync(~0u, expert);
+      const bool is_repeat = (alike & lower_lanes) >> (pair / params.top_k * params.top_k.value());
+      const uint32_t repeats = __ballot_sync(~0u, is_repeat), members = is_repeat ? 1u << pair : alike & ~repeats;
+      const uint32_t leader = __ffs(members) - 1, leaders = __ballot_sync(~0u, expert >= 0 && leader == pair);
+      const uint32_t group = __popc(leaders & ((1u << leader) - 1));
+      __syncwarp();
+      if (expert >= 0) pairs[group][__popc(members & lower_lanes)] = pair;
+      if (expert >= 0 && leader == pair) experts[group] = expert;
+      if (pair == 0) count_ = __popc(leaders);
+      weights[pair] = weight;
+    } else if (expert >= 0) {
+      on_expert(pair, expert);
+    }
+    __syncthreads();
+    return __shfl_sync(~0u, count_, 0);
+  }
+
+  // The first kSeats threads can each have a pair.
+  FP8MOE_DEVICE int form_in_seats(const Pairs& params, GroupingScratch& scratch, auto on_expert) {
     const uint32_t seat = threadIdx.x, lane = seat % 32, token = seat >> params.log2_seats;
     const uint32_t slot = seat - (token << params.log2_seats), pair = token * params.top_k.value() + slot;
     const bool has_pair = token < params.tokens && slot < params.top_k.value();
@@ -81,7 +117,6 @@ struct ExpertGroups {
     return __shfl_sync(~0u, sum_of_bytes(warp_groups), 0);
   }
 
- private:
   static FP8MOE_DEVICE uint32_t sum_of_bytes(uint64_t bytes) {
     return __dp4a(uint32_t(bytes), 0x01010101u, __dp4a(uint32_t(bytes >> 32), 0x01010101u, 0u));
   }

@@ -81,6 +81,7 @@ struct Shared {
       full[i].init(32);
       empty[i].init(kConsumerThreads);
     }
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   }
 };
 
