@@ -1,9 +1,11 @@
 """The whole vLLM engine with `--quantization fp8moe`."""
 
 import importlib.util
+import inspect
 
 import pytest
 import torch
+from torch.fx.passes.split_module import split_module
 
 import checkpoints
 import models
@@ -40,11 +42,12 @@ def assert_right(reply, saved, bound=0.06, backend=""):
     assert logit_error(reply["logprobs"], expected) < bound
 
 
-NEEDS_NEWER_TORCH = pytest.mark.skipif(torch.__version__ < "2.12", reason="vLLM's compiler needs a newer torch")
+SPLITS_GRAPHS = "tuple_return" in inspect.signature(split_module).parameters
+COMPILED = pytest.mark.skipif(not SPLITS_GRAPHS, reason="vLLM's compiler needs a newer torch")
 
 
 @pytest.mark.parametrize(
-    ("writer", "compilation"), [("block", 0), ("16-bit", 0), pytest.param("modelopt_nvfp4", 3, marks=NEEDS_NEWER_TORCH)]
+    ("writer", "compilation"), [("block", 0), ("16-bit", 0), pytest.param("modelopt_nvfp4", 3, marks=COMPILED)]
 )
 def test_it_generates_with_our_kernels_under_cuda_graphs(tmp_path, writer, compilation):
     saved = save(tmp_path, "qwen3_moe", writer)
