@@ -45,6 +45,8 @@ _REFUSALS = {
 
 
 def check_family(engine: Any, quantization: Any) -> None:
+    if engine.model_config is None:  # a layer that is made alone
+        return
     for architecture in engine.model_config.architectures or ():
         for start, refusal in _REFUSALS.items():
             if architecture.startswith(start) and refusal.applies(engine, quantization):
