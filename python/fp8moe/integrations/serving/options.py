@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fp8moe.api.prepared import Prepared
 from fp8moe.checkpoint.loading import check_options
 from fp8moe.checkpoint.quant_config import QuantConfig
 from fp8moe.formats import QTensor
+from fp8moe.formats.table import GROUP
 from fp8moe.prepare import selection
 from fp8moe.runtime.checks import check_choice
 from fp8moe.spec.problem import Options, weight_problem
@@ -51,6 +53,11 @@ def with_one_layout(weight: QTensor, *, backend: str = "auto", **options: Any) -
     problem = weight_problem(weight, Options(**options))
     values_choose = selection.choose(problem, backend).values_choose_layout(problem)
     return {"backend": backend, **options} | ({"weight_only": True} if values_choose else {})
+
+
+def can_send_fp8_tokens(packed: Prepared, weight: QTensor, hidden_size: int) -> bool:
+    """Only if the kernels would round them anyway. Every rank must decide alike, so no value of a weight takes part."""
+    return weight.format != "nvfp4" and hidden_size % GROUP == 0 and packed._may_round_activations
 
 
 def _can_run(weight: QTensor, *, backend: str = "auto", **options: Any) -> bool:

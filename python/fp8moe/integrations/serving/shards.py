@@ -24,6 +24,17 @@ class Shard:
         channels = share_of_blocks(size, unit, _NARROWEST, rank, world_size)
         return cls(channels, size, round_up(len(channels), unit))
 
+    @classmethod
+    def of_equal_room(cls, size: int, unit: int, rank: int, world_size: int) -> "Shard":
+        """gpt-oss gives each rank as many whole blocks as the first needs, so the last ranks get fewer, or none."""
+        each = round_up(ceil_div(size, world_size), unit)
+        return cls(range(size)[rank * each : (rank + 1) * each], size, each)
+
+    @property
+    def width(self) -> int:
+        """The channels to pack. A rank that got none runs on its padding, which is zeros."""
+        return len(self.channels) or self.allocated
+
     def span(self, room: int) -> range:
         """The rank's elements of a whole tensor, along an axis on which its parameter has `room` for a projection."""
         step = self.allocated // room

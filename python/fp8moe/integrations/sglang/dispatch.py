@@ -11,6 +11,7 @@ from fp8moe.api.moe import Experts, fused_moe, masked_moe
 from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import decode_scale
 from fp8moe.formats.table import GROUP
+from fp8moe.integrations.serving.options import can_send_fp8_tokens
 from fp8moe.integrations.sglang import FLAG
 from fp8moe.spec.arguments import join_tokens
 
@@ -26,8 +27,7 @@ def check_deepep() -> None:
 
 
 def choose_token_dtype(layer: Any, packed: Experts, w2: QTensor) -> None:
-    """Tokens travel in FP8 only if the kernels would round them anyway. Every rank must decide alike."""
-    is_fp8 = w2.format != "nvfp4" and layer.hidden_size % GROUP == 0 and packed._may_round_activations
+    is_fp8 = can_send_fp8_tokens(packed, w2, layer.hidden_size)
     layer.dispatcher.set_quant_config({"dispatcher_output_dtype": "fp8" if is_fp8 else "bf16"})
 
 

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from fp8moe.checkpoint.int4.headers import SHAPE
 from fp8moe.checkpoint.int4.layouts import NIBBLES_PER_WORD, PACK_QUANTIZED, Layout
-from fp8moe.formats.minifloats import E4M3, E8M0
+from fp8moe.formats.minifloats import E4M3, E8M0, E8M0_BIAS, E8M0_NAN
 from fp8moe.formats.table import BLOCKS, MX_GROUP, NVFP4_GROUP, WHOLE_ROW, ceil_div
 from fp8moe.integrations.serving.parameters import Storage
 from fp8moe.runtime.checks import FLOAT_DTYPES, either
 
 ADA, BLACKWELL, NO_GPU = 89, 100, math.inf
 DUMMY_EXPONENT = -9  # of scales under --load-format dummy, which SGLang would draw from a range with negative values
-_EXPONENT_BIAS, _NAN_EXPONENT = 127, 255
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,11 @@ class Stored:
     def allocate(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
         """Scales start as NaN, so that preparing refuses one that nothing loaded."""
         dtype = self.dtype or dtype
-        blank = 0 if not self.is_scale else _NAN_EXPONENT if dtype == torch.uint8 else math.nan
+        blank = 0 if not self.is_scale else E8M0_NAN if dtype == torch.uint8 else math.nan
         return torch.full(tuple(shape), blank, dtype=dtype, device=device)
 
     def fill_scale(self, scale: Tensor, exponent: int) -> None:
-        scale.fill_(_EXPONENT_BIAS + exponent if scale.dtype == torch.uint8 else 2.0**exponent)
+        scale.fill_(E8M0_BIAS + exponent if scale.dtype == torch.uint8 else 2.0**exponent)
 
     def for_copying(self, tensor: Tensor) -> Tensor:
         """A checkpoint's tensor, in a dtype that a copy will not misread."""

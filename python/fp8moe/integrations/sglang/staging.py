@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from fp8moe.formats import QTensor
-from fp8moe.formats.table import ceil_div, round_up
 from fp8moe.integrations.serving.parameters import RowOrder, read_experts, read_w13_bias
 from fp8moe.integrations.serving.shards import Shard
 from fp8moe.integrations.sglang.schemes import BIAS, DUMMY_EXPONENT, Scheme, Stored
@@ -32,7 +31,8 @@ class Staging:
 
     def __init__(self, layer: Any, scheme: Scheme, size: int, order: RowOrder, on_complete: Callable[[], None]) -> None:
         self._layer, self._scheme, self._order, self._on_complete = layer, scheme, order, on_complete
-        self._shard = _shard_of(layer, scheme, size)
+        cut = Shard.of_equal_room if scheme.is_cut_by_model else Shard.along_blocks
+        self._shard = cut(size, scheme.unit, layer.moe_tp_rank, layer.moe_tp_size)
         self._device, self._lock = torch.empty(0).device, threading.Lock()
         tensors = (*scheme.tensors, *([BIAS] if layer.with_bias else []))
         self._slots = [_Slot(prefix, stored) for prefix in ("w13_", "w2_") for stored in tensors]
@@ -63,8 +63,7 @@ class Staging:
 
     def read(self) -> tuple[list[QTensor], QTensor, dict[str, Any]]:
         """w13, w2 and the biases."""
-        held, allocated = self._hold(), self._shard.allocated
-        width = len(self._shard.channels) or allocated  # gpt-oss can leave the last rank nothing but padding
+        held, allocated, width = self._hold(), self._shard.allocated, self._shard.width
         w13, w2 = read_experts(held, self._scheme.storage, self._order, allocated, width)
         if not self._layer.with_bias:
             return w13, w2, {}
@@ -158,14 +157,6 @@ class Staging:
 
 def _names_of(slot: _Slot) -> list[str]:
     return [slot.prefix + suffix for suffix in (slot.stored.suffix, slot.stored.other_suffix) if suffix]
-
-
-def _shard_of(layer: Any, scheme: Scheme, size: int) -> Shard:
-    rank, ranks = layer.moe_tp_rank, layer.moe_tp_size
-    if not scheme.is_cut_by_model:
-        return Shard.along_blocks(size, scheme.unit, rank, ranks)
-    each = round_up(ceil_div(size, ranks), scheme.unit)
-    return Shard(range(size)[rank * each : (rank + 1) * each], size, each)
 
 
 def _with_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -14,8 +14,8 @@ from fp8moe.checkpoint.int4.layouts import AWQ_GEMM
 from fp8moe.checkpoint.quant_config import QuantConfig
 from fp8moe.formats import QTensor
 from fp8moe.formats.minifloats import E4M3
-from fp8moe.formats.table import DEFAULT_BLOCK, GROUP
-from fp8moe.integrations.serving.options import with_one_layout
+from fp8moe.formats.table import DEFAULT_BLOCK
+from fp8moe.integrations.serving.options import can_send_fp8_tokens, with_one_layout
 from fp8moe.integrations.serving.parameters import read_experts, read_w13_bias
 from fp8moe.integrations.vllm.activations import activation_of, row_order
 from fp8moe.integrations.vllm.experts import FusedExperts, MaskedExperts
@@ -69,11 +69,10 @@ class MoEMethod(Repacking, OnlineMoEMethodBase):
     def pack(self, layer: Any) -> None:
         self.cut.check_loaded()
         shard = self.cut.shard
-        width = len(shard.channels) or shard.allocated  # a rank that got no channels runs on zeros
-        w13, w2 = read_experts(layer, self.storage, self.order, shard.allocated, width)
+        w13, w2 = read_experts(layer, self.storage, self.order, shard.allocated, shard.width)
         biases = {}
         if self.moe.has_bias:
-            biases = {"w13_bias": read_w13_bias(layer.w13_bias, self.order, width), "w2_bias": layer.w2_bias}
+            biases = {"w13_bias": read_w13_bias(layer.w13_bias, self.order, shard.width), "w2_bias": layer.w2_bias}
         if self.packed is not None:
             self.packed.update(w13, w2, **biases)
             return
@@ -124,16 +123,9 @@ class MoEMethod(Repacking, OnlineMoEMethodBase):
         return y
 
     def _token_format(self, weight: QTensor) -> FusedMoEQuantConfig:
-        """Our kernels quantize faster than vLLM does, so tokens arrive in FP8 only where that halves their traffic.
-
-        Every rank must decide alike, so no value of a weight takes part.
-        """
-        is_sent_in_fp8 = (
-            any(getattr(self.moe, f"use_{name}_kernels") for name in _FP8_DISPATCHERS)
-            and weight.format != "nvfp4"
-            and self.moe.hidden_dim % GROUP == 0
-            and self.packed._may_round_activations
-        )
+        """Our kernels quantize faster than vLLM does, so tokens arrive in FP8 only where that halves their traffic."""
+        has_fp8_dispatcher = any(getattr(self.moe, f"use_{name}_kernels") for name in _FP8_DISPATCHERS)
+        is_sent_in_fp8 = has_fp8_dispatcher and can_send_fp8_tokens(self.packed, weight, self.moe.hidden_dim)
         if is_sent_in_fp8:
             return FusedMoEQuantConfig.make(E4M3, block_shape=list(DEFAULT_BLOCK))
         return FusedMoEQuantConfig.make()

@@ -7,7 +7,6 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 
 from fp8moe.checkpoint.int4.layouts import NIBBLES_PER_WORD
-from fp8moe.formats.table import round_up
 from fp8moe.integrations.serving.parameters import RowOrder, Storage
 from fp8moe.integrations.serving.shards import Shard
 
@@ -49,11 +48,10 @@ class Cut:
 
 
 class GptOssCut(Cut):
-    """The model gives each rank as many whole blocks as the first needs, so the last ranks get fewer, or none."""
+    """The model cuts its stacks of experts itself."""
 
     def _choose(self, moe: Any, even: int) -> Shard:
-        size, allocated = even * moe.tp_size, round_up(even, self.storage.unit)
-        return Shard(range(size)[moe.tp_rank * allocated :][:allocated], size, allocated)
+        return Shard.of_equal_room(even * moe.tp_size, self.storage.unit, moe.tp_rank, moe.tp_size)
 
 
 class CutAlongBlocks(Cut):
