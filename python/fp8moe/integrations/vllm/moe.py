@@ -85,7 +85,7 @@ class MoEMethod(Repacking, OnlineMoEMethodBase):
 
         def fits(down: QTensor, module: str) -> bool:
             """In launches of its own, a shared expert would lose vLLM's second stream and gain nothing."""
-            is_alike = down.format == w2.format and down.shape[-1] % width == 0
+            is_alike = down.format == w2.format and down.shape[-1] % shard.width == 0
             return is_alike and self.activation == Activation("silu") and self.options_for(down, module) == options
 
         self.packed = self.shared.join(prepare, fits) if self.shared else None
