@@ -53,6 +53,20 @@ FP8MOE_DEVICE uint32_t opaque(uint32_t address) {
   return address;
 }
 
+// Keeps the work on a value before this point.
+FP8MOE_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)); }
+
+template <class T>
+FP8MOE_DEVICE void pin(T*& address) {
+  asm volatile("" : "+l"(address));
+}
+
+// A place in shared memory whose address stays in a register, where ptxas would work it out again at every use.
+template <class T>
+FP8MOE_DEVICE T* pinned(T* shared) {
+  return static_cast<T*>(__cvta_shared_to_generic(opaque(shared_address(shared))));
+}
+
 FP8MOE_DEVICE void copy_vector(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source)
                : "memory");

@@ -24,6 +24,11 @@ FP8MOE_DEVICE uint64_t matrix_descriptor(uint32_t start, int row_bytes) {
   return uint64_t{row_bytes == 128 ? k128 : k64} << 32 | start;
 }
 
+// Every other group of 8 rows of such a matrix.
+FP8MOE_DEVICE uint64_t every_other_group(uint64_t descriptor) {
+  return descriptor + (descriptor & uint64_t{0x3fff} << 32);
+}
+
 FP8MOE_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 FP8MOE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -11,8 +11,9 @@
 
 namespace fp8moe::sm90 {
 
-constexpr int kWideRows = 128;   // of a wide tile, whose tokens are the MMA's M side
-constexpr int kSwapAbRows = 64;  // beside wide tiles, those up to here are swap-AB: tokens are the N side
+constexpr int kWideRows = 128;  // of a wide tile, whose tokens are the MMA's M side
+constexpr int kHalfWideRows = kWideRows / 2;
+constexpr int kSwapAbRows = 64;  // of the largest swap-AB tile, whose tokens are the N side
 constexpr int kMinTileRows = 16;
 constexpr int kShortRows = 32;   // of a short tile, the largest where an SM holds two CTAs
 constexpr int kStagedRows = 32;  // of the second GEMM's results, that the staging area holds
@@ -105,14 +106,15 @@ FP8MOE_HOST_DEVICE Splitting choose_splitting(const ScheduleShape& shape, int ge
   // Nothing hides the last GEMM's join, and the 30% to 60% of the SMs that this uses can use the full bandwidth.
   if (gemm == kGemms - 1) return {tiles, most(tiles, shape.ctas * 3 / 5, 512)};
   // With two waves the first experts finish early, and their second GEMM overlaps the others' first.
-  return {tiles, std::max(most(tiles, shape.ctas, 512), most(tiles, Tiling::kSplitWaves * shape.ctas, 1536))};
+  const int waves = Tiling::kPrefersTwoWaves || 2 * tiles > shape.ctas ? 2 : 1;
+  return {tiles, std::max(most(tiles, shape.ctas, 512), most(tiles, waves * shape.ctas, 1536))};
 }
 
 // A family's Tiling gives kBlockDepth, a block's share of K; stages_for, the stages that an item's blocks take;
 // kRowGranule, the multiple in which a raster group's tiles share its rows evenly, or 0 if they do not;
 // kStagesEpilogue, whether the consumers can leave results in a borrowed stage for the store warp; kSplitsLastWave;
-// kSplitWaves, the waves of items that a first GEMM with few tiles is cut into; and kMostSplitRows, the tokens of its
-// largest tile that can split K.
+// kPrefersTwoWaves, of a first GEMM's items, even where one wave has room to split its tiles; and kMostSplitRows, the
+// tokens of its largest tile that can split K.
 template <class Tiling>
 class TileScheduler {
  public:
@@ -151,10 +153,11 @@ class TileScheduler {
     }
     bool multicasts = false, is_spare = false, is_void = false;
     if (works_in_pairs_) {
-      // Of two token tiles times two weight tiles, a work index takes one weight tile or one token tile. A swap-AB tile
+      // Of two token tiles times two weight tiles, a work index takes one weight tile or one token tile. A shorter tile
       // beside a wide one leaves its SM partly idle, which is free only in a raster group so short that DRAM sets the
       // pace.
-      const bool shares_column = group.rows > (tile | 1) * kWideRows + (group.rows <= 2 * kWideRows ? 0 : kSwapAbRows);
+      const bool shares_column =
+          group.rows > (tile | 1) * kWideRows + (group.rows <= 2 * kWideRows ? 0 : kHalfWideRows);
       column = 2 * column + (shares_column ? tile % 2 : rank);
       if (shares_column) tile = tile / 2 * 2 + rank;
       // Past an odd last weight tile, a CTA repeats its partner's work, to keep their pipelines in step. Two with
@@ -184,7 +187,7 @@ class TileScheduler {
             .prerequisites = is_second ? shape_.gemms[0].column_tiles : 0,
             .shares_weights = group.rows > shape_.tile_rows * (multicasts ? 2 : 1),
             .multicasts = multicasts,
-            .stages_epilogue = gemm.stages_epilogue && (is_second || rows > kSwapAbRows),
+            .stages_epilogue = gemm.stages_epilogue && (is_second || rows > kHalfWideRows),
             .is_spare = is_spare};
   }
 

@@ -13,7 +13,7 @@ struct Tiling {
   static constexpr int kRowGranule = kTileGranule;
   static constexpr bool kStagesEpilogue = false;  // its staging area holds a whole tile, so it borrows no stage
   static constexpr bool kSplitsLastWave = false;
-  static constexpr int kSplitWaves = 2;
+  static constexpr bool kPrefersTwoWaves = true;
   static constexpr int kMostSplitRows = kSplitTileRows;
 
   static constexpr int stages_for(int blocks, int /*rows*/) { return blocks; }

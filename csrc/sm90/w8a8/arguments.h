@@ -11,7 +11,7 @@ struct Tiling {
   static constexpr int kRowGranule = 0;  // evening an expert's tiles gains at most 1% on an H100
   static constexpr bool kStagesEpilogue = true;
   static constexpr bool kSplitsLastWave = false;
-  static constexpr int kSplitWaves = 1;  // a second costs more in joins than it gains
+  static constexpr bool kPrefersTwoWaves = false;  // the second costs more in joins than it gains
   static constexpr int kMostSplitRows = kWideRows;
 
   static constexpr int stages_for(int blocks, int /*rows*/) { return blocks; }
@@ -28,6 +28,9 @@ struct Weights {
   const float* bias;       // optional, by column
   WeightLayout layout;
   int scale_rows;
+
+  // Without a bias or a half block.
+  FP8MOE_HOST_DEVICE bool is_plain() const { return !bias && layout.matrix.depth % kBlockK == 0; }
 };
 
 struct TokenSource {

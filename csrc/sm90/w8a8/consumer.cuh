@@ -40,7 +40,7 @@ FP8MOE_DEVICE void consume_item(const Tile& tile, const LayerParams& params, int
 // Each item gets the smallest tile that holds its rows.
 template <bool kFine>
 FP8MOE_DEVICE void consume(const LayerParams& params, int warpgroup, Shared& shared) {
-  if (warpgroup == 1) WideTile{warpgroup}.end_turn();  // gives the other one the first turn
+  if (warpgroup == 1) Fragment{warpgroup}.end_turn();  // gives the other one the first turn
   Cursor<kStages> stage;
   for (Cursor<kSlots> cursor;; cursor.advance()) {
     cursor.wait_this_lap(shared.slot_full);
@@ -49,22 +49,22 @@ FP8MOE_DEVICE void consume(const LayerParams& params, int warpgroup, Shared& sha
     if (gemm == kGemms) break;
 
     const Fragment place{warpgroup, ptx::thread_index()};
-    const auto swap_ab = [&]<class Tile>(const Tile& tile) {
+    const auto narrow = [&]<class Tile>(const Tile& tile) {
       using Scales = std::conditional_t<kFine, FineScales<Tile>, CoarseScales<Tile>>;
-      consume_item(tile, params, gemm, cursor, stage, shared, [](auto&... all) { swap_ab_mainloop<Scales>(all...); });
+      consume_item(tile, params, gemm, cursor, stage, shared, [](auto&... all) { narrow_mainloop<Scales>(all...); });
     };
     const auto wide = [&](int known_gemm) {
       consume_item(WideTile{place}, params, known_gemm, cursor, stage, shared,
                    [](auto&... all) { wide_mainloop(all...); });
     };
     if (!kFine && rows <= 8) {
-      swap_ab(SwapAbTile<8>{place});
+      narrow(SwapAbTile<8>{place});
     } else if (rows <= 16) {
-      swap_ab(SwapAbTile<16>{place});
+      narrow(SwapAbTile<16>{place});
     } else if (rows <= kStagedRows) {
-      swap_ab(SwapAbTile<kStagedRows>{place});
-    } else if (kFine || rows <= kSwapAbRows) {
-      swap_ab(SwapAbTile<kSwapAbRows>{place});
+      narrow(SwapAbTile<kStagedRows>{place});
+    } else if (kFine || rows <= kHalfWideRows) {
+      narrow(std::conditional_t<kFine, SwapAbTile<kSwapAbRows>, HalfWideTile>{place});
     } else if (gemm == 1) {
       wide(1);
     } else {
@@ -72,7 +72,7 @@ FP8MOE_DEVICE void consume(const LayerParams& params, int warpgroup, Shared& sha
     }
     shared.slot_done[cursor.index()].arrive();
   }
-  if (warpgroup == 0) WideTile{warpgroup}.wait_for_turn();  // leaves no barrier half complete
+  if (warpgroup == 0) Fragment{warpgroup}.wait_for_turn();  // leaves no barrier half complete
 }
 
 }  // namespace fp8moe::sm90::w8a8

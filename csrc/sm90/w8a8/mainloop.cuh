@@ -1,4 +1,4 @@
-// The loops over K, one for swap-AB tiles and one for wide tiles. FP8 wgmma keeps only about 14 bits, so both promote
+// The loops over K, one for wide tiles and one for the narrower. FP8 wgmma keeps only about 14 bits, so both promote
 // each block's products into fp32 accumulators of their own.
 #pragma once
 
@@ -11,14 +11,19 @@ namespace fp8moe::sm90::w8a8 {
 template <int kStepCount, int kCount, class Tile>
 FP8MOE_DEVICE void start_products(const Tile& tile, const Operands& operands, int first_panel, int first_step,
                                   float (&products)[kCount][Tile::kValues]) {
+  const auto multiply = [&]<bool kAccumulate>(int step) {
+    if constexpr (std::is_same_v<Tile, HalfWideTile>) {
+      tile.template multiply<kAccumulate>(products, operands, step);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        tile.template multiply<kAccumulate>(products[i], operands, first_panel + i, step);
+    }
+  };
   ptx::wgmma_begin();
+  multiply.template operator()<false>(first_step);
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) tile.template multiply<false>(products[i], operands, first_panel + i, first_step);
-#pragma unroll
-  for (int step = first_step + 1; step < first_step + kStepCount; ++step) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) tile.template multiply<true>(products[i], operands, first_panel + i, step);
-  }
+  for (int step = first_step + 1; step < first_step + kStepCount; ++step) multiply.template operator()<true>(step);
   ptx::wgmma_commit();
 }
 
@@ -52,9 +57,9 @@ struct CoarseScales {
 #pragma unroll
       for (int v = 0; v < Tile::kValues; ++v) factors[panel][v] = scales.tokens[tile.token(v)] * scales.panels[panel];
     }
-    if constexpr (std::is_same_v<Tile, WideTile>) tile.wait_for_turn();
+    if constexpr (Tile::kTakesTurns) tile.wait_for_turn();
     start_products<kSteps>(tile, operands, 0, 0, products);
-    if constexpr (std::is_same_v<Tile, WideTile>) tile.end_turn();
+    if constexpr (Tile::kTakesTurns) tile.end_turn();
     finish_products(products);
     empty.arrive();
 #pragma unroll
@@ -113,8 +118,8 @@ class FineScales {
 };
 
 template <class Scales, class Tile>
-FP8MOE_DEVICE void swap_ab_mainloop(const Tile& tile, const Weights& weights, const Slot& slot, Shared& shared,
-                                    Cursor<kStages>& stage, Accumulators<Tile>& accum) {
+FP8MOE_DEVICE void narrow_mainloop(const Tile& tile, const Weights& weights, const Slot& slot, Shared& shared,
+                                   Cursor<kStages>& stage, Accumulators<Tile>& accum) {
   const Work& work = slot.work;
   const int first_scale = slot.first_scale;
   const Scales scales(tile, weights, work);

@@ -67,6 +67,22 @@ FP8MOE_DEVICE void stage_output(const SwapAbTile<kTokens>& tile, const Slot& slo
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
+FP8MOE_DEVICE void stage_output(const HalfWideTile& tile, const Slot& slot, const Accumulators<HalfWideTile>& accum,
+                                Shared& shared) {
+  const uint32_t first =
+      output_address(slot, tile.first_token() + tile.lane() % 16, tile.lane() / 16 * 2 + tile.warpgroup, shared);
+  if (warp_uniform(tile.first_token() >= slot.work.rows)) return;
+#pragma unroll
+  for (int vector = 0; vector < kPanels * kRowVectors; vector += 4) {
+    const float* values = &accum[vector / kRowVectors][vector % kRowVectors * 2];
+    const auto pair = [&](int i) { return pack_pair<Scalar::kBf16>(values[2 * i], values[2 * i + 1]); };
+    const int swizzled = vector % kSwizzleRows;
+    ptx::store_matrices((first ^ swizzled * kVectorBytes) + (vector - swizzled) * kVectorBytes, pair(0), pair(1),
+                        pair(2), pair(3));
+  }
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
 FP8MOE_DEVICE void stage_output(const WideTile& tile, const Slot& slot, const Accumulators<WideTile>& accum,
                                 Shared& shared) {
   const uint32_t first = output_address(slot, 16 * tile.warp() + tile.lane() % 16, tile.lane() / 16, shared);

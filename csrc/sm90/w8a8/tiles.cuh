@@ -1,4 +1,4 @@
-// The two ways in which the consumers lay a tile over wgmma. Either way a thread holds kValues accumulators for each
+// The ways in which the consumers lay a tile over wgmma. In each, a thread holds kValues accumulators for each
 // panel.
 #pragma once
 
@@ -45,20 +45,21 @@ struct Fragment {
   FP8MOE_DEVICE int warp() const { return thread / 32 % kConsumerWarps; }
   FP8MOE_DEVICE int m_index(int value) const { return 16 * warp() + lane() / 4 + value / 2 % 2 * 8; }
   FP8MOE_DEVICE int n_index(int value) const { return value / 4 * 8 + lane() % 4 * 2 + value % 2; }
+
+  // In a large tile the warpgroups take turns at the tensor cores, so that one scales its product while the
+  // other multiplies. Left alone they fall into step, and both do each at the same time.
+  FP8MOE_DEVICE void wait_for_turn() const { ptx::barrier_sync<kConsumerThreads>(kFirstTurnBarrier + warpgroup); }
+  FP8MOE_DEVICE void end_turn() const { ptx::barrier_arrive<kConsumerThreads>(kFirstTurnBarrier + 1 - warpgroup); }
 };
 
 // Up to 128 tokens as M. A thread then needs only two token scales, which leaves registers for 128 accumulators.
 struct WideTile : Fragment {
   static constexpr int kValues = kPanelRows / 2;
+  static constexpr bool kTakesTurns = true;
   static constexpr bool kStreamsOutput = true;  // so many rows will not stay in L2 until they are read
 
   FP8MOE_DEVICE int token(int value) const { return m_index(value); }
   FP8MOE_DEVICE int column(int value) const { return n_index(value); }
-
-  // Where each block is scaled, the warpgroups take turns at the tensor cores, so that one scales its product while the
-  // other multiplies. Left alone they fall into step, and both do each at the same time.
-  FP8MOE_DEVICE void wait_for_turn() const { ptx::barrier_sync<kConsumerThreads>(kFirstTurnBarrier + warpgroup); }
-  FP8MOE_DEVICE void end_turn() const { ptx::barrier_arrive<kConsumerThreads>(kFirstTurnBarrier + 1 - warpgroup); }
 
   template <bool kAccumulate>
   FP8MOE_DEVICE void multiply(float (&product)[kValues], const Operands& operands, int panel, int step) const {
@@ -84,11 +85,44 @@ struct WideTile : Fragment {
   }
 };
 
+// Up to 64 tokens as M, the same in both warpgroups. Each takes every other 8 weight rows, so that one wgmma spans both
+// panels and a thread has a gate with its up. Swap-AB would wait for shared memory, from which it reads a third more.
+struct HalfWideTile : Fragment {
+  static constexpr int kValues = kPanelRows / 4;
+  static constexpr bool kTakesTurns = true;
+  static constexpr bool kStreamsOutput = false;
+
+  FP8MOE_DEVICE int first_token() const { return 16 * (warp() % 4); }  // of the warp
+  FP8MOE_DEVICE int token(int value) const { return m_index(value) % kMmaRows; }
+  FP8MOE_DEVICE int column(int value) const { return n_index(value) + 8 * (value / 4 + warpgroup); }
+
+  template <bool kAccumulate>
+  FP8MOE_DEVICE void multiply(float (&products)[kPanels][kValues], const Operands& operands, int step) const {
+    ptx::wgmma_e4m3<kAccumulate>(reinterpret_cast<float (&)[kPanels * kValues]>(products), operands.tokens(0, step),
+                                 ptx::every_other_group(operands.weights(0, 8 * warpgroup, step)));
+  }
+
+  // Here, and with swap-AB, the warps write each other's staging areas.
+  template <class Drain>
+  FP8MOE_DEVICE void stage(const uint32_t (&pairs)[kValues / 2], Shared& shared, Drain drain) const {
+    Staging& staging = shared.staging[first_token() / kDrainRows + lane() / 8 % 2];
+    ConsumerBarrier::sync();
+#pragma unroll
+    for (int i = 0; i < kValues / 2; i += 4) {
+      ptx::store_matrices(ptx::shared_address(&staging.at(lane() % 8, i + lane() / 16 * 2 + warpgroup)), pairs[i],
+                          pairs[i + 1], pairs[i + 2], pairs[i + 3]);
+    }
+    ConsumerBarrier::sync();
+    drain(warp() * kDrainRows);
+  }
+};
+
 // Weights as M and up to kTokens tokens as N, so that an expert with few rows pays only for those.
 template <int kTokens>
 struct SwapAbTile : Fragment {
   static_assert(kTokens <= kSwapAbRows && kSwapAbRows <= kConsumerWarps * kDrainRows);
   static constexpr int kValues = kTokens / 2;
+  static constexpr bool kTakesTurns = false;
   static constexpr bool kStreamsOutput = false;
 
   FP8MOE_DEVICE int token(int value) const { return n_index(value); }
@@ -100,7 +134,6 @@ struct SwapAbTile : Fragment {
                                  operands.tokens(0, step));
   }
 
-  // Every warp has some columns of every token, so here the warps write each other's staging areas.
   template <class Drain>
   FP8MOE_DEVICE void stage(const uint32_t (&pairs)[kValues / 2], Shared& shared, Drain drain) const {
     ConsumerBarrier::sync();

@@ -17,7 +17,7 @@ struct Tiling {
   static constexpr int kRowGranule = kTileGranule;
   static constexpr bool kStagesEpilogue = false;
   static constexpr bool kSplitsLastWave = kCodeBits == 4;
-  static constexpr int kSplitWaves = 2;
+  static constexpr bool kPrefersTwoWaves = true;
   static constexpr int kMostSplitRows = kSplitTileRows;
 
   // A chunk of 4-bit weights times a short tile is over so soon that its barriers count, so a stage takes two.

@@ -18,25 +18,21 @@ class ClusterSums {
     ptx::publish_barriers_to_cluster();
   }
 
-  static FP8MOE_DEVICE bool is_own(int log2_cluster, int column) {
-    return (column & ((1 << log2_cluster) - 1)) == ptx::cluster_rank();
-  }
-
-  // For a column that is not this CTA's own.
-  FP8MOE_DEVICE void send(int log2_cluster, int column, int part, float2 sum) {
-    const int others = (1 << log2_cluster) - 1, sender = (ptx::cluster_rank() - column - 1) & others;
-    ptx::send(column & others, &received_[(column >> log2_cluster) * others + sender][part], sum, landed_);
-  }
-
-  // For one that is. The order is fixed.
-  FP8MOE_DEVICE void add_others(int log2_cluster, int column, int part, float2& sum) {
-    const int others = (1 << log2_cluster) - 1;
+  // True in the CTA that finishes the column, which then has the whole sum. The order is fixed.
+  FP8MOE_DEVICE bool join(int log2_cluster, int column, int part, float2& sum) {
+    const int others = (1 << log2_cluster) - 1, own_place = (ptx::cluster_rank() - column - 1) & others;
+    float2(*const received)[kParts] = received_ + (column >> log2_cluster) * others;
+    if (own_place < others) {
+      ptx::send(column & others, &received[own_place][part], sum, landed_);
+      return false;
+    }
     landed_.wait(0);
 #pragma unroll
     for (int sender = 0; sender < kMaxCluster - 1; ++sender) {
-      const float2 other = sender < others ? received_[(column >> log2_cluster) * others + sender][part] : float2{};
+      const float2 other = sender < others ? received[sender][part] : float2{};
       sum.x += other.x, sum.y += other.y;
     }
+    return true;
   }
 
  private:

@@ -32,9 +32,9 @@ struct ExpertGroups {
   // For all threads of the CTA. Returns the number of groups. `on_expert(pair, expert)` is called as soon as a pair's
   // expert is known.
   FP8MOE_DEVICE int form(const Pairs& params, GroupingScratch& scratch, auto on_expert) {
-    if (params.tokens <= kMembers && params.routing.pairs <= 32) [[likely]]
-      return form_in_one_warp(params, on_expert);
-    return form_in_seats(params, scratch, on_expert);
+    if (__builtin_expect(params.tokens > kMembers || params.routing.pairs > 32, false))
+      return form_in_seats(params, scratch, on_expert);
+    return form_in_one_warp(params, on_expert);
   }
 
  private:

@@ -51,6 +51,12 @@ struct ScheduleShape {
   int prefetching_ctas;
 
   int ctas() const { return clusters.value() << log2_cluster; }
+
+  // Or -1. This assumes that each pair is an expert group, as those of the first token are.
+  FP8MOE_HOST_DEVICE int tile_to_prefetch(int cta, int pair) const {
+    const uint32_t tile = cta - pair * tiles.value();
+    return cta < prefetching_ctas && tile < tiles.value() ? int(tile) : -1;
+  }
 };
 
 // An SM holds two CTAs, of which the first GEMM takes `first_gemm_ctas`. It can use about three times its share of the

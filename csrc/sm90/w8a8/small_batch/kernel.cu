@@ -7,6 +7,7 @@
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/wgmma.cuh"
+#include "sm90/common/pipeline.cuh"
 #include "sm90/common/small_batch/cluster_sums.cuh"
 #include "sm90/common/small_batch/expert_groups.cuh"
 #include "sm90/w8a8/small_batch/arguments.h"
@@ -32,7 +33,7 @@ struct alignas(1024) Stage {
   uint8_t tokens[kStepBlocks * kMembers * kBlockK];  // both blocks' rows, as the 8 columns of one wgmma
 };
 
-struct Member {
+struct alignas(8) Member {
   float factor;
   int column;  // of the sums, or -1 for an absent member
 };
@@ -51,18 +52,9 @@ struct alignas(16) BlockFactors {
 struct alignas(16) Sums {
   float values[kMaxTokens][kStepBlocks][kTileRows + 8];  // the padding spreads a warp's lanes over the banks
 
-  static FP8MOE_DEVICE int first_column(int gemm, int turn) { return gemm == 0 ? turn % 2 * kMembers : 0; }
+  static constexpr int kColumnFloats = sizeof(values[0]) / sizeof(float);
 
-  // A row of each half. It leaves zeros.
-  FP8MOE_DEVICE float2 take(int column, int row) {
-    float2 sum = {};
-#pragma unroll
-    for (auto& block : values[column]) {
-      sum.x += block[row], sum.y += block[row + kHalfRows];
-      block[row] = block[row + kHalfRows] = 0.0f;
-    }
-    return sum;
-  }
+  static FP8MOE_DEVICE int first_column(int gemm, int turn) { return gemm == 0 ? turn % 2 * kMembers : 0; }
 };
 
 struct Shared {
@@ -121,22 +113,38 @@ class BlockProducer {
     bias_ = weights.bias && block_.index == 0 ? own_rows(weights.bias) : float4{};
   }
 
-  FP8MOE_DEVICE void load_tokens(int gemm) {
+  // All that can be is worked out before the second GEMM waits for the first.
+  FP8MOE_DEVICE void find_tokens(int gemm, int turn) {
+    const uint32_t pair = pair_of(lane() % kMembers), token = pair / params_.top_k;
+    const bool is_present = has(lane() % kMembers);
+    const int row = gemm == 1 ? pair : token;
+    weight_ = is_present ? weights_of_pairs_[pair] : 0.0f;
+    column_ = !is_present ? -1 : gemm == 1 ? int(token) : Sums::first_column(gemm, turn) + lane();
+#pragma unroll
+    for (int member = 0; member < kMembers; ++member) rows_[member] = __shfl_sync(~0u, row, member, kGroupLanes);
+  }
+
+  FP8MOE_DEVICE void load_tokens() {
     const int column = block_.index * kBlockK + lane() * kLaneValues;
 #pragma unroll
     for (int member = 0; member < kMembers && member < params_.tokens; ++member) {
-      const uint32_t pair = pair_of(member);
       tokens_[member] = {};
-      if (has(member))
-        load_lane(params_.input, gemm == 1 ? pair : pair / params_.top_k, block_.index, column, tokens_[member]);
+      if (has(member)) load_lane(params_.input, rows_[member], block_.index, column, tokens_[member]);
     }
   }
 
-  // Each of the first lanes describes one member.
-  FP8MOE_DEVICE void write(int gemm, int turn, uint8_t* tokens, int first_row, BlockFactors& factors) const {
-    const bool describes = lane() < kMembers && has(lane());
-    const uint32_t pair = pair_of(lane() % kMembers);
-    const float weight = describes ? weights_of_pairs_[pair] : 0.0f;
+  // This goes first, while the tokens are on their way.
+  FP8MOE_DEVICE void write_factors(int gemm, BlockFactors& factors) const {
+    reinterpret_cast<float4*>(factors.rows)[lane()] = {row_scales_.x * panel_scale_, row_scales_.y * panel_scale_,
+                                                       row_scales_.z * panel_scale_, row_scales_.w * panel_scale_};
+    if (params_.weights.is_plain()) return;
+    reinterpret_cast<float4*>(factors.bias)[lane()] = bias_;
+    if (lane() < kMembers) factors.bias_factors[lane()] = gemm == 1 ? weight_ : 1.0f;
+    if (lane() == 0) factors.row_bytes = row_bytes();
+  }
+
+  FP8MOE_DEVICE void write_tokens(uint8_t* tokens, int first_row, BlockFactors& factors) const {
+    Member* const own = ptx::pinned(factors.members + lane() % kMembers);
     float scale = 0.0f;
 #pragma unroll
     for (int member = 0; member < kMembers; ++member) {
@@ -146,15 +154,7 @@ class BlockProducer {
       codes_of_lane(tokens, first_row + member, lane()) = quantized.codes;
       if (lane() == member) scale = quantized.scale;
     }
-    if (lane() < kMembers) {
-      const int column = gemm == 1 ? pair / params_.top_k : Sums::first_column(gemm, turn) + lane();
-      factors.members[lane()] = {scale * weight, describes ? column : -1};
-      factors.bias_factors[lane()] = gemm == 1 ? weight : 1.0f;
-    }
-    reinterpret_cast<float4*>(factors.rows)[lane()] = {row_scales_.x * panel_scale_, row_scales_.y * panel_scale_,
-                                                       row_scales_.z * panel_scale_, row_scales_.w * panel_scale_};
-    if (params_.weights.bias) reinterpret_cast<float4*>(factors.bias)[lane()] = bias_;
-    if (lane() == 0) factors.row_bytes = row_bytes();
+    if (lane() < kMembers) *own = {scale * weight_, column_};
   }
 
   static FP8MOE_DEVICE int lane() { return threadIdx.x % kGroupLanes; }
@@ -189,6 +189,9 @@ class BlockProducer {
   float panel_scale_;
   float4 row_scales_;  // of the lane's four rows
   float4 bias_;
+  float weight_;  // this and `column_` are of the member that the lane describes
+  int column_;
+  int rows_[kMembers];  // of the input
   uint4 tokens_[kMembers];
 };
 
@@ -222,13 +225,15 @@ FP8MOE_DEVICE void fill_stage(const SmallBatchParams& params, const ScheduleShap
     };
     producer.load_scales();
     if (lap == 0) start_weights();
+    producer.find_tokens(shape.gemm, turn);
     if (lap == 0) ptx::wait_for_previous_kernel();  // so the second GEMM's first weights load while the first finishes
-    producer.load_tokens(shape.gemm);
+    producer.load_tokens();
     if (lap > 0) {
       shared.empty[stage].wait(~lap & 1);
       start_weights();
     }
-    producer.write(shape.gemm, turn, shared.stages[stage].tokens, in_step * kMembers, shared.factors[stage][in_step]);
+    producer.write_factors(shape.gemm, shared.factors[stage][in_step]);
+    producer.write_tokens(shared.stages[stage].tokens, in_step * kMembers, shared.factors[stage][in_step]);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     shared.full[stage].arrive();
   }
@@ -241,107 +246,166 @@ FP8MOE_DEVICE int own_block() { return threadIdx.x / 2 % 2; }
 FP8MOE_DEVICE int own_member(int i) { return threadIdx.x % 2 * 2 + i; }
 FP8MOE_DEVICE int own_row(int i) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * i; }
 
-// A member's column changes from one group to the next, so the sums cannot stay in registers. Only this warp has its
-// rows.
-FP8MOE_DEVICE void add_step(const Stage& stage, const BlockFactors (&factors)[kStepBlocks], bool has_bias,
-                            ptx::Mbarrier& empty, Sums& sums) {
-  constexpr int kMmaVectors = 2;
-  float products[kStepBlocks][4], scales[4], totals[4];
-  int row_bytes[kStepBlocks];
+// A consumer warp waits out every latency alone, so each instruction of a step takes time. Plain weights, which most
+// layers have, therefore get a loop of their own.
+template <bool kIsPlain>
+class StepAdder {
+ public:
+  FP8MOE_DEVICE explicit StepAdder(Shared& shared)
+      : first_stage_(warp_uniform(ptx::shared_address(shared.stages) / 16)),
+        rows_(ptx::pinned(shared.factors[0][own_block()].rows + own_row(0))),
+        members_(ptx::pinned(shared.factors[0][own_block()].members + own_member(0))),
+        sums_(ptx::pinned(shared.sums.values[0][own_block()] + own_row(0))),
+        is_second_block_(__shfl_sync(~0u, own_block(), threadIdx.x)) {}
+
+  // A member's column changes from one group to the next, so the sums cannot stay in registers. Only this warp has its
+  // rows.
+  FP8MOE_DEVICE void add(int stage, const BlockFactors (&factors)[kStepBlocks], ptx::Mbarrier& empty) const {
+    float products[kStepBlocks][4], scales[4], totals[4];
+    start_products(first_stage_ + stage * uint32_t{sizeof(Stage) / 16}, factors, products);
+    const float* const rows = rows_ + stage * uint32_t{sizeof(factors) / sizeof(float)};
+    const float4 both = *reinterpret_cast<const float4*>(members_ + stage * uint32_t{sizeof(factors) / sizeof(Member)});
+    const Member members[] = {{both.x, __float_as_int(both.y)}, {both.z, __float_as_int(both.w)}};
+    const auto sum_of = [&](int i) -> float& { return sums_[members[i % 2].column * Sums::kColumnFloats + i / 2 * 8]; };
 #pragma unroll
-  for (int block = 0; block < kStepBlocks; ++block) row_bytes[block] = __shfl_sync(~0u, factors[block].row_bytes, 0);
-  ptx::wgmma_begin();
-#pragma unroll
-  for (int vector = 0; vector < kBlockK / kVectorBytes; vector += kMmaVectors) {
-    const uint64_t tokens = ptx::matrix_descriptor(ptx::shared_address(stage.tokens) / 16 + vector, kBlockK);
-#pragma unroll
-    for (int block = 0; block < kStepBlocks; ++block) {
-      // A half block of weights is read twice over: the tokens' other half is zero.
-      const uint32_t start = ptx::shared_address(stage.weights[block]) / 16 + (vector & (row_bytes[block] / 16 - 1));
-      const uint64_t weights = ptx::matrix_descriptor(start, row_bytes[block]);
-      vector == 0 ? ptx::wgmma_e4m3<false>(products[block], weights, tokens)
-                  : ptx::wgmma_e4m3<true>(products[block], weights, tokens);
+    for (int i = 0; i < 4; ++i) {
+      scales[i] = rows[i / 2 * 8] * members[i % 2].factor;
+      totals[i] = members[i % 2].column >= 0 ? sum_of(i) : 0.0f;
+      if constexpr (!kIsPlain) {
+        const BlockFactors& own = factors[own_block()];
+        totals[i] = fmaf(own.bias[own_row(i / 2)], own.bias_factors[own_member(i % 2)], totals[i]);
+      }
     }
-  }
-  ptx::wgmma_commit();
-  const BlockFactors& own = factors[own_block()];
-  const Member members[] = {own.members[own_member(0)], own.members[own_member(1)]};
-  const auto sum_of = [&](int i) -> float& { return sums.values[members[i % 2].column][own_block()][own_row(i / 2)]; };
+    ptx::pin(scales), ptx::pin(totals);
+    ptx::wgmma_wait();
+    empty.arrive();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    scales[i] = own.rows[own_row(i / 2)] * members[i % 2].factor;
-    totals[i] = members[i % 2].column >= 0 ? sum_of(i) : 0.0f;
-    if (has_bias) totals[i] = fmaf(own.bias[own_row(i / 2)], own.bias_factors[own_member(i % 2)], totals[i]);
-  }
-  ptx::pin(scales), ptx::pin(totals);
-  ptx::wgmma_wait();
-  empty.arrive();
+    for (auto& product : products) ptx::pin(product);
 #pragma unroll
-  for (auto& product : products) ptx::pin(product);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float total = fmaf(own_block() ? products[1][i] : products[0][i], scales[i], totals[i]);
-    if (members[i % 2].column >= 0) sum_of(i) = total;
+    for (int i = 0; i < 4; ++i) {
+      const float total = fmaf(is_second_block_ ? products[1][i] : products[0][i], scales[i], totals[i]);
+      if (members[i % 2].column >= 0) sum_of(i) = total;
+    }
+    __syncwarp();
   }
-  __syncwarp();
-}
 
-// `sum` has the lane's row of each half.
-FP8MOE_DEVICE void write_sums(const SmallBatchParams& params, int gemm, const ExpertGroups& expert_groups,
-                              const Tile& tile, int column, float2 sum) {
-  const WeightLayout& layout = params.weights.layout;
-  float first[] = {sum.x}, second[] = {sum.y};
-  int row = column;
-  if (gemm == 0) {
-    row = expert_groups.pairs[tile.first_group][column];
-    if (row == ExpertGroups::kNoPair) return;
-    activate(params.activation, first, second);
-  } else {
-    first[0] *= params.output_scale, second[0] *= params.output_scale;
+ private:
+  // `stage` is its address in units of 16 bytes.
+  static FP8MOE_DEVICE void start_products(uint32_t stage, const BlockFactors (&factors)[kStepBlocks],
+                                           float (&products)[kStepBlocks][4]) {
+    constexpr int kMmaVectors = 2;
+    uint32_t row_bytes[kStepBlocks];
+#pragma unroll
+    for (int block = 0; block < kStepBlocks; ++block)
+      row_bytes[block] = kIsPlain ? kBlockK : warp_uniform(factors[block].row_bytes);
+    ptx::wgmma_begin();
+#pragma unroll
+    for (int vector = 0; vector < kBlockK / kVectorBytes; vector += kMmaVectors) {
+      const uint64_t tokens = ptx::matrix_descriptor(stage + offsetof(Stage, tokens) / 16 + vector, kBlockK);
+#pragma unroll
+      for (int block = 0; block < kStepBlocks; ++block) {
+        // A half block of weights is read twice over: the tokens' other half is zero.
+        const uint32_t start = stage + block * sizeof(Stage::weights[0]) / 16 + (vector & (row_bytes[block] / 16 - 1));
+        const uint64_t weights = ptx::matrix_descriptor(start, row_bytes[block]);
+        vector == 0 ? ptx::wgmma_e4m3<false>(products[block], weights, tokens)
+                    : ptx::wgmma_e4m3<true>(products[block], weights, tokens);
+      }
+    }
+    ptx::wgmma_commit();
   }
-  const HalfRows& output = params.output;
-  const uint32_t pair = output.type == Scalar::kBf16 ? pack_pair<Scalar::kBf16>(first[0], second[0])
-                                                     : pack_pair<Scalar::kFp16>(first[0], second[0]);
-  const int place = first_row(layout, tile.index, 0) + threadIdx.x % 32;
-  uint16_t* const target = static_cast<uint16_t*>(output.data) + row * output.stride + place;
-  if (place < output.width) target[0] = pair;
-  if (!layout.gated && place + kHalfRows < output.width) target[kHalfRows] = pair >> 16;
-}
 
-// A warp takes every fourth column, so either all of its columns are this CTA's own or none is.
-FP8MOE_DEVICE void finish_tile(const SmallBatchParams& params, const ScheduleShape& shape, const Tile& tile, int turn,
-                               Shared& shared) {
-  constexpr int kWarps = kConsumerThreads / 32;
-  static_assert(kWarps % small_batch::kMaxCluster == 0);
-  const int lane = threadIdx.x % 32;
-  ConsumerBarrier::sync();
+  uint32_t first_stage_;
+  // The thread's places in the first stage's factors, and in the first column of sums.
+  const float* rows_;
+  const Member* members_;
+  float* sums_;
+  int is_second_block_;
+};
+
+// A warp's part in finishing a tile: every fourth column, so either all of them are this CTA's own or none is. A lane
+// has a row of each half. It is made before the steps, which leaves little to do after them.
+class TileWriter {
+ public:
+  FP8MOE_DEVICE TileWriter(const SmallBatchParams& params, const ScheduleShape& shape, const Tile& tile, int turn,
+                           Shared& shared)
+      : params_(params), shape_(shape), column_(threadIdx.x / 32), columns_(params.columns(shape.gemm)) {
+    const int row = shape.gemm == 0 ? shared.expert_groups.pairs[tile.first_group][column_] : column_;
+    const int place = first_row(params.weights.layout, tile.index, 0) + threadIdx.x % 32;
+    places_left_ = row == ExpertGroups::kNoPair ? 0 : params.output.width - place;
+    if (params.weights.layout.gated) places_left_ = min(places_left_, 1);
+    target_ = static_cast<uint16_t*>(params.output.data) + row * params.output.stride + place;
+    sums_ = ptx::pinned(shared.sums.values[Sums::first_column(shape.gemm, turn) + column_][0] + threadIdx.x % 32);
+    ptx::pin(columns_), ptx::pin(places_left_), ptx::pin(target_);
+  }
+
+  FP8MOE_DEVICE void finish(small_batch::ClusterSums<kHalfRows>& cluster_sums) {
+    ConsumerBarrier::sync();
 #pragma unroll 1
-  for (int column = threadIdx.x / 32; column < params.columns(shape.gemm); column += kWarps) {
-    float2 sum = shared.sums.take(Sums::first_column(shape.gemm, turn) + column, lane);
-    if (!shared.cluster_sums.is_own(shape.log2_cluster, column)) {
-      shared.cluster_sums.send(shape.log2_cluster, column, lane, sum);
-      continue;
+    for (; column_ < columns_; column_ += kWarps, sums_ += kWarps * Sums::kColumnFloats) {
+      float2 sum = take_sums();
+      if (shape_.log2_cluster > 0 && !cluster_sums.join(shape_.log2_cluster, column_, threadIdx.x % 32, sum)) continue;
+      write(sum);
+      target_ += kWarps * params_.output.stride;
     }
-    if (shape.log2_cluster > 0) shared.cluster_sums.add_others(shape.log2_cluster, column, lane, sum);
-    write_sums(params, shape.gemm, shared.expert_groups, tile, column, sum);
+    __syncwarp();
   }
-  __syncwarp();
-}
+
+ private:
+  static constexpr int kWarps = kConsumerThreads / 32;
+  static_assert(kWarps % small_batch::kMaxCluster == 0 && kWarps == kMembers);
+
+  // It leaves zeros.
+  FP8MOE_DEVICE float2 take_sums() const {
+    float* const second = sums_ + Sums::kColumnFloats / kStepBlocks;
+    const float2 sum{sums_[0] + second[0], sums_[kHalfRows] + second[kHalfRows]};
+    sums_[0] = sums_[kHalfRows] = second[0] = second[kHalfRows] = 0.0f;
+    return sum;
+  }
+
+  FP8MOE_DEVICE void write(float2 sum) const {
+    float first[] = {sum.x}, second[] = {sum.y};
+    if (shape_.gemm == 0) {
+      activate(params_.activation, first, second);
+    } else {
+      first[0] *= params_.output_scale, second[0] *= params_.output_scale;
+    }
+    const uint32_t pair = params_.output.type == Scalar::kBf16 ? pack_pair<Scalar::kBf16>(first[0], second[0])
+                                                               : pack_pair<Scalar::kFp16>(first[0], second[0]);
+    if (places_left_ > 0) __stwb(target_, uint16_t(pair));
+    if (places_left_ > kHalfRows) __stwb(target_ + kHalfRows, uint16_t(pair >> 16));
+  }
+
+  const SmallBatchParams& params_;
+  const ScheduleShape& shape_;
+  int column_;
+  int columns_;
+  int places_left_;  // in the output's row, from the lane's first on
+  uint16_t* target_;
+  float* sums_;
+};
 
 FP8MOE_DEVICE void consume(const SmallBatchParams& params, const ScheduleShape& shape, const Schedule& schedule,
                            Shared& shared) {
+#pragma unroll
+  for (uint32_t i = threadIdx.x; i < sizeof(Sums) / sizeof(float4); i += kConsumerThreads)
+    reinterpret_cast<float4*>(&shared.sums)[i] = {};
+  ConsumerBarrier::sync();
   int stage = 0, lap = 0, steps_left = schedule.tiles * schedule.steps;
+  const auto add_steps = [&](const auto& adder) {
 #pragma unroll 1
-  for (int turn = 0; turn < schedule.tiles; ++turn) {
-    if (shape.gemm == 1) ptx::wait_for_previous_kernel();
-#pragma unroll 1
-    for (int step = 0; step < schedule.steps; ++step) {
-      if (steps_left-- <= 2 * kStages) ptx::let_next_kernel_start();  // about when the producers do
+    for (const int end = steps_left - schedule.steps; steps_left > end; --steps_left) {
+      if (steps_left <= 2 * kStages) ptx::let_next_kernel_start();  // about when the producers do
       shared.full[stage].wait(lap & 1);
-      add_step(shared.stages[stage], shared.factors[stage], params.weights.bias, shared.empty[stage], shared.sums);
+      adder.add(stage, shared.factors[stage], shared.empty[stage]);
       if (++stage == kStages) stage = 0, ++lap;
     }
-    finish_tile(params, shape, schedule.tile(turn), turn, shared);
+  };
+#pragma unroll 1
+  for (int turn = 0; turn < schedule.tiles; ++turn) {
+    TileWriter writer(params, shape, schedule.tile(turn), turn, shared);
+    if (shape.gemm == 1) ptx::wait_for_previous_kernel();
+    params.weights.is_plain() ? add_steps(StepAdder<true>(shared)) : add_steps(StepAdder<false>(shared));
+    writer.finish(shared.cluster_sums);
   }
 }
 
@@ -355,14 +419,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (shape.log2_cluster > 0) ptx::cluster_arrive();
-#pragma unroll
-  for (uint32_t i = threadIdx.x; i < sizeof(Sums) / sizeof(float4); i += kThreads)
-    reinterpret_cast<float4*>(&shared.sums)[i] = {};
-  const uint32_t prefetched_pair = blockIdx.x < shape.prefetching_ctas ? blockIdx.x / shape.tiles : ~0u;
   // The second GEMM starts only when the first is past this wait, so it can read the routing at once.
   shape.gemm == 0 ? ptx::wait_for_previous_kernel() : ptx::let_next_kernel_start();
   const int expert_groups = shared.expert_groups.form(params, shared.grouping, [&](uint32_t pair, int expert) {
-    if (pair == prefetched_pair) prefetch_first_blocks(params.weights, expert, blockIdx.x % shape.tiles);
+    if (const int tile = shape.tile_to_prefetch(blockIdx.x, pair); tile >= 0)
+      prefetch_first_blocks(params.weights, expert, tile);
   });
   const Schedule schedule(shape, expert_groups, blockIdx.x);
   if (shape.log2_cluster > 0) ptx::cluster_wait();

@@ -1,5 +1,5 @@
 // The weight-only small-batch kernel, which runs either GEMM. All warps are alike: each fills a pipeline of its own,
-// multiplies its stretch of a tile, and meets the others only at the tile's end.
+// multiplies its stretch of the blocks, and meets the others only at the end.
 #include "common/activation.cuh"
 #include "common/launch.cuh"
 #include "common/routing.cuh"
@@ -15,20 +15,14 @@
 namespace fp8moe::sm90::weight_only {
 namespace {
 
-using small_batch::ExpertGroups, small_batch::kMaxTokens, small_batch::kMembers;
+using small_batch::ExpertGroups, small_batch::kMembers;
 
 constexpr int kSmallBatchThreads = 32 * kSmallBatchWarps;
 constexpr int kRowPairs = kSlabRows / 2;
 
-static_assert(kSmallBatchThreads == small_batch::kSeats && kSmallBatchThreads == kMaxTokens * kRowPairs);
+static_assert(kSmallBatchThreads == small_batch::kSeats);
 
-// One warp's part of a tile's sums. The first GEMM's tiles take turns at two sets of columns, so one barrier a tile is
-// enough.
-struct alignas(16) WarpSums {
-  float2 values[kMaxTokens][kRowPairs];
-
-  static FP8MOE_DEVICE int first_column(int gemm, int turn) { return gemm == 0 ? turn % 2 * kMembers : 0; }
-};
+using Sums = float2[kSumColumns][kRowPairs];
 
 // The tables are there only in the first stage of a run.
 template <class Decoder>
@@ -47,16 +41,16 @@ struct SmallBatchShared {
     SmallBatchStage<Decoder> stages[kSmallBatchWarps][kStages];
     small_batch::GroupingScratch grouping;
   };
-  WarpSums warp_sums[kSmallBatchWarps];
+  alignas(16) Sums sums;
   small_batch::ClusterSums<kRowPairs> cluster_sums;
   ExpertGroups expert_groups;
 };
 
 // A lane's part in copying a chunk of the tokens.
-struct TokenCopy {
+struct alignas(kVectorBytes) TokenCopy {
   const uint16_t* source;
   int columns_left;
-  bool is_wanted;  // an absent member keeps stale bytes, which reach only unused accumulators
+  int is_wanted;  // an absent member keeps stale bytes, which reach only unused accumulators
 
   FP8MOE_DEVICE void start(uint32_t target) const {
     ptx::copy_or_zero_if<false>(is_wanted, target, source, columns_left <= 0);
@@ -64,32 +58,37 @@ struct TokenCopy {
   }
 };
 
-// A warp's copies, which run ahead of its MMAs through runs and tiles. Within a run nothing branches, so they mingle
+// A warp's copies, which run ahead of its MMAs from run to run. Within a run nothing branches, so they mingle
 // with the decoding.
 template <class Decoder>
 class WarpProducer {
  public:
-  FP8MOE_DEVICE WarpProducer(const SmallBatchParams& params, int gemm, const small_batch::Schedule& schedule,
-                             const Stretch& stretch, const ExpertGroups& expert_groups)
+  FP8MOE_DEVICE WarpProducer(const SmallBatchParams& params, int gemm, const Share& share, const Stretch& stretch,
+                             const ExpertGroups& expert_groups)
       : params_(params),
-        schedule_(schedule),
-        stretch_(stretch),
+        share_(share),
         expert_groups_(expert_groups),
-        reads_pairs_(gemm == 1) {}
+        reads_pairs_(gemm == 1),
+        lane_target_(ptx::opaque(uint32_t{offsetof(Stage, block)} + lane() * kVectorBytes)),
+        next_run_(stretch.first_run),
+        stretch_left_(stretch.blocks) {}
 
   // Starts the next block's weights, and returns what goes with them. After the last block it copies nothing.
   FP8MOE_DEVICE TokenCopy start_weights(uint32_t stage) {
     if (run_left_ == 0) [[unlikely]]
       start_run(stage);
-    const uint32_t target = ptx::opaque(stage + uint32_t{offsetof(Stage, block)} + lane() * kVectorBytes);
+    const uint32_t target = ptx::opaque(stage + lane_target_);
 #pragma unroll
     for (int offset = 0; offset < Decoder::kStoredBytes; offset += dequant::kWarpVectorBytes) {
-      const bool is_inside = offset + lane() * kVectorBytes < Decoder::kStoredBytes;
+      const int bytes_left = Decoder::kStoredBytes - offset;
+      const bool is_inside =
+          bytes_left >= dequant::kWarpVectorBytes || lane_target_ < offsetof(Stage, block) + bytes_left;
       ptx::copy_or_zero_if<true>(run_left_ > 0 && is_inside, target + offset, source_ + offset, false);
     }
     if constexpr (dequant::kHasRecords<Decoder>) {
       const uint8_t* const record = records_ + uint64_t{span_ / params_.weights.records.period} * record_stride_;
-      ptx::copy_or_zero_if<false>(run_left_ > 0 && RecordLane::copies(), target + Decoder::kStoredBytes, record, false);
+      ptx::copy_or_zero_if<false>(run_left_ > 0 && lane_target_ < offsetof(Stage, block) + Decoder::kScaleBytes,
+                                  target + Decoder::kStoredBytes, record, false);
       span_ += dequant::kChunkSpans;
     }
     const TokenCopy copy = tokens_;
@@ -112,26 +111,17 @@ class WarpProducer {
   static FP8MOE_DEVICE int own_member() { return lane() / kRowVectors; }
 
   FP8MOE_DEVICE void start_run(uint32_t stage) {
-    // The second GEMM's loads would delay a short first one. After a long one, SMs that finish early would get two of
-    // its CTAs, and others none.
-    constexpr int kLongTiles = 5;
-    const bool is_done = stretch_left_ == 0 && (turn_ == schedule_.tiles || stretch_.blocks == 0);
-    if (is_done || turn_ == kLongTiles) ptx::let_next_kernel_start();
-    if (is_done) {
+    if (stretch_left_ == 0) {
       tokens_.is_wanted = false;
       return;
     }
-    Run run;
-    if (stretch_left_ == 0) {
-      const small_batch::Tile tile = schedule_.tile(turn_++);
-      slab_ = tile.index, run = stretch_.first_run(tile), stretch_left_ = stretch_.blocks;
-    } else {
-      run = stretch_.run_after(expert_group_, stretch_left_);
-    }
-    expert_group_ = run.expert_group, run_left_ = run.end_chunk - run.first_chunk, stretch_left_ -= run_left_;
+    const Run run = next_run_;
+    run_left_ = run.blocks(), stretch_left_ -= run_left_;
+    next_run_ = share_.run_after(run, stretch_left_);
 
     const HalfRows& input = params_.input;
-    const int expert = expert_groups_.experts[expert_group_], pair = expert_groups_.pairs[expert_group_][own_member()];
+    const int expert = expert_groups_.experts[run.expert_group],
+              pair = expert_groups_.pairs[run.expert_group][own_member()];
     const int row = reads_pairs_ ? pair : pair / params_.pairs.top_k,
               column = run.first_chunk * kChunk + lane() % kRowVectors * kLaneValues;
     tokens_ = {static_cast<const uint16_t*>(input.data) + row * input.stride + column, input.width - column,
@@ -140,18 +130,19 @@ class WarpProducer {
     const dequant::Weights& weights = params_.weights;
     const dequant::BlockOrder order{params_.order.slabs, params_.order.chunks, kPanelSlabs};
     source_ =
-        weights.blocks + order.index(expert, slab_, run.first_chunk) * Decoder::kStoredBytes + lane() * kVectorBytes;
-    const int panel_slabs = order.slabs_from(slab_ - slab_ % kPanelSlabs);
+        weights.blocks + order.index(expert, run.slab, run.first_chunk) * Decoder::kStoredBytes + lane() * kVectorBytes;
+    const int panel_slabs = order.slabs_from(run.slab - run.slab % kPanelSlabs);
     chunk_stride_ = panel_slabs * Decoder::kStoredBytes;
     if constexpr (dequant::kHasRecords<Decoder>) {
       const dequant::BlockOrder record_order{order.slabs, weights.records.per_slab, kPanelSlabs};
       records_ =
-          weights.records.data + record_order.index(expert, slab_, 0) * Decoder::kRecordBytes + RecordLane::offset();
+          weights.records.data + record_order.index(expert, run.slab, 0) * Decoder::kRecordBytes + RecordLane::offset();
       record_stride_ = panel_slabs * Decoder::kRecordBytes;
       span_ = run.first_chunk * dequant::kChunkSpans + RecordLane::span();
     }
     const auto copy_table = [&](uint32_t offset, const void* table, uint32_t slab_bytes) {
-      const uint8_t* first = static_cast<const uint8_t*>(table) + (int64_t{expert} * order.slabs + slab_) * slab_bytes;
+      const uint8_t* first =
+          static_cast<const uint8_t*>(table) + (int64_t{expert} * order.slabs + run.slab) * slab_bytes;
       ptx::copy_or_zero_if<false>(lane() * kVectorBytes < slab_bytes, stage + offset + lane() * kVectorBytes,
                                   first + lane() * kVectorBytes, false);
     };
@@ -161,15 +152,13 @@ class WarpProducer {
   }
 
   const SmallBatchParams& params_;
-  const small_batch::Schedule& schedule_;
-  const Stretch& stretch_;
+  const Share& share_;
   const ExpertGroups& expert_groups_;
   bool reads_pairs_;
-  int turn_ = 0;
-  int stretch_left_ = 0;  // after this run
-  int run_left_ = 0;      // below 0 when all is loaded
-  int expert_group_ = 0;
-  uint32_t slab_ = 0;
+  uint32_t lane_target_;  // within a stage
+  Run next_run_;
+  int stretch_left_;  // after this run
+  int run_left_ = 0;  // below 0 when all is loaded
   TokenCopy tokens_{};
   const uint8_t* source_ = nullptr;
   uint32_t chunk_stride_ = 0;
@@ -199,23 +188,27 @@ class WarpPipeline {
   // The second GEMM's first weights load while the first GEMM finishes. Meanwhile each lane notes its copy of the
   // tokens where that will land.
   FP8MOE_DEVICE WarpPipeline(const Producer& producer, int gemm, Stage (&stages)[kStages])
-      : producer_(producer), first_(ptx::shared_address(stages)), stage_(first_) {
-    const auto note = [&](int i) { return reinterpret_cast<TokenCopy*>(stages[i].tokens + Producer::token_offset()); };
+      : producer_(producer), first_(ptx::opaque(ptx::shared_address(stages))), stage_(first_) {
+    const uint32_t tokens = ptx::opaque(first_ + Producer::token_offset());
 #pragma unroll 1
-    for (int i = 0; i < kStages; ++i) {
-      const TokenCopy copy = producer_.start_weights(first_ + i * sizeof(Stage));
+    for (uint32_t offset = 0; offset < sizeof(stages); offset += sizeof(Stage)) {
+      const TokenCopy copy = producer_.start_weights(first_ + offset);
       if (gemm == 0) {
-        copy.start(first_ + i * sizeof(Stage) + Producer::token_offset());
+        copy.start(tokens + offset);
       } else {
-        *note(i) = copy;
+        note_at(tokens + offset) = copy;
       }
     }
-    if (gemm == 1) {
-      ptx::wait_for_previous_kernel();
+  }
+
+  FP8MOE_DEVICE void wait_for_first_gemm() const {
+    const uint32_t tokens = first_ + Producer::token_offset();
+    TokenCopy copies[kStages];
 #pragma unroll
-      for (int i = 0; i < kStages; ++i)
-        TokenCopy(*note(i)).start(first_ + i * sizeof(Stage) + Producer::token_offset());
-    }
+    for (int i = 0; i < kStages; ++i) copies[i] = note_at(tokens + i * sizeof(Stage));
+    ptx::wait_for_previous_kernel();
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) copies[i].start(tokens + i * sizeof(Stage));
   }
 
   // The address of the next stage, once it has landed.
@@ -233,6 +226,10 @@ class WarpPipeline {
   }
 
  private:
+  static FP8MOE_DEVICE TokenCopy& note_at(uint32_t address) {
+    return *static_cast<TokenCopy*>(__cvta_shared_to_generic(address));
+  }
+
   Producer producer_;
   uint32_t first_;
   uint32_t stage_;
@@ -241,7 +238,7 @@ class WarpPipeline {
 // A thread has two members of its group's rows. Of an MMA's eight tokens, the last four repeat the first.
 template <class Decoder, Scalar kType>
 FP8MOE_DEVICE void add_run(const SmallBatchParams& params, int gemm, const ExpertGroups& expert_groups, const Run& run,
-                           int turn, WarpPipeline<Decoder>& pipeline, WarpSums& sums) {
+                           int first_column, WarpPipeline<Decoder>& pipeline, Sums& sums) {
   using Stage = SmallBatchStage<Decoder>;
   const uint32_t lane = threadIdx.x % 32, group = lane / 4;
   const auto offsets = dequant::SlabOffsets::of<Decoder>(offsetof(Stage, block), lane);
@@ -268,42 +265,20 @@ FP8MOE_DEVICE void add_run(const SmallBatchParams& params, int gemm, const Exper
   // Each of the four lanes that have the same rows adds one member.
   const int member = lane % 2 * 2 + lane / 2 % 2, pair = expert_groups.pairs[run.expert_group][member];
   if (pair != ExpertGroups::kNoPair) {
-    const int column = gemm == 1 ? pair / params.pairs.top_k : WarpSums::first_column(gemm, turn) + member;
+    const int column = first_column + (gemm == 1 ? pair / params.pairs.top_k : member);
     const float weight = expert_groups.weights[pair], bias_weight = gemm == 0 ? 1.0f : weight;
     const auto own = [&](int row) {
       const float* const both = accum[0][0][row / 2] + row % 2 * 2;
       return fmaf((member % 2 ? both[1] : both[0]) * scales[0][row], weight, biases[row] * bias_weight);
     };
-    float4& sum = reinterpret_cast<float4*>(sums.values[column])[group];
+    float4& sum = reinterpret_cast<float4*>(sums[column])[group];
     sum = {sum.x + own(0), sum.y + own(1), sum.z + own(2), sum.w + own(3)};
   }
   __syncwarp();
 }
 
-// Adds the warps' sums, and then the cluster's CTAs', in a fixed order. True in the threads that get a result.
-template <class Decoder>
-FP8MOE_DEVICE bool join_sums(const small_batch::Pairs& pairs, const small_batch::ScheduleShape& shape, int turn,
-                             SmallBatchShared<Decoder>& shared, float2& sum) {
-  const int column = threadIdx.x / kRowPairs, part = threadIdx.x % kRowPairs;
-  __syncthreads();
-  if (column >= pairs.columns(shape.gemm)) return false;
-#pragma unroll
-  for (WarpSums& warp : shared.warp_sums) {
-    float2& own = warp.values[WarpSums::first_column(shape.gemm, turn) + column][part];
-    sum.x += own.x, sum.y += own.y;
-    own = {};
-  }
-  if (shape.log2_cluster == 0) return true;
-  const bool is_own = shared.cluster_sums.is_own(shape.log2_cluster, column);
-  if (!is_own) shared.cluster_sums.send(shape.log2_cluster, column, part, sum);
-  if (is_own) shared.cluster_sums.add_others(shape.log2_cluster, column, part, sum);
-  return is_own;
-}
-
-// The thread's two rows are a gate and its up, or two neighbouring columns.
-FP8MOE_DEVICE void write_sums(const SmallBatchParams& params, int gemm, const ExpertGroups& expert_groups,
-                              const small_batch::Tile& tile, float2 sum) {
-  const int token = threadIdx.x / kRowPairs, matrix_row = tile.index * kSlabRows + 2 * threadIdx.x % kSlabRows;
+// `sum` is of two rows: a gate and its up, or two neighbouring columns.
+FP8MOE_DEVICE void write_sums(const SmallBatchParams& params, int gemm, int row, int matrix_row, float2 sum) {
   float first[] = {sum.x}, second[] = {sum.y};
   if (gemm == 0) {
     activate(params.activation, first, second);
@@ -311,16 +286,60 @@ FP8MOE_DEVICE void write_sums(const SmallBatchParams& params, int gemm, const Ex
     first[0] *= params.output_scale, second[0] *= params.output_scale;
   }
   const bool is_gated = gemm == 0 && params.activation.is_gated();
-  const int row = gemm == 0 ? expert_groups.pairs[tile.first_group][token] : token;
   const int column = matrix_row >> is_gated;
   const HalfRows& output = params.output;
-  if (row == ExpertGroups::kNoPair || column >= output.width) return;
+  if (column >= output.width) return;
   uint16_t* const target = static_cast<uint16_t*>(output.data) + row * output.stride + column;
   const uint32_t pair = output.type == Scalar::kBf16 ? pack_pair<Scalar::kBf16>(first[0], second[0])
                                                      : pack_pair<Scalar::kFp16>(first[0], second[0]);
   target[0] = pair;
   if (!is_gated) target[1] = pair >> 16;
 }
+
+// A column of a segment's sums, which a half warp finishes. First members come first, as most groups have no other.
+class Result {
+ public:
+  FP8MOE_DEVICE Result(const SmallBatchParams& params, const small_batch::ScheduleShape& shape, const Share& share,
+                       const ExpertGroups& expert_groups, uint32_t rank)
+      : column_(rank / max(share.results(), 1)) {
+    const Segment segment = share.segment(rank - column_ * max(share.results(), 1));
+    const bool exists = rank < share.results() * params.pairs.columns(shape.gemm);
+    row_ = !exists           ? ExpertGroups::kNoPair
+           : shape.gemm == 0 ? expert_groups.pairs[segment.expert_group][column_]
+                             : column_;
+    // A cluster's CTAs expect all columns of each other.
+    const bool is_wanted = exists && (row_ != ExpertGroups::kNoPair || shape.log2_cluster > 0);
+    const bool adds = is_wanted && part() < kSmallBatchWarps && share.owns_columns(part(), segment.index);
+    warps_ = __ballot_sync(~0u, adds) >> (threadIdx.x & kRowPairs) & 0xff;
+    is_wanted_ = is_wanted, segment_ = segment.index, matrix_row_ = segment.slab * kSlabRows + 2 * part();
+    ptx::pin(column_), ptx::pin(row_), ptx::pin(is_wanted_), ptx::pin(segment_), ptx::pin(matrix_row_);
+  }
+
+  // Adds the warps' sums, and then the cluster's CTAs', in a fixed order.
+  template <class Decoder>
+  FP8MOE_DEVICE void finish(const SmallBatchParams& params, const small_batch::ScheduleShape& shape, const Share& share,
+                            SmallBatchShared<Decoder>& shared) const {
+    if (!is_wanted_) return;
+    float2 sum = {};
+#pragma unroll
+    for (int warp = 0; warp < kSmallBatchWarps; ++warp) {
+      const float2 own = shared.sums[share.first_column(warp, segment_) + column_][part()];
+      if (warps_ >> warp & 1) sum.x += own.x, sum.y += own.y;
+    }
+    if (shape.log2_cluster > 0 && !shared.cluster_sums.join(shape.log2_cluster, column_, part(), sum)) return;
+    if (row_ != ExpertGroups::kNoPair) write_sums(params, shape.gemm, row_, matrix_row_, sum);
+  }
+
+ private:
+  static FP8MOE_DEVICE int part() { return threadIdx.x % kRowPairs; }
+
+  int column_;
+  int segment_;
+  int row_;  // of the output
+  int matrix_row_;
+  int is_wanted_;
+  uint32_t warps_;  // a bit for each that has a part of the sum
+};
 
 template <class Decoder, Scalar kType>
 __global__ void __launch_bounds__(kSmallBatchThreads, 2)
@@ -336,31 +355,37 @@ __global__ void __launch_bounds__(kSmallBatchThreads, 2)
     ptx::cluster_arrive();
   }
 #pragma unroll
-  for (int i = 0; i < sizeof(shared.warp_sums) / sizeof(float4); i += kSmallBatchThreads)
-    reinterpret_cast<float4*>(shared.warp_sums)[i + threadIdx.x] = {};
-  const uint32_t prefetched_pair = shape.gemm == 0 && cluster == 1 ? blockIdx.x / shape.tiles : ~0u;
+  for (int i = 0; i < sizeof(Sums) / sizeof(float4); i += kSmallBatchThreads)
+    reinterpret_cast<float4*>(shared.sums)[i + threadIdx.x] = {};
   // The second GEMM starts only when the first is past this wait, so it can read the routing at once.
   shape.gemm == 0 ? ptx::wait_for_previous_kernel() : ptx::let_next_kernel_start();
   const int expert_groups = shared.expert_groups.form(params.pairs, shared.grouping, [&](uint32_t pair, int expert) {
-    if (pair == prefetched_pair) prefetch_first_tile<Decoder>(params, expert, blockIdx.x % shape.tiles);
+    if (const int tile = shape.tile_to_prefetch(blockIdx.x, pair); tile >= 0)
+      prefetch_first_tile<Decoder>(params, expert, tile);
   });
-  const small_batch::Schedule schedule(shape, expert_groups, blockIdx.x);
-  const Stretch stretch(shape, expert_groups, blockIdx.x, warp);
-  WarpPipeline<Decoder> pipeline({params, shape.gemm, schedule, stretch, shared.expert_groups}, shape.gemm,
+  const Share share(shape, expert_groups, blockIdx.x);
+  const Stretch stretch = share.stretch(warp);
+  WarpPipeline<Decoder> pipeline({params, shape.gemm, share, stretch, shared.expert_groups}, shape.gemm,
                                  shared.stages[warp]);
+  ptx::let_next_kernel_start();  // any later, and SMs that finish early would get two of its CTAs, and others none
+  Result result(params, shape, share, shared.expert_groups, threadIdx.x / kRowPairs);  // while the first blocks load
   if (cluster > 1) ptx::cluster_wait();
+  if (shape.gemm == 1) pipeline.wait_for_first_gemm();
 
+  Run run = stretch.first_run;
 #pragma unroll 1
-  for (int turn = 0; turn < schedule.tiles; ++turn) {
-    const small_batch::Tile tile = schedule.tile(turn);
-    Run run = stretch.first_run(tile);
+  for (int left = stretch.blocks; left > 0; run = share.run_after(run, left)) {
+    add_run<Decoder, kType>(params, shape.gemm, shared.expert_groups, run, share.first_column(warp, run.index),
+                            pipeline, shared.sums);
+    left -= run.blocks();
+  }
+  __syncthreads();
 #pragma unroll 1
-    for (int left = stretch.blocks; left > 0; run = stretch.run_after(run.expert_group, left)) {
-      add_run<Decoder, kType>(params, shape.gemm, shared.expert_groups, run, turn, pipeline, shared.warp_sums[warp]);
-      left -= run.end_chunk - run.first_chunk;
-    }
-    if (float2 sum = {}; join_sums(params.pairs, shape, turn, shared, sum))
-      write_sums(params, shape.gemm, shared.expert_groups, tile, sum);
+  for (int done = 0;;) {
+    result.finish(params, shape, share, shared);
+    if ((done += kSmallBatchThreads / kRowPairs) >= share.results() * params.pairs.columns(shape.gemm)) break;
+    __syncwarp();
+    result = Result(params, shape, share, shared.expert_groups, done + threadIdx.x / kRowPairs);
   }
 }
 
