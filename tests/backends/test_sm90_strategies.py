@@ -15,7 +15,16 @@ from cases import (
     random_weight,
     run_fused,
 )
-from forcing import PLAIN, SCHEDULES, batch_with, check_one_call, check_waves_in_one_workspace, forced, gpu_layer
+from forcing import (
+    PLAIN,
+    SCHEDULES,
+    batch_with,
+    check_one_call,
+    check_small_batch,
+    check_waves_in_one_workspace,
+    forced,
+    gpu_layer,
+)
 from fp8moe.backends.sm90.backend import Forced
 from oracle import assert_close, assert_same_bits
 
@@ -121,6 +130,13 @@ def test_the_small_batch_kernel_agrees_with_the_layer_kernel(hidden, intermediat
         y, label = small_batch(x, weights, ids, on_input), f"{tokens} tokens, top {top_k}"
         assert_close(y, oracle.fused_moe(x, layer, weights, ids, weight_on_input=on_input), SM90.layer_bound, label)
         assert_close(y, planned(x, weights, ids, on_input).double(), REORDERED, label)
+
+
+@pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel"])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(128, 128), (2304, 192), (320, 1280), (1152, 2432)])
+def test_the_small_batch_kernel_without_a_bias(hidden, intermediate, kind):
+    """A GEMM with no half block then takes the loop for plain weights."""
+    check_small_batch(SM90, gpu_layer(9, hidden, intermediate, kind))
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

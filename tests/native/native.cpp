@@ -83,6 +83,11 @@ std::pair<int, std::vector<std::array<int, 4>>> small_batch_blocks(int gemm, con
   return {1 << shape.log2_cluster, all};
 }
 
+void for_each_run(const weight_only::Share& share, int warp, auto apply) {
+  auto [run, left] = share.stretch(warp);
+  for (; left > 0; run = share.run_after(run, left)) apply(run), left -= run.blocks();
+}
+
 // The same for the weight-only one, whose tiles are slabs and whose blocks are chunks.
 std::pair<int, std::vector<std::array<int, 4>>> weight_only_small_batch_blocks(int gemm, int slabs, int chunks,
                                                                                int pairs, int expert_groups,
@@ -92,17 +97,32 @@ std::pair<int, std::vector<std::array<int, 4>>> weight_only_small_batch_blocks(i
   std::vector<std::array<int, 4>> all;
   for (int i = 0; i < shape.ctas() * weight_only::kSmallBatchWarps; ++i) {
     const int cta = i / weight_only::kSmallBatchWarps;
-    const small_batch::Schedule own(shape, expert_groups, cta);
-    const weight_only::Stretch stretch(shape, expert_groups, cta, i % weight_only::kSmallBatchWarps);
-    for (int turn = 0; turn < own.tiles; ++turn) {
-      weight_only::Run run = stretch.first_run(own.tile(turn));
-      for (int left = stretch.blocks; left > 0; run = stretch.run_after(run.expert_group, left)) {
-        for (int chunk = run.first_chunk; chunk < run.end_chunk; ++chunk, --left)
-          all.push_back({cta, own.tile(turn).index, run.expert_group, chunk});
-      }
-    }
+    const weight_only::Share share(shape, expert_groups, cta);
+    for_each_run(share, i % weight_only::kSmallBatchWarps, [&](const weight_only::Run& run) {
+      for (int chunk = run.first_chunk; chunk < run.end_chunk; ++chunk)
+        all.push_back({cta, run.slab, run.expert_group, chunk});
+    });
   }
   return {1 << shape.log2_cluster, all};
+}
+
+// [segment, warp, first column] where one CTA of the first GEMM adds up its runs, and where it then looks for sums.
+using SumPlaces = std::vector<std::array<int, 3>>;
+std::pair<SumPlaces, SumPlaces> weight_only_small_batch_sums(int slabs, int chunks, int pairs, int expert_groups,
+                                                             int multiprocessors, int cta) {
+  const small_batch::ScheduleShape shape =
+      weight_only::choose_small_batch_schedule(0, slabs, chunks, pairs, multiprocessors);
+  const weight_only::Share share(shape, expert_groups, cta % shape.ctas());
+  SumPlaces written, read;
+  for (int warp = 0; warp < weight_only::kSmallBatchWarps; ++warp) {
+    for_each_run(share, warp, [&](const weight_only::Run& run) {
+      written.push_back({run.index, warp, share.first_column(warp, run.index)});
+    });
+    for (int segment = 0; segment < share.results(); ++segment) {
+      if (share.owns_columns(warp, segment)) read.push_back({segment, warp, share.first_column(warp, segment)});
+    }
+  }
+  return {written, read};
 }
 
 Strategy weight_only_strategy(int experts, int top_k, int width, int intermediate_size, int64_t tokens,
@@ -267,6 +287,7 @@ PYBIND11_MODULE(native, module) {
                return small_batch_weights(routed_call(experts, top_k, width, intermediate_size, tokens), id_limit);
              });
   module.def("weight_only_small_batch_blocks", &weight_only_small_batch_blocks);
+  module.def("weight_only_small_batch_sums", &weight_only_small_batch_sums);
   module.def("weight_only_strategy", &weight_only_strategy);
   module.def("weight_only_workspace", &weight_only_workspace);
   module.def("small_batch_blocks", &small_batch_blocks);
@@ -280,6 +301,7 @@ PYBIND11_MODULE(native, module) {
   });
   module.def("max_token_tiles", &max_token_tiles);
   module.def("workspace", &workspace);
+  module.attr("SUM_COLUMNS") = weight_only::kSumColumns;
   module.attr("SPLIT_ROWS") = kSplitRows;
   module.attr("MAX_SPLIT_ITEMS") = kMaxSplitItems;
   module.attr("READY_COUNTERS") = kReadyCounters;

@@ -218,6 +218,12 @@ def test_one_token_spreads_over_the_gpu(native):
     assert 100 < sum(work.gemm == 0 for work in works) <= 132
 
 
+@pytest.mark.parametrize(("experts", "items"), [(30, 120), (33, 132), (34, 204), (57, 228), (67, 134)])
+def test_a_first_gemm_takes_two_waves_where_one_has_no_room_to_split(native, experts, items):
+    works = native.schedule([1] * experts, (2, 56), (28, 2), 16, 132, True, 1, 0)
+    assert sum(work.gemm == 0 for work in works) == items
+
+
 @pytest.mark.parametrize("tiles", [1, 2, 24, 25, 49, 100])
 def test_an_experts_tiles_share_weights_in_even_raster_groups(native, tiles):
     works = native.schedule([128 * tiles], (0, 0), (2, 4), 128, 132, False, 1, 0)

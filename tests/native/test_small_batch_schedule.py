@@ -57,6 +57,20 @@ def test_the_same_with_the_most_pairs(native, gemm, pairs, expert_groups, tiles,
         check_blocks(gemm, cluster, blocks, tiles, expert_groups, k_blocks)
 
 
+@pytest.mark.parametrize("seed", range(200))
+def test_a_weight_only_segment_finds_its_own_sums_and_no_others(native, seed):
+    rng = random.Random(seed)
+    slabs, chunks, pairs = rng.choice([1, 12, 103, 896]), rng.choice([1, 2, 7, 45, 112]), rng.choice([1, 3, 32, 255])
+    expert_groups, multiprocessors = rng.choice([pairs, rng.randint(0, pairs)]), rng.choice([1, 114, 132])
+    written, read = native.weight_only_small_batch_sums(
+        slabs, chunks, pairs, expert_groups, multiprocessors, rng.choice([0, rng.randrange(1000)])
+    )
+    assert all(place in read for place in written)
+    columns = [column + member for _, _, column in read for member in range(4)]
+    assert len(set(columns)) == len(columns)
+    assert all(0 <= column < native.SUM_COLUMNS for column in columns)
+
+
 def test_a_tokens_seats_are_the_fewest_that_hold_it_within_one_warp(native):
     for top_k in range(1, 33):
         assert 1 << native.log2_seats_for(top_k) == min(seats for seats in (1, 2, 4, 8, 16, 32) if seats >= top_k)
