@@ -46,8 +46,8 @@ FP8MOE_DEVICE const uint8_t* opaque(const uint8_t* address) {
   return address;
 }
 
-// The same for a shared address above 0, and for ptxas too. Given a cache hint and a target with a term that the whole
-// warp shares, it makes an illegal instruction of cp.async for Hopper.
+// The same for a shared address, none of which lies in the first KB, and for ptxas too. Given a cache hint and a target
+// with a term that the whole warp shares, it makes an illegal instruction of cp.async for Hopper.
 FP8MOE_DEVICE uint32_t opaque(uint32_t address) {
   asm("max.u32 %0, %0, 16;" : "+r"(address));
   return address;

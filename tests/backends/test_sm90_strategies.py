@@ -181,7 +181,7 @@ def test_a_strategy_of_the_wrong_length_is_refused():
         pytest.param(128, [129, 70, 3], marks=pytest.mark.racecheck, id="wide tiles in pairs"),
         pytest.param(384, [300, 0, 65], id="a spare CTA"),
         pytest.param(384, [100, 1, 65], id="wide tiles alone"),
-        pytest.param(384, [64, 17, 0], id="swap-AB"),
+        pytest.param(384, [64, 17, 0], id="half-wide and swap-AB"),
         pytest.param(384, [2, 16, 9], id="the smallest tiles"),
         pytest.param(3072, [200, 140, 190], id="only the last wave"),
     ],

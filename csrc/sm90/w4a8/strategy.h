@@ -34,7 +34,7 @@ constexpr Family family_for(const CallShape& call) {
 
 // The small-batch kernel saves two launches, and takes longer over each weight.
 constexpr bool small_batch_pays(const CallShape& call, int64_t id_limit) {
-  return small_batch_weights(call, id_limit) <= 120 * kMb;
+  return small_batch_weights(call, id_limit) <= 192 * kMb;
 }
 
 // The dense kernel fills the GPU however few the tiles are.

@@ -21,7 +21,8 @@ constexpr Family family_for(const CallShape& call, int code_bits) {
       .tiles_expert_outputs = tiles_expert_outputs(call),
       .can_sort_input = false,
       .has_small_batch_kernel = !call.converts_input,
-      .small_batch_weights = call.rows() <= 32 && call.tokens <= small_batch::kMembers ? INT64_MAX : 144 * kMb,
+      .small_batch_weights =
+          call.rows() <= 32 && call.tokens <= small_batch::kMembers ? INT64_MAX : 144 * kMb * 8 / code_bits,
       // 16-bit tokens take longer to multiply than FP8 ones, so SMs are harder to spare. Decoding FP4 needs them too.
       .beside_rows = kFewRows / 3,
       .beside_bytes = 48 * kMb,

@@ -22,10 +22,10 @@ class ClusterSums {
   FP8MOE_DEVICE bool join(int log2_cluster, int column, int part, float2& sum) {
     const int others = (1 << log2_cluster) - 1, own_place = (ptx::cluster_rank() - column - 1) & others;
     float2(*const received)[kParts] = received_ + (column >> log2_cluster) * others;
-    if (own_place < others) {
-      ptx::send(column & others, &received[own_place][part], sum, landed_);
-      return false;
-    }
+    const uint32_t lanes = __activemask();
+    if (own_place < others) ptx::send(column & others, &received[own_place][part], sum, landed_);
+    __syncwarp(lanes);  // a warp with two columns must not wait for one before it has sent the other
+    if (own_place < others) return false;
     landed_.wait(0);
 #pragma unroll
     for (int sender = 0; sender < kMaxCluster - 1; ++sender) {

@@ -1,9 +1,8 @@
 // What every family's small-batch kernel takes, and which CTA reads which weights. A layer on a few tokens is two
 // launches, one for each GEMM, with no plan before them and no combine after.
 //
-// A tile is a few weight rows, and a step two blocks of K. In the first GEMM a tile belongs to one expert group, and
-// CTAs take tiles in turn. In the second a tile runs through the blocks of every expert group. Where tiles are few, the
-// CTAs of a cluster share the steps of one tile.
+// A tile is a few weight rows. In the first GEMM it belongs to one expert group, and in the second it runs through the
+// blocks of every group. Where tiles are few, the CTAs of a cluster share the blocks of one.
 #pragma once
 
 #include <algorithm>
@@ -59,8 +58,8 @@ struct ScheduleShape {
   }
 };
 
-// An SM holds two CTAs, of which the first GEMM takes `first_gemm_ctas`. It can use about three times its share of the
-// memory's bandwidth.
+// The first GEMM has up to `first_gemm_ctas` for each SM. An SM holds two at a time, and can use about three times its
+// share of the memory's bandwidth.
 inline ScheduleShape choose_schedule(int gemm, int tiles, int k_blocks, int pairs, int multiprocessors,
                                      int first_gemm_ctas) {
   int clusters = tiles, log2_cluster = 0;
@@ -85,7 +84,7 @@ struct Block {
   bool is_padding;  // repeats the tile's last block, to fill a step
 };
 
-// One CTA's work.
+// One CTA's work, where CTAs take tiles in turn and multiply them in steps of two blocks.
 class Schedule {
  public:
   int tiles;

@@ -102,7 +102,7 @@ class TileWriter {
       : params_(params), shape_(shape), column_(threadIdx.x / 32), columns_(params.columns(shape.gemm)) {
     const int row = shape.gemm == 0 ? shared.expert_groups.pairs[tile.first_group][column_] : column_;
     const int place = first_row(params.weights.layout, tile.index, 0) + threadIdx.x % 32;
-    places_left_ = row == ExpertGroups::kNoPair ? 0 : params.output.width - place;
+    places_left_ = row == ExpertGroups::kNoPair || turn < 0 ? 0 : params.output.width - place;
     if (params.weights.layout.gated) places_left_ = min(places_left_, 1);
     target_ = static_cast<uint16_t*>(params.output.data) + row * params.output.stride + place;
     sums_ = ptx::pinned(shared.sums.values[Sums::first_column(shape.gemm, turn) + column_][0] + threadIdx.x % 32);
@@ -171,11 +171,13 @@ FP8MOE_DEVICE void consume(const SmallBatchParams& params, const ScheduleShape& 
       if (++stage == kStages) stage = 0, ++lap;
     }
   };
+  // Code runs slowly the first time, so while the first weights load, turn -1 rehearses the end of a tile.
+  const bool rehearses = shape.gemm == 0 && shape.log2_cluster == 0 && schedule.tiles > 0;
 #pragma unroll 1
-  for (int turn = 0; turn < schedule.tiles; ++turn) {
-    TileWriter writer(params, shape, schedule.tile(turn), turn, shared);
+  for (int turn = rehearses ? -1 : 0; turn < schedule.tiles; ++turn) {
+    TileWriter writer(params, shape, schedule.tile(max(turn, 0)), turn, shared);
     if (shape.gemm == 1) ptx::wait_for_previous_kernel();
-    params.weights.is_plain() ? add_steps(StepAdder<true>(shared)) : add_steps(StepAdder<false>(shared));
+    if (turn >= 0) params.weights.is_plain() ? add_steps(StepAdder<true>(shared)) : add_steps(StepAdder<false>(shared));
     writer.finish(shared.cluster_sums);
   }
 }

@@ -30,7 +30,7 @@ struct alignas(8) Member {
   int column;  // of the sums, or -1 for an absent member
 };
 
-// A block's product is multiplied by its row's factor and its member's.
+// A block's product is multiplied by its row's factor and its member's. Plain weights need nothing else.
 struct alignas(16) BlockFactors {
   float rows[kTileRows];
   float bias[kTileRows];  // zeros, except with a group's first block
@@ -46,7 +46,7 @@ struct alignas(16) Sums {
 
   static constexpr int kColumnFloats = sizeof(values[0]) / sizeof(float);
 
-  static FP8MOE_DEVICE int first_column(int gemm, int turn) { return gemm == 0 ? turn % 2 * kMembers : 0; }
+  static FP8MOE_DEVICE int first_column(int gemm, int turn) { return gemm == 0 ? (turn & 1) * kMembers : 0; }
 };
 
 struct Shared {

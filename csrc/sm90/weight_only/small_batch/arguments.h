@@ -28,8 +28,8 @@ constexpr int kSmallBatchWarps = 1 << kLog2SmallBatchWarps;
 constexpr int kSumColumns = kSmallBatchWarps * small_batch::kMaxTokens;
 constexpr int kMaxSegments = kSumColumns / small_batch::kMembers - (kSmallBatchWarps - 1);
 
-// Two CTAs on an SM hide each other's waits. But if the second GEMM has a CTA for each SM, the first leaves it half of
-// each, or they would not spread evenly. Its slabs cover the width of the tokens, which is the first's depth.
+// Two CTAs on an SM hide each other's waits. But if the second GEMM has at most one for each SM, the first leaves it
+// half of each, room for sums permitting, or they would not spread evenly. Its slabs cover the first's depth.
 inline small_batch::ScheduleShape choose_small_batch_schedule(int gemm, int slabs, int chunks, int pairs,
                                                               int multiprocessors) {
   const auto second = small_batch::choose_schedule(1, chunks * kChunk / kSlabRows, 1, pairs, multiprocessors, 1);
