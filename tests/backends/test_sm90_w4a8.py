@@ -215,10 +215,10 @@ def test_a_long_sum_of_one_sign_loses_nothing():
 def test_a_small_batch_is_that_of_the_weight_only_kernels(dtype):
     layer = layer_for(5, 1000, 200)
     both, weight_only = SM90.prepare(layer), SM90_A16.prepare(layer)
-    for tokens in (1, 4, 5):
+    for tokens in (1, 16, 17):
         x, weights, ids = random_batch(layer, tokens, 3, dtype=dtype, device="cuda")
         y, exact = (forced(experts, Forced())(x, weights, ids) for experts in (both, weight_only))
-        assert torch.equal(y, exact) == (tokens <= 4)
+        assert torch.equal(y, exact) == (tokens <= 16)
         rounded = forced(both, Forced(is_small_batch=0))(x, weights, ids)
         assert not torch.equal(rounded, exact)
         assert_close(rounded, oracle.fused_moe(x, layer, weights, ids), SM90.layer_bound)

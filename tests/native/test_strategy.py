@@ -36,8 +36,9 @@ def test_only_what_the_weight_only_kernels_can_do(native, layer):
     for tokens, invariant, quantized, bits in itertools.product(TOKENS, (False, True), (False, True), (4, 8)):
         chosen = native.weight_only_strategy(*layer, tokens, invariant, quantized, bits)
         is_possible = fits_small_batch(tokens, layer[1]) and not invariant and not quantized
-        reads_little = native.small_batch_weights(*layer, tokens, layer[0]) * bits / 8 <= 144 * 2**20
-        assert chosen.is_small_batch == (is_possible and (reads_little or (tokens <= 4 and tokens * layer[1] <= 32)))
+        limit = 832 if tokens <= 4 and tokens * layer[1] <= 32 else 144 * 8 / bits
+        reads_little = native.small_batch_weights(*layer, tokens, layer[0]) <= limit * 2**20
+        assert chosen.is_small_batch == (is_possible and reads_little)
         sizes = (160,) if invariant or tokens > 64 else (16, 64)
         assert chosen.tile_rows in (sizes if chosen.ctas_per_sm == 1 else (16, 32))
         assert chosen.ctas_per_sm == 1 or bits == 4

@@ -13,6 +13,7 @@ constexpr bool tiles_expert_outputs(const CallShape& call) {
 
 // `code_bits` are those of the call's wider codes.
 constexpr Family family_for(const CallShape& call, int code_bits) {
+  const bool is_tiny = call.rows() <= 32 && call.tokens <= small_batch::kMembers;
   return {
       .most_tile_rows = kWeightOnlyRows,
       .tiles_are_powers_of_two = false,
@@ -21,8 +22,7 @@ constexpr Family family_for(const CallShape& call, int code_bits) {
       .tiles_expert_outputs = tiles_expert_outputs(call),
       .can_sort_input = false,
       .has_small_batch_kernel = !call.converts_input,
-      .small_batch_weights =
-          call.rows() <= 32 && call.tokens <= small_batch::kMembers ? INT64_MAX : 144 * kMb * 8 / code_bits,
+      .small_batch_weights = (is_tiny ? 832 : 144 * 8 / code_bits) * kMb,
       // 16-bit tokens take longer to multiply than FP8 ones, so SMs are harder to spare. Decoding FP4 needs them too.
       .beside_rows = kFewRows / 3,
       .beside_bytes = 48 * kMb,

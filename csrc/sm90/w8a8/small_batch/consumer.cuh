@@ -165,7 +165,7 @@ FP8MOE_DEVICE void consume(const SmallBatchParams& params, const ScheduleShape& 
   const auto add_steps = [&](const auto& adder) {
 #pragma unroll 1
     for (const int end = steps_left - schedule.steps; steps_left > end; --steps_left) {
-      if (steps_left <= 2 * kStages) ptx::let_next_kernel_start();  // sooner, its loads delay these
+      if (steps_left <= 2 * kStages) ptx::let_next_kernel_start();  // about when the producers do
       shared.full[stage].wait(lap & 1);
       adder.add(stage, shared.factors[stage], shared.empty[stage]);
       if (++stage == kStages) stage = 0, ++lap;

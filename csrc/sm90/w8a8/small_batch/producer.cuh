@@ -140,7 +140,6 @@ FP8MOE_DEVICE void fill_stage(const SmallBatchParams& params, const ScheduleShap
   const int in_step = threadIdx.x % 32 / kGroupLanes;
   int steps_left = schedule.tiles * schedule.steps - stage, turn = 0, step = stage;
   if (steps_left <= 0) return;
-  ptx::let_next_kernel_start();  // which leaves the moment to the consumers
   const auto find_block = [&] {
 #pragma unroll 1
     for (; step >= schedule.steps; step -= schedule.steps) ++turn;
@@ -149,6 +148,7 @@ FP8MOE_DEVICE void fill_stage(const SmallBatchParams& params, const ScheduleShap
   BlockSource source = find_block();
 #pragma unroll 1
   for (int lap = 0; steps_left > 0; ++lap) {
+    if (steps_left <= kStages) ptx::let_next_kernel_start();  // any sooner, and its loads would delay these
     BlockProducer producer(params, source);
     shared.empty[stage].wait(~lap & 1);
     producer.start_weights(shared.stages[stage].weights[in_step], shared.full[stage]);
