@@ -186,6 +186,22 @@ def test_a_shared_expert_joins_in_each_format(writer):
         assert_right(block, checkpoint)
 
 
+@pytest.mark.parametrize("family", ["qwen3-next", "deepseek-v3"])
+def test_a_compiler_sees_one_op_and_no_shared_expert(family, calls):
+    checkpoint, graphs = Checkpoint(family), []
+    with engine_for(checkpoint):
+        block, x = load_block(checkpoint), checkpoint.tokens(5).to(DEVICE)
+        with mock.patch("vllm.platforms.current_platform.is_cpu", return_value=False):  # which would bypass the op
+            block.experts._forward_entry = block.experts._select_forward()
+        compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=lambda g, _: graphs.append(g) or g)
+        with torch.no_grad():
+            oracle.assert_same_bits(compiled(x), block(x))
+    [graph] = graphs
+    ops = [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
+    assert [op for op in ops if "moe" in op or "linear" in op] == ["vllm.moe_forward"]
+    assert len(calls) == 2
+
+
 def test_vllms_own_model_and_loader_join_the_shared_expert(tmp_path, calls):
     checkpoint = Checkpoint("deepseek-v3")
     config = checkpoint.config.to_dict() | checkpoint.writer.config(model_type="deepseek_v3")
