@@ -67,14 +67,13 @@ FP8MOE_DEVICE void stage_output(const SwapAbTile<kTokens>& tile, const Slot& slo
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
-FP8MOE_DEVICE void stage_output(const HalfWideTile& tile, const Slot& slot, const Accumulators<HalfWideTile>& accum,
-                                Shared& shared) {
-  const uint32_t first =
-      output_address(slot, tile.first_token() + tile.lane() % 16, tile.lane() / 16 * 2 + tile.warpgroup, shared);
-  if (warp_uniform(tile.first_token() >= slot.work.rows)) return;
+// For a tile with tokens as M. `first` is where the lane's first vector goes.
+template <int kValues>
+FP8MOE_DEVICE void stage_token_rows(uint32_t first, const float (&accum)[kPanels][kValues]) {
+  constexpr int kVectorValues = kValues / kRowVectors;  // of a thread
 #pragma unroll
-  for (int vector = 0; vector < kPanels * kRowVectors; vector += 4) {
-    const float* values = &accum[vector / kRowVectors][vector % kRowVectors * 2];
+  for (int vector = 0; vector < kPanels * kRowVectors; vector += 8 / kVectorValues) {
+    const float* values = &accum[vector / kRowVectors][vector % kRowVectors * kVectorValues];
     const auto pair = [&](int i) { return pack_pair<Scalar::kBf16>(values[2 * i], values[2 * i + 1]); };
     const int swizzled = vector % kSwizzleRows;
     ptx::store_matrices((first ^ swizzled * kVectorBytes) + (vector - swizzled) * kVectorBytes, pair(0), pair(1),
@@ -83,18 +82,17 @@ FP8MOE_DEVICE void stage_output(const HalfWideTile& tile, const Slot& slot, cons
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
+FP8MOE_DEVICE void stage_output(const HalfWideTile& tile, const Slot& slot, const Accumulators<HalfWideTile>& accum,
+                                Shared& shared) {
+  const uint32_t first =
+      output_address(slot, tile.first_token() + tile.lane() % 16, tile.lane() / 16 * 2 + tile.warpgroup, shared);
+  if (warp_uniform(tile.first_token() >= slot.work.rows)) return;
+  stage_token_rows(first, accum);
+}
+
 FP8MOE_DEVICE void stage_output(const WideTile& tile, const Slot& slot, const Accumulators<WideTile>& accum,
                                 Shared& shared) {
-  const uint32_t first = output_address(slot, 16 * tile.warp() + tile.lane() % 16, tile.lane() / 16, shared);
-#pragma unroll
-  for (int vector = 0; vector < kPanels * kRowVectors; vector += 2) {
-    const float* values = &accum[vector / kRowVectors][vector % kRowVectors * 4];
-    const auto pair = [&](int i) { return pack_pair<Scalar::kBf16>(values[2 * i], values[2 * i + 1]); };
-    const int swizzled = vector % kSwizzleRows;
-    ptx::store_matrices((first ^ swizzled * kVectorBytes) + (vector - swizzled) * kVectorBytes, pair(0), pair(1),
-                        pair(2), pair(3));
-  }
-  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  stage_token_rows(output_address(slot, 16 * tile.warp() + tile.lane() % 16, tile.lane() / 16, shared), accum);
 }
 
 FP8MOE_DEVICE bool is_storing_lane() { return threadIdx.x % 32 == 0; }

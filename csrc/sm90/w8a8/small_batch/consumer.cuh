@@ -1,11 +1,11 @@
 // The W8A8 small-batch kernel's consumer warpgroup, with weights as M and tokens as N (swap-AB).
 #pragma once
 
-#include "common/activation.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/wgmma.cuh"
 #include "sm90/common/pipeline.cuh"
+#include "sm90/common/small_batch/results.cuh"
 #include "sm90/w8a8/small_batch/shared_storage.cuh"
 
 namespace fp8moe::sm90::w8a8::few_tokens {
@@ -134,14 +134,8 @@ class TileWriter {
   }
 
   FP8MOE_DEVICE void write(float2 sum) const {
-    float first[] = {sum.x}, second[] = {sum.y};
-    if (shape_.gemm == 0) {
-      activate(params_.activation, first, second);
-    } else {
-      first[0] *= params_.output_scale, second[0] *= params_.output_scale;
-    }
-    const uint32_t pair = params_.output.type == Scalar::kBf16 ? pack_pair<Scalar::kBf16>(first[0], second[0])
-                                                               : pack_pair<Scalar::kFp16>(first[0], second[0]);
+    const float2 results = small_batch::finish_sums(params_, shape_.gemm, sum);
+    const uint32_t pair = small_batch::pack_for(params_.output, results);
     if (places_left_ > 0) __stwb(target_, uint16_t(pair));
     if (places_left_ > kHalfRows) __stwb(target_ + kHalfRows, uint16_t(pair >> 16));
   }

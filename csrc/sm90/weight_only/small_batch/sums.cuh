@@ -1,7 +1,7 @@
 // How the weight-only small-batch kernel multiplies a run, and adds up the warps' sums into results.
 #pragma once
 
-#include "common/activation.cuh"
+#include "sm90/common/small_batch/results.cuh"
 #include "sm90/weight_only/small_batch/pipeline.cuh"
 
 namespace fp8moe::sm90::weight_only {
@@ -50,19 +50,13 @@ FP8MOE_DEVICE void add_run(const SmallBatchParams& params, int gemm, const Exper
 
 // `sum` is of two rows: a gate and its up, or two neighbouring columns.
 FP8MOE_DEVICE void write_sums(const SmallBatchParams& params, int gemm, int row, int matrix_row, float2 sum) {
-  float first[] = {sum.x}, second[] = {sum.y};
-  if (gemm == 0) {
-    activate(params.activation, first, second);
-  } else {
-    first[0] *= params.output_scale, second[0] *= params.output_scale;
-  }
+  const float2 results = small_batch::finish_sums(params, gemm, sum);
   const bool is_gated = gemm == 0 && params.activation.is_gated();
   const int column = matrix_row >> is_gated;
   const HalfRows& output = params.output;
   if (column >= output.width) return;
   uint16_t* const target = static_cast<uint16_t*>(output.data) + row * output.stride + column;
-  const uint32_t pair = output.type == Scalar::kBf16 ? pack_pair<Scalar::kBf16>(first[0], second[0])
-                                                     : pack_pair<Scalar::kFp16>(first[0], second[0]);
+  const uint32_t pair = small_batch::pack_for(output, results);
   target[0] = pair;
   if (!is_gated) target[1] = pair >> 16;
 }
