@@ -13,6 +13,7 @@ import fp8moe
 import models
 import oracle
 from checkpoints import BFLOAT16, PROJECTIONS, WRITERS, per_expert_layer, random_matrix
+from fp8moe.integrations.serving import dense_fp8
 from vllm_layers import DEVICE, as_rank, configs, engine, expert_parallel, forward_context, quant_config, reload
 from vllm_models import Family, NoAttention, loaded
 
@@ -88,6 +89,12 @@ def as_on_a_gpu(monkeypatch):
         monkeypatch.setattr(f"{layers}.linear.UnquantizedLinearMethod.apply", plain_product)
         for module in ("fp8", "compressed_tensors.schemes.compressed_tensors_w8a8_fp8"):
             monkeypatch.setattr(f"{layers}.quantization.{module}.init_fp8_linear_kernel", mock.MagicMock())
+        monkeypatch.setattr(f"{layers}.quantization.modelopt.init_fp8_linear_kernel", mock.MagicMock())
+
+
+@pytest.fixture(params=[True, False], ids=["hopper", "other-gpu"])
+def whoever_has_dense_fp8(request, monkeypatch):
+    monkeypatch.setattr(dense_fp8, "is_hopper", lambda: request.param)
 
 
 @contextlib.contextmanager
@@ -178,11 +185,12 @@ def test_a_block_is_one_call(target, family, calls):
 @pytest.mark.parametrize(
     "writer", ["autofp8", "ct_channel", "ct_block", "ct_nvfp4", "modelopt_mxfp8", "modelopt_nvfp4"]
 )
-def test_a_shared_expert_joins_in_each_format(writer):
+def test_a_shared_expert_joins_in_each_format(whoever_has_dense_fp8, writer):
     checkpoint = Checkpoint("deepseek-v2", writer)
     with engine_for(checkpoint):
         block = load_block(checkpoint)
         assert block.experts.holds_shared
+        assert not any(parameter.numel() for parameter in block.shared_experts.parameters())
         assert_right(block, checkpoint)
 
 
@@ -223,8 +231,19 @@ def test_the_scale_applies_once_to_the_routed_experts(scale_mode, shared_writer,
         assert len(calls) == 1 and block.experts.holds_shared == (shared_writer is None)
 
 
-def test_a_shared_expert_of_another_width_gets_its_layers_back(calls):
-    checkpoint = Checkpoint("qwen3-next", "modelopt_mxfp8", shared_width=192)
+def test_modelopts_fp8_shared_expert_joins_on_hopper(monkeypatch):
+    monkeypatch.setattr(dense_fp8, "is_hopper", lambda: True)
+    checkpoint = Checkpoint("deepseek-v2", "modelopt_fp8")
+    with engine_for(checkpoint):
+        block = load_block(checkpoint)
+        assert block.experts.holds_shared
+        assert_right(block, checkpoint)
+
+
+@pytest.mark.parametrize("writer", ["modelopt_mxfp8", "autofp8"])
+def test_a_shared_expert_of_another_width_gets_its_layers_back(writer, calls, monkeypatch):
+    monkeypatch.setattr(dense_fp8, "is_hopper", lambda: True)
+    checkpoint = Checkpoint("qwen3-next", writer, shared_width=192)
     with engine_for(checkpoint):
         block = load_block(checkpoint)
         assert_right(block, checkpoint, bound=oracle.Bound(*(2 * each for each in oracle.WEIGHT_ONLY_LAYER)))
@@ -233,7 +252,7 @@ def test_a_shared_expert_of_another_width_gets_its_layers_back(calls):
 
 @pytest.mark.parametrize("order", [list, reversed])
 @pytest.mark.parametrize(("family", "writer"), [("qwen3-next", "block"), ("deepseek-v3", "modelopt_nvfp4")])
-def test_a_reload_writes_the_whole_block_in_place(family, writer, order):
+def test_a_reload_writes_the_whole_block_in_place(whoever_has_dense_fp8, family, writer, order):
     first, second = Checkpoint(family, writer), Checkpoint(family, writer)
     with engine_for(first):
         block = load_block(first)

@@ -9,6 +9,7 @@ from torch.fx.passes.split_module import split_module
 
 import checkpoints
 import models
+from fp8moe.integrations.serving import dense_fp8
 from vllm_engine import PROMPT, serve
 
 pytestmark = [
@@ -47,12 +48,15 @@ COMPILED = pytest.mark.skipif(not SPLITS_GRAPHS, reason="vLLM's compiler needs a
 
 
 @pytest.mark.parametrize(
-    ("writer", "compilation"), [("block", 0), ("16-bit", 0), pytest.param("modelopt_nvfp4", 3, marks=COMPILED)]
+    ("writer", "compilation"),
+    [("block", 0), ("16-bit", 0), *(pytest.param(writer, 3, marks=COMPILED) for writer in ("block", "modelopt_nvfp4"))],
 )
 def test_it_generates_with_our_kernels_under_cuda_graphs(tmp_path, writer, compilation):
     saved = save(tmp_path, "qwen3_moe", writer)
     [[reply]] = serve(saved.folder, {"compilation_config": {"mode": compilation}})
     assert_right(reply, saved, 0.1 if writer == "16-bit" else 0.06)
+    if dense_fp8.is_hopper():
+        assert not any("per_token_group_quant" in name or "deep_gemm" in name for name in reply["kernels"])
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from fp8moe.checkpoint.int4.layouts import Layout
 from fp8moe.formats import QTensor
 from fp8moe.formats.quantization import quantize
 from fp8moe.formats.slicing import take_columns, take_rows
-from fp8moe.formats.table import INT4_GROUPS, WHOLE_ROW
+from fp8moe.formats.table import INT4_GROUPS, WHOLE_ROW, ceil_div
 from fp8moe.runtime.checks import either
 
 
@@ -94,12 +94,20 @@ def read_weights(
     divisor = find("weight_global_scale")
     global_scale = find("weight_scale_2") if divisor is None else divisor.reciprocal()
 
-    def split(scales: Tensor | None) -> Sequence[Any]:
+    def split(scales: Any) -> Any:
         if scales is None or len(rows) == 1:
             return [scales] * len(rows)
+        axis = data.dim() - 2  # from the front, since ModelOpt's scales have fewer or more axes after it
+        if scales.shape[axis] == sum(rows):
+            return scales.split(rows, axis)
         if scales.dim() < data.dim():
             return scales.unbind(-1)
-        return scales.split(rows, -2) if scales.shape[-2] == sum(rows) else scales.chunk(len(rows), -2)
+        if storage.block is None:
+            return scales.chunk(len(rows), axis)
+        blocks = [ceil_div(height, storage.block[0]) for height in rows]
+        if sum(blocks) != scales.shape[axis]:
+            raise ValueError(f"its matrices of {list(rows)} rows share {scales.shape[axis]} rows of block scales")
+        return scales.split(blocks, axis)
 
     pieces = zip(data.split(rows, -2), split(scale), split(global_scale), strict=True)
     return (detect(*parts, [storage.block] if storage.block else []) for parts in pieces)

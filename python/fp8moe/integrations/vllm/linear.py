@@ -81,7 +81,8 @@ class LinearMethod(Repacking, OnlineLinearBase):
 
 def _matrices(layer: Any) -> list[QTensor]:
     """A merged layer can end in padding, which is a matrix of zeros whose scales nothing loads."""
-    matrices = read_weights(layer, "", Storage(), layer.logical_widths)
+    storage = Storage.of_fp8(getattr(layer, "weight_block_size", None))
+    matrices = read_weights(layer, "", storage, layer.logical_widths)
     if not (padding := getattr(layer, "padding_size", 0)):
         return list(matrices)
     first, *others = itertools.islice(matrices, len(layer.logical_widths) - 1)

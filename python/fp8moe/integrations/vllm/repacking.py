@@ -49,16 +49,19 @@ class Repacking(requantization.OnlineRequantizationMixin):
             name: each for name, each in layer.named_parameters(recurse=False) if name not in before
         }
         for name, parameter in made.items():
-            suffix = name.removeprefix("w13_").removeprefix("w2_")
-            if loader := self.unused_loader(suffix):
+            if loader := self.unused_loader(_suffix(name)):
                 # A reload, which packs once it has counted a layer's values, would miscount these.
                 parameter.weight_loader, parameter.weight_loader_numel = loader, 0
                 if parameter.dim() > 1:
                     parameter.data = parameter.data.new_empty(0)
                 continue
-            self._loaded.append(name)
-            if suffix in _DUMMY_SCALES and parameter.is_floating_point():
-                vars(parameter).setdefault("dummy_weight_value", _DUMMY_SCALES[suffix])
+            self.note_loaded(name, parameter)
+
+    def note_loaded(self, name: str, parameter: Tensor) -> None:
+        """A parameter that the checkpoint fills, and that is freed once the layer is packed."""
+        self._loaded.append(name)
+        if _suffix(name) in _DUMMY_SCALES and parameter.is_floating_point():
+            vars(parameter).setdefault("dummy_weight_value", _DUMMY_SCALES[_suffix(name)])
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if getattr(layer, IS_PACKED, False):
@@ -99,6 +102,10 @@ class Repacking(requantization.OnlineRequantizationMixin):
             getattr(layer, name).data = torch.empty(0, dtype=torch.uint8, device=packed.device)
         for name, tensor in zip(self.parameter_names(), packed.tensors(), strict=False):
             layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+
+
+def _suffix(name: str) -> str:
+    return name.removeprefix("w13_").removeprefix("w2_")
 
 
 def discard(param: Tensor, *arguments: Any, **options: Any) -> bool:

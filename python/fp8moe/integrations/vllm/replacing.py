@@ -17,7 +17,7 @@ from vllm.model_executor.layers.quantization.online import requantization
 
 from fp8moe.checkpoint.quant_config import QuantConfig
 from fp8moe.formats.table import GROUP
-from fp8moe.integrations.vllm import families, linear, moe, runner, settings
+from fp8moe.integrations.vllm import families, fp8_linear, linear, moe, runner, settings
 
 # For each strategy of FP8 weights, activations with which vLLM takes them.
 _FP8_INPUTS: dict[str, dict[str, Any]] = {
@@ -46,7 +46,8 @@ class Replacing(QuantizationConfig):
             return moe.MoEMethod(source, self.checkpoint, layer)
         if self.takes_dense(source, layer):
             return linear.LinearMethod(source, self.checkpoint)
-        return super().get_quant_method(layer, prefix)
+        vllms = super().get_quant_method(layer, prefix)
+        return fp8_linear.Fp8Method(vllms, self.checkpoint) if fp8_linear.takes(vllms, layer) else vllms
 
     def experts_source(self, layer: Any, prefix: str) -> Any:
         """The method of vLLM's that makes and loads these experts' parameters."""

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from fp8moe.api.moe import Experts
 from fp8moe.formats import QTensor
 from fp8moe.integrations.serving.parameters import Storage, read_weights
+from fp8moe.integrations.vllm.fp8_linear import Fp8Method
 from fp8moe.integrations.vllm.linear import LinearMethod
 from fp8moe.integrations.vllm.repacking import IS_PACKED
 
@@ -56,7 +57,7 @@ class SharedExpert:
         return cls(layers, on_joining) if all(layer.bias is None for layer in layers.values()) else None
 
     def join(self, prepare: Callable[..., Experts], fits: Callable[[QTensor, str], bool]) -> Experts | None:
-        """The routed experts with this one. Or None, and then its dense layers are vLLM's again.
+        """The routed experts with this one. Or None, and then its dense layers run alone again.
 
         `fits` takes the down projection and its name.
         """
@@ -134,7 +135,7 @@ def _is_readable(layer: Any) -> bool:
     method = layer.quant_method
     if type(method) is compressed_tensors.CompressedTensorsLinearMethod:
         return type(layer.scheme) is schemes.CompressedTensorsW8A8Fp8
-    return type(method) in (Fp8LinearMethod, LinearMethod) and not method.uses_meta_device
+    return type(method) in (Fp8LinearMethod, Fp8Method, LinearMethod) and not method.uses_meta_device
 
 
 def _arguments(parts: dict[str, Any]) -> dict[str, Any]:
