@@ -97,3 +97,10 @@ def test_anything_that_needs_the_routing_keeps_sglangs_gate(tmp_path, options, p
     with engine(model_path=str(save(tmp_path, "qwen3").folder), **options) as arguments, as_rank(**place):
         logits, _ = load_model(arguments).model.layers[1].mlp.gate(torch.randn(3, 256, device=DEVICE).bfloat16())
     assert logits.shape == (3, EXPERTS)
+
+
+def test_data_parallel_attention_keeps_sglangs_gate(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks.dp_attention, "is_dp_attention_enabled", lambda: True)
+    with engine(model_path=str(save(tmp_path, "qwen3").folder)) as arguments:
+        logits, _ = load_model(arguments).model.layers[1].mlp.gate(torch.randn(3, 256, device=DEVICE).bfloat16())
+    assert logits.shape == (3, EXPERTS)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.environ import envs
+from sglang.srt.layers import dp_attention
 from sglang.srt.layers.moe import utils
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
@@ -33,7 +34,7 @@ _FAMILIES = {
 _SWITCHES_OF_ROUTING = (
     *("enable_return_routed_experts", "expert_distribution_recorder_mode", "enable_expert_distribution_metrics"),
     *("enable_eplb", "ep_num_redundant_experts", "ep_dispatch_algorithm", "enable_waterfill"),
-    *("enable_dp_attention", "enable_two_batch_overlap"),
+    "enable_two_batch_overlap",
 )
 
 
@@ -92,6 +93,7 @@ def _is_routing_watched() -> bool:
     arguments = settings.current()
     return (
         any(getattr(arguments, name, None) for name in _SWITCHES_OF_ROUTING)
+        or dp_attention.is_dp_attention_enabled()
         or arguments.init_expert_location != "trivial"
         or not utils.get_moe_a2a_backend().is_none()
         or bool(envs.SGLANG_SIMULATE_UNIFORM_EXPERTS.get() or envs.SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS.get())
