@@ -40,6 +40,8 @@ def test_it_generates_with_our_kernels_before_and_after_an_update(tmp_path, writ
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     kernels = " ".join({event["name"] for event in events if event.get("cat") == "kernel"})
     assert "fp8moe" in kernels and "fused_moe_kernel" not in kernels
+    if torch.cuda.get_device_capability() == (9, 0):  # where the dense FP8 layers are ours too
+        assert "per_token_group_quant" not in kernels and "deep_gemm" not in kernels
     for each, (tokens, logprobs) in zip(saved, json.loads((tmp_path / "replies.json").read_text()), strict=True):
         logits = each.exact(torch.tensor([PROMPT + tokens[:-1]])).logits[0, -NEW_TOKENS:].detach()
         difference = torch.tensor(logprobs) - logits

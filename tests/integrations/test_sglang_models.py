@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import oracle
+from fp8moe.integrations.serving import dense_fp8
 from sglang_layers import (
     DEVICE,
     TARGETS,
@@ -19,6 +20,15 @@ from sglang_layers import (
 )
 
 ONLY_EXPERTS = {r"^(?!.*experts\.)": None}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048, "rope_theta": 1e4}
+DEEPSEEK = {
+    "routed_scaling_factor": 2.5,
+    "rope_parameters": YARN,
+    "num_experts_per_tok": 2,
+    "moe_layer_freq": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+}
 
 
 def experts_of(model, layer=1):
@@ -62,22 +72,46 @@ def test_gpt_oss_whose_last_rank_is_short_or_empty(tmp_path, target, kind, size)
 @pytest.mark.parametrize("target", TARGETS)
 @torch.no_grad()
 def test_deepseek_v3_with_its_shared_expert_fused(tmp_path, target):
-    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048, "rope_theta": 1e4}
-    settings = {
-        "routed_scaling_factor": 2.5,
-        "rope_parameters": yarn,
-        "num_experts_per_tok": 2,
-        "moe_layer_freq": 1,
-        "topk_method": "noaux_tc",
-        "scoring_func": "sigmoid",
-    }
-    saved = save_model(tmp_path, "deepseek_v3", WRITERS["block"], ONLY_EXPERTS, **settings)
+    saved = save_model(tmp_path, "deepseek_v3", WRITERS["block"], ONLY_EXPERTS, **DEEPSEEK)
     with engine(target.options, model_path=str(saved.folder), enforce_shared_experts_fusion=True) as arguments:
         block = load_model(arguments).model.layers[1].mlp
         x = routed_batch(models.EXPERTS, 256)[0].to(DEVICE)
         y = block.experts(x, block.topk(x, torch.nn.functional.linear(x.float(), block.gate.weight.float())))
     assert block.experts.num_local_experts == models.EXPERTS + 1
     oracle.assert_close(y.cpu(), saved.exact.model.layers[1].mlp(x.cpu().float()[None])[0].double(), target.layer_bound)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@torch.no_grad()
+def test_on_hopper_a_models_dense_fp8_layers_are_ours_and_take_new_weights(tmp_path, monkeypatch, target):
+    monkeypatch.setattr(dense_fp8, "is_hopper", lambda: True)
+    old, new = (save_model(tmp_path / name, "qwen3_moe", WRITERS["block"], head_dim=128) for name in ("old", "new"))
+    with engine(target.options, model_path=str(old.folder)) as arguments:
+        model, x = load_model(arguments), routed_batch(models.EXPERTS, 256)[0]
+        for saved in (old, new):
+            exact, layer = saved.exact.model.layers[1].self_attn, model.model.layers[1].self_attn.qkv_proj
+            expected = torch.cat([each(x.float()) for each in (exact.q_proj, exact.k_proj, exact.v_proj)], 1)
+            assert layer.quant_method.packed.backend == target.backend
+            oracle.assert_close(layer(x.to(DEVICE))[0].cpu(), expected.double(), target.gemm_bound)
+            model.load_weights(new.tensors().items())
+
+
+@pytest.mark.parametrize("writer", ["block", "autofp8"])
+@pytest.mark.parametrize("target", TARGETS)
+@torch.no_grad()
+def test_on_hopper_deepseek_runs_its_shared_expert_and_attention_on_ours(tmp_path, monkeypatch, target, writer):
+    monkeypatch.setattr(dense_fp8, "is_hopper", lambda: True)
+    saved = save_model(tmp_path, "deepseek_v3", WRITERS[writer], {"kv_b_proj": None}, q_lora_rank=128, **DEEPSEEK)
+    plain = ["lm_head", *(f"model.layers.{index}.self_attn.kv_b_proj" for index in (0, 1))]
+    saved.edit(quantization_config=WRITERS[writer].settings | {"ignored_layers": plain})
+    with engine(target.options, model_path=str(saved.folder), disable_shared_experts_fusion=True) as arguments:
+        layer, exact = load_model(arguments).model.layers[1], saved.exact.model.layers[1]
+        x, attention = routed_batch(models.EXPERTS, 256)[0], layer.self_attn
+        ours = [attention.fused_qkv_a_proj_with_mqa, attention.q_b_proj, attention.o_proj]
+        ours += [layer.mlp.shared_experts.gate_up_proj, layer.mlp.shared_experts.down_proj]
+        assert {each.quant_method.packed.backend for each in ours} == {target.backend}
+        y = layer.mlp.shared_experts(x.to(DEVICE))
+    oracle.assert_close(y.cpu(), exact.mlp.shared_experts(x.float()).double(), target.layer_bound)
 
 
 def test_16_bit_experts_need_the_word_to_be_quantized_unless_they_are_a_drafts(tmp_path):

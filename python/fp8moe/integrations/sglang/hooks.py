@@ -14,10 +14,22 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from sglang.srt.model_executor.model_runner_components import weight_updater
 from sglang.srt.model_loader import loader
 from sglang.srt.server_args import ServerArgs
 
-from fp8moe.integrations.sglang import FLAG, NAME, blocks, configs, dispatch, is_named_in, linear, settings, wrap
+from fp8moe.integrations.sglang import (
+    FLAG,
+    NAME,
+    blocks,
+    configs,
+    dispatch,
+    fp8_linear,
+    is_named_in,
+    linear,
+    settings,
+    wrap,
+)
 from fp8moe.integrations.sglang.moe import MoEMethod
 
 _AMPERE = 80
@@ -27,6 +39,7 @@ def install() -> None:
     wrap(ServerArgs, "check_server_args", _check_arguments)
     wrap(loader, "_initialize_model", _make_model)
     wrap(loader, "get_model_architecture", _choose_model)
+    wrap(weight_updater, "_model_load_weights_direct", _update_directly)
     for config in configs.READERS:
         wrap(config, "get_quant_method", _choose_method)
         wrap(config, "from_config", configs.remember_settings)
@@ -73,7 +86,8 @@ def _make_model(make: Callable[..., Any], model_config: Any, load_config: Any, q
         return make(model_config, load_config, quant_config)
     if quant_config is not None:
         configs.check_served(quant_config)
-    model = make(model_config, load_config, quant_config)
+    with fp8_linear.making(loader.get_model_architecture(model_config)[0].__name__):
+        model = make(model_config, load_config, quant_config)
     methods = {name: layer.quant_method for name, layer in model.named_modules() if isinstance(layer, FusedMoE)}
     for name, method in methods.items():
         if not isinstance(method, MoEMethod | UnquantizedFusedMoEMethod):
@@ -88,14 +102,23 @@ def _make_model(make: Callable[..., Any], model_config: Any, load_config: Any, q
 
 
 def _choose_method(choose: Callable[..., Any], config: Any, layer: torch.nn.Module, prefix: str) -> Any:
-    method = None
-    if _is_the_runner():
-        if isinstance(layer, FusedMoE):
-            scheme = configs.scheme_of(config, layer, prefix)
-            method = scheme and MoEMethod(config, scheme, prefix)
-        elif isinstance(layer, LinearBase):
-            method = linear.method_for(config, layer, prefix)
-    return method or choose(config, layer, prefix)
+    if not _is_the_runner():
+        return choose(config, layer, prefix)
+    if isinstance(layer, FusedMoE) and (scheme := configs.scheme_of(config, layer, prefix)):
+        return MoEMethod(config, scheme, prefix)
+    if not isinstance(layer, LinearBase):
+        return choose(config, layer, prefix)
+    method = linear.method_for(config, layer, prefix) or choose(config, layer, prefix)
+    return fp8_linear.Fp8Method(method, prefix) if fp8_linear.takes(method, layer, prefix) else method
+
+
+def _update_directly(update: Callable[..., None], model: torch.nn.Module, named_tensors: Any) -> None:
+    """Such an update writes to the parameters without their loaders."""
+    update(model, named_tensors)
+    written = {name.rpartition(".")[0] for name, _ in named_tensors}
+    for name, layer in model.named_modules():
+        if name in written and isinstance(method := getattr(layer, "quant_method", None), fp8_linear.Fp8Method):
+            method.repack(layer)
 
 
 def _least_capability(least: Callable[[Any], int], config: Any) -> int:
