@@ -48,7 +48,7 @@ def alternatives(layer: ColdLayer[Fp8moe], tokens: int) -> dict[str, Forced]:
         found[f"tile{rows}"] = Forced(tile_rows=rows, ctas_per_sm=1 if rows > TWO_CTA_ROWS else -1)
     if not is_fp8 and FORMATS[format].codes.bits == 4 and mean_rows <= 2 * TWO_CTA_ROWS:
         found |= {"one CTA": Forced(ctas_per_sm=1), "two CTAs": Forced(ctas_per_sm=2)}
-    if is_fp8 and format == "mxfp4":
+    if is_fp8 and mean_rows > 64:
         found |= {"sorted": Forced(sorts_input=1), "gathered": Forced(sorts_input=0)}
     if tokens > 64:
         found["after"] = Forced(leaving_ctas=0)

@@ -134,7 +134,11 @@ struct LayerOps {
   }
 
   static int64_t workspace_bytes(const Descriptor& layer, int64_t tokens, int64_t top_k) {
-    return decltype(Call::workspace)(call_shape(layer, tokens, top_k), nullptr).bytes();
+    int64_t most = 0;
+    // Fewer slots can take more, since only they have room to be sorted.
+    for (int64_t slots = std::min<int64_t>(top_k, 1); slots <= top_k; ++slots)
+      most = std::max(most, decltype(Call::workspace)(call_shape(layer, tokens, slots), nullptr).bytes());
+    return most;
   }
 
   static constexpr FamilyOps kOps{fused_moe, masked_moe, grouped_gemm, linear, workspace_bytes};

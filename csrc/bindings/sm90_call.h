@@ -22,7 +22,7 @@ struct HopperCall : CallBase<Workspace> {
   // `forced` is the end of the descriptor: nothing, or a strategy to force.
   HopperCall(const Operands& operands, const Batch& batch, CallShape needs, std::span<const int64_t> forced,
              const sm90::Family& family)
-      : CallBase<Workspace>(operands, with_few_rows_split(needs, batch)),
+      : CallBase<Workspace>(operands, with_splitting(needs, batch, family)),
         multiprocessors(count_multiprocessors(device)) {
     const Descriptor& layer = operands.descriptor;
     const sm90::Problem problem{shape,
@@ -83,8 +83,9 @@ struct HopperCall : CallBase<Workspace> {
   }
 
  private:
-  static CallShape with_few_rows_split(CallShape needs, const Batch& batch) {
-    needs.splits_k &= batch.expert_rows <= sm90::kSplitTileRows || batch.kind == Batch::Kind::kMasked;
+  static CallShape with_splitting(CallShape needs, const Batch& batch, const sm90::Family& family) {
+    needs.splits_k &=
+        batch.expert_rows <= sm90::kSplitTileRows || batch.kind == Batch::Kind::kMasked || family.splits_many_rows;
     return needs;
   }
 };

@@ -78,10 +78,8 @@ void linear(const Operands& operands, const std::optional<Tensor>& bias) {
 int64_t workspace_bytes(const Descriptor& layer, int64_t tokens, int64_t top_k) {
   const int64_t handed =
       layer.intermediate_size > 0 ? std::min<int64_t>(tokens, sm90::small_batch::kMaxTokens) : tokens;
-  int64_t most = weight_only_ops().workspace_bytes(layer, handed, top_k);
-  // Fewer slots can take more, since only they have room to be sorted.
-  for (int64_t slots = top_k; slots > 0; --slots) most = std::max(most, OwnOps::workspace_bytes(layer, tokens, slots));
-  return most;
+  return std::max(weight_only_ops().workspace_bytes(layer, handed, top_k),
+                  OwnOps::workspace_bytes(layer, tokens, top_k));
 }
 
 constexpr FamilyOps kOps{fused_moe, OwnOps::masked_moe, OwnOps::grouped_gemm, linear, workspace_bytes};

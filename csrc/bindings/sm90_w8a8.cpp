@@ -3,6 +3,7 @@
 
 #include "bindings/sm90_call.h"
 #include "sm90/w8a8/dense/arguments.h"
+#include "sm90/w8a8/dense/persistent/arguments.h"
 #include "sm90/w8a8/small_batch/arguments.h"
 #include "sm90/w8a8/workspace.h"
 
@@ -80,7 +81,12 @@ struct Call : HopperCall<Workspace, LayerParams> {
   }
 
   void run(const SortParams& sort, const CombineParams& combine) {
-    strategy.is_small_batch ? run_small_batch(sort, combine) : run_planned(sort, quantize, combine);
+    if (strategy.is_small_batch) return run_small_batch(sort, combine);
+    if (!strategy.sorts_input) return run_planned(sort, quantize, combine);
+    StagingParams sorting = staging(true);
+    sorting.padded_row_of_pair = workspace.padded_row_of_pair, sorting.top_k = sort.top_k;
+    params.sorted_input = workspace.staged;
+    run_planned(sort, sorting, combine);
   }
 
   void run(const CountParams& count) {
@@ -90,20 +96,32 @@ struct Call : HopperCall<Workspace, LayerParams> {
 
   void run_linear(const Operands& operands, const CountParams& whole) {
     Weights& weights = params.gemms[1].weights;
+    const ClusterRoom room = cluster_room(device);
+    const ForcedDense forced = operands.descriptor.dense_choice();
+    const DenseOutput output{out.half_rows(), whole.bias};
+    const auto rounds = persistent::choose_shape(whole.rows, weights.layout.matrix, room[2], forced);
+    if (rounds && !params.fine_scales) {
+      launch_staging(staging(true), stream);
+      return persistent::launch_dense({*rounds, whole.rows, weights, workspace.staged, output}, device, stream);
+    }
     // A kernel that quantizes its own tokens reads x while other CTAs write `out`.
     const DenseProblem problem =
         dense_problem(whole.rows, weights.layout.matrix, !may_overlap(operands.x, operands.out), params.fine_scales);
-    const auto dense_shape = choose_dense(problem, cluster_room(device), operands.descriptor.dense_choice());
+    const auto dense_shape = choose_dense(problem, room, forced);
     if (!dense_shape) {
       weights.bias = whole.bias_table;
       return run(whole);
     }
-    launch_dense(
-        {*dense_shape, weights, token_source(), workspace.staged, {out.half_rows(), whole.bias}, params.fine_scales},
-        device, stream);
+    if (dense_shape->tile_rows != kQuantizingRows) launch_staging(staging(false), stream);
+    launch_dense({*dense_shape, weights, token_source(), workspace.staged, output, params.fine_scales}, device, stream);
   }
 
   TokenSource token_source() const { return {quantize.input, quantized ? quantized->rows : Fp8Rows{}}; }
+
+  StagingParams staging(bool next_reads_early) const {
+    return {token_source(), workspace.staged, int(shape.tokens), Divisor(ceil_div(shape.input_width, kGroup)),
+            next_reads_early};
+  }
 
   void run_small_batch(const SortParams& sort, const CombineParams& combine) {
     for (int gemm = 0; gemm < kGemms; ++gemm) {

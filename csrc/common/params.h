@@ -110,7 +110,7 @@ struct SortParams {
   Array weights;
   int top_k;
   int* row_of_pair;         // -1 for a pair without an expert
-  int* padded_row_of_pair;  // likewise; optional, and only for SortPlanner
+  int* padded_row_of_pair;  // likewise; optional
   int* token_of_row;
   float* weight_of_row;  // null unless the router weight applies to the input
   Plan plan;

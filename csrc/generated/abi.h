@@ -90,6 +90,7 @@ struct ForcedDense {
   int64_t splits = -1;
   int64_t log2_parts = -1;
   int64_t stages = -1;
+  int64_t tile_columns = -1;
 };
 
 struct ForcedStrategy {

@@ -240,7 +240,8 @@ void launch_sort_planner(const SortParams& sort, const SideJob& side_job, Stream
 
 template <Overlap kOverlap, class SideJob>
 void launch_planner(const SortParams& sort, const SideJob& side_job, Stream stream) {
-  if (sort.routing.pairs > WarpPlanner::kMaxPairs) return launch_sort_planner<kOverlap>(sort, side_job, stream);
+  if (sort.routing.pairs > WarpPlanner::kMaxPairs || sort.padded_row_of_pair)
+    return launch_sort_planner<kOverlap>(sort, side_job, stream);
   launch_plan_kernel<kOverlap>(WarpPlanner{sort}, side_job, stream);
 }
 

@@ -60,6 +60,14 @@ FP8MOE_DEVICE void send(int rank, int* target, int value, Mbarrier& landed) {
                : "memory");
 }
 
+// Orders no access to memory across the cluster, so it serves to free a stage for TMA.
+FP8MOE_DEVICE void arrive_in_if(bool condition, int rank, Mbarrier& barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+               :
+               : "r"(address_in(rank, &barrier)), "r"(uint32_t{condition})
+               : "memory");
+}
+
 // copy_bulk into both CTAs of a pair.
 FP8MOE_DEVICE void copy_bulk_to_pair(void* target, const void* source, uint32_t bytes, Mbarrier& landed,
                                      uint64_t policy) {

@@ -100,6 +100,26 @@ FP8MOE_DEVICE void wgmma_e4m3(float (&d)[kCount], uint64_t a, uint64_t b) {
         "%64, %65, %66, 1, 1;"
         : FP8MOE_REGISTERS_64(0)
         : "l"(a), "l"(b), "n"(int{kAccumulate}));
+  } else if constexpr (kCount == 48) {
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n96k32.f32.e4m3.e4m3 "
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47}, "
+        "%48, %49, %50, 1, 1;"
+        : FP8MOE_REGISTERS_32(0), FP8MOE_REGISTERS_16(32)
+        : "l"(a), "l"(b), "n"(int{kAccumulate}));
+  } else if constexpr (kCount == 80) {
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n160k32.f32.e4m3.e4m3 "
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79}, "
+        "%80, %81, %82, 1, 1;"
+        : FP8MOE_REGISTERS_64(0), FP8MOE_REGISTERS_16(64)
+        : "l"(a), "l"(b), "n"(int{kAccumulate}));
   } else {
     static_assert(kCount < 0, "no wgmma of this width is written out");
   }

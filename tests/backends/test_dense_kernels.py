@@ -30,6 +30,7 @@ FP8_KINDS = ["fp8_block", "fp8_channel", "block32"]
 
 
 Forced = functools.partial(ForcedDense, is_dense=1)
+PERSISTENT = [Forced(tile_columns=columns) for columns in (96, 128, 160, 192, 256)]
 
 
 def run(packed, forced, x, bias):
@@ -43,11 +44,11 @@ def run(packed, forced, x, bias):
     return out
 
 
-def check(target, kind, token_counts, choices, *, dtype=torch.bfloat16, quantizes=False, rows=ROWS):
-    weight = random_weight(1, rows, COLUMNS, kind, device="cuda")
+def check(target, kind, token_counts, choices, *, dtype=torch.bfloat16, quantizes=False, rows=ROWS, columns=COLUMNS):
+    weight = random_weight(1, rows, columns, kind, device="cuda")
     packed, bias = target.prepare_weight(weight), torch.randn(rows, device="cuda")
     for tokens in token_counts:
-        x = random_tokens(tokens, COLUMNS, dtype=dtype, device="cuda")
+        x = random_tokens(tokens, columns, dtype=dtype, device="cuda")
         x = fp8moe.quantize(x, "fp8_group") if quantizes else x
         expected = oracle.linear(x, weight, bias)
         for forced in choices:
@@ -82,6 +83,39 @@ def test_tokens_are_quantized_alike_inside_the_kernel_and_before_it(kind, dtype)
 
 @pytest.mark.sm90
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel"])
+@pytest.mark.parametrize(("rows", "columns"), [(40, 64), (ROWS, COLUMNS), (4100, 128), (2120, 320), (1536, 1024)])
+def test_the_persistent_kernel_gives_the_layer_kernels_bits(rows, columns, kind, dtype):
+    """With odd and even numbers of tiles each way, several rounds of them, and K of less than a pipeline."""
+    weight = random_weight(1, rows, columns, kind, device="cuda")
+    packed, bias = SM90.prepare_weight(weight), torch.randn(rows, device="cuda")
+    for tokens in (65, 128, 131, 200, 300, 641, 4000):
+        x = random_tokens(tokens, columns, dtype=dtype, device="cuda")
+        expected = run(packed, Forced(is_dense=0), x, bias)
+        assert_close(expected, oracle.linear(x, weight, bias), SM90.gemm_bound)
+        for forced in PERSISTENT:
+            assert_same_bits(run(packed, forced, x, bias), expected, f"{tokens} tokens, {forced}")
+
+
+@pytest.mark.sm90
+def test_the_persistent_kernel_over_several_raster_groups():
+    check(SM90, "fp8_block", [2309, 2500], PERSISTENT, quantizes=True, rows=520, columns=16448)
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel"])
+def test_a_large_call_may_overwrite_x_and_writes_nothing_around_it(kind):
+    weight = random_weight(1, 1288, 1288, kind, device="cuda")
+    whole = random_tokens(3010, 1400, device="cuda")
+    x, before = whole[5:-5, 16:1304], whole.clone()
+    expected = oracle.linear(x, weight)
+    assert_close(fp8moe.linear(x, SM90.prepare_weight(weight), out=x), expected, SM90.gemm_bound)
+    before[5:-5, 16:1304] = x
+    assert_same_bits(whole, before)
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize("kind", [*DECODERS, "block32"])
 def test_weight_only_tiles_in_clusters(kind, dtype):
     check(SM90_A16, kind, [3, 16, 17, 64, 65, 128, 150], clusters(1, 2, 3, 7, 16), dtype=dtype)
@@ -101,6 +135,18 @@ def test_sm80_shares_k_among_warps_and_ctas(kind, dtype):
 @pytest.mark.parametrize("kind", ["fp8_block", "block32"])
 def test_each_fp8_kernel_once(kind):
     check(SM90, kind, [7, 15, 31, 63, 127], [Forced(most_tile_rows=128, splits=2)])
+
+
+@pytest.mark.sm90
+@pytest.mark.racecheck
+def test_each_persistent_kernel_once():
+    check(SM90, "fp8_channel", [100, 200], PERSISTENT, columns=1088)
+
+
+@pytest.mark.sm90
+@pytest.mark.racecheck
+def test_a_second_round_of_persistent_tiles():
+    check(SM90, "fp8_channel", [128 * 2 * 67], PERSISTENT[:1], rows=96, columns=128)
 
 
 @pytest.mark.racecheck

@@ -18,9 +18,11 @@ from cases import (
 from forcing import (
     PLAIN,
     SCHEDULES,
+    SORTED,
     batch_with,
     check_one_call,
     check_small_batch,
+    check_sorted_input,
     check_waves_in_one_workspace,
     forced,
     gpu_layer,
@@ -32,8 +34,8 @@ pytestmark = pytest.mark.sm90
 
 # Each side of the rows at which a tile borrows a stage, turns wide, and shares weights with the next one.
 COUNTS = [0, 1, 32, 33, 64, 65, 128, 129, 192, 193, 256, 257, 330, 449]
-# (H, I). Odd and even numbers of weight tiles in each GEMM, half blocks of K, and rows that are tiled or not.
-SIZES = [(256, 128), (512, 384), (768, 256), (1000, 200), (320, 72), (2240, 320)]
+# (H, I). Odd and even numbers of weight tiles, half blocks of K, half panels, and rows that are tiled or not.
+SIZES = [(256, 128), (512, 384), (768, 256), (1000, 200), (320, 72), (2240, 320), (512, 40), (256, 184)]
 # Against the same roundings in another order, the few values that fall the other way are all the error.
 REORDERED = oracle.Bound(row=0.03, overall=0.012)
 
@@ -48,6 +50,57 @@ def test_schedules_give_the_same_bits(hidden, intermediate, kind, activation):
     assert_close(plain, oracle.fused_moe(batch[0], layer, *batch[1:]), SM90.layer_bound)
     for name, strategy in {**SCHEDULES, "small tiles": PLAIN._replace(tile_rows=32)}.items():
         assert_same_bits(forced(experts, strategy)(*batch), plain, name)
+
+
+@pytest.mark.parametrize("kind", ["fp8_block", "block64"])
+@pytest.mark.parametrize(("hidden", "intermediate", "top_k"), [(256, 3072, 1), (1224, 3144, 2), (648, 3208, 8)])
+def test_sorted_input_gives_the_same_bits(hidden, intermediate, top_k, kind):
+    layer = gpu_layer(6, hidden, intermediate, kind)
+    experts = SM90.prepare(layer)
+    for schedule in (PLAIN, *SCHEDULES.values()):
+        check_sorted_input(experts, layer, top_k, schedule)
+
+
+@pytest.mark.parametrize("cluster", [1, 2])
+@pytest.mark.parametrize("weight_on_input", [False, True])
+def test_sorted_input_where_both_gemms_split_wide_tiles(weight_on_input, cluster):
+    layer = gpu_layer(2, 2048, 4096, "fp8_block")
+    experts, batch = SM90.prepare(layer), batch_with([300, 200], layer)
+    gathered = forced(experts, PLAIN._replace(cluster=cluster))(*batch, weight_on_input)
+    assert_same_bits(forced(experts, SORTED._replace(cluster=cluster))(*batch, weight_on_input), gathered)
+    whole = forced(SM90.prepare(layer, batch_invariant=True), PLAIN)(*batch, weight_on_input)
+    assert_close(gathered, whole, REORDERED)
+
+
+@pytest.mark.racecheck
+def test_a_short_call_with_half_panels():
+    """A pair multicasts them to a wide tile and a short one."""
+    layer = gpu_layer(2, 256, 184, "fp8_block")
+    x, weights, ids = batch_with([140, 70], layer)
+    y = forced(SM90.prepare(layer), SCHEDULES["pairs"])(x, weights, ids)
+    assert_close(y, oracle.fused_moe(x, layer, weights, ids), SM90.layer_bound)
+
+
+@pytest.mark.racecheck
+def test_a_short_call_with_sorted_input_and_split_wide_tiles():
+    layer = gpu_layer(2, 256, 4096, "fp8_block")
+    x, weights, ids = batch_with([200, 25], layer)
+    y = forced(SM90.prepare(layer), SORTED._replace(cluster=2))(x, weights, ids)
+    assert_close(y, oracle.fused_moe(x, layer, weights, ids), SM90.layer_bound)
+
+
+@pytest.mark.parametrize("kind", ["fp8_block", "fp8_channel"])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(256, 4096), (776, 4168), (2304, 4096)])
+def test_long_wide_tiles_are_halved_under_every_schedule(hidden, intermediate, kind):
+    layer = gpu_layer(len(COUNTS), hidden, intermediate, kind, biases=("w13", "w2"))
+    experts, batch = SM90.prepare(layer), batch_with(COUNTS, layer)
+    whole = forced(SM90.prepare(layer, batch_invariant=True), PLAIN)(*batch)
+    assert_close(whole, oracle.fused_moe(batch[0], layer, *batch[1:]), SM90.layer_bound)
+    for name, strategy in {**SCHEDULES, "plain": PLAIN}.items():
+        halved = forced(experts, strategy)(*batch)
+        assert_close(halved, whole, REORDERED, name)
+        assert not torch.equal(halved, whole), name
+        assert_same_bits(forced(experts, strategy)(*batch), halved, name)
 
 
 @pytest.mark.parametrize("kind", ["fp8_block", "block64"])

@@ -29,8 +29,10 @@ from forcing import (
     FEW_AND_MANY,
     PLAIN,
     SLAB_SCHEDULES,
+    SORTED,
     batch_with,
     check_one_call,
+    check_sorted_input,
     check_waves_in_one_workspace,
     forced,
     gpu_layer,
@@ -49,7 +51,6 @@ LONG_K = 4168  # 32 blocks and a part, which no split divides evenly
 EACH_LOOP = [[8, 1], [16, 9], *([rows, rows - 15] for rows in range(32, 113, 16)), [113, 224], [225, 0], [129, 700]]
 FEW_ROWS = [[0, 5, 0], [5, 0, 9], [16, 17, 1], [0, 0, 64], [30, 1, 33]]
 COUNTS = [0, 1, 16, 17, 33, 64, 65, 96, 112, 113, 224, 225, 500]
-SORTED = PLAIN._replace(sorts_input=1)
 SAME_BITS = {
     **SLAB_SCHEDULES,
     **{f"tiles of {rows}": PLAIN._replace(tile_rows=rows) for rows in range(16, 112, 16)},
@@ -172,17 +173,8 @@ def test_schedules_give_the_same_bits(hidden, intermediate, activation):
 
 @pytest.mark.parametrize(("hidden", "intermediate", "top_k"), [(256, 384, 1), (1224, 1096, 3), (648, 1672, 8)])
 def test_sorted_input_gives_the_same_bits(hidden, intermediate, top_k):
-    """With an expert that has no rows, one with several raster groups, dropped ids, and tokens that arrive in FP8."""
     layer = layer_for(6, hidden, intermediate)
-    experts, (x, weights, ids) = SM90.prepare(layer), random_batch(layer, 3001, top_k, device="cuda")
-    ids[ids == 2], ids[5::7, -1] = 4, -1
-    ids[100:, 0] = 3
-    for tokens in (x, x.half(), fp8moe.quantize(x, "fp8_group")):
-        scratch = [dirty(experts.workspace_bytes(*ids.shape), torch.uint8, "cuda") for _ in range(2)]
-        gathered = forced(experts, PLAIN, scratch[0])(tokens, weights, ids)
-        assert_same_bits(forced(experts, SORTED, scratch[1])(tokens, weights, ids), gathered)
-        assert (scratch[1] != 0xFF).sum() > (scratch[0] != 0xFF).sum(), "sorting writes a padded row for each pair"
-    assert_close(gathered, oracle.fused_moe(tokens, layer, weights, ids), SM90.layer_bound)
+    check_sorted_input(SM90.prepare(layer), layer, top_k)
 
 
 @pytest.mark.parametrize("schedule", SLAB_SCHEDULES)

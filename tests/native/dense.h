@@ -6,6 +6,7 @@
 
 #include "sm80/workspace.h"
 #include "sm90/w8a8/dense/arguments.h"
+#include "sm90/w8a8/dense/persistent/schedule.h"
 #include "sm90/weight_only/dense/arguments.h"
 
 namespace fp8moe {
@@ -36,6 +37,23 @@ inline std::optional<std::pair<int, DenseItems>> sm90_dense_items(const std::str
   return std::pair{shape->tile_rows, items};
 }
 
+// The tiles' columns, and each pair's tiles in order, as the first row and column of either CTA's.
+inline std::optional<std::pair<int, std::vector<std::vector<std::array<int, 4>>>>> persistent_tiles(int tokens,
+                                                                                                    int rows, int depth,
+                                                                                                    int pairs,
+                                                                                                    int tile_columns) {
+  using namespace sm90::w8a8;
+  const auto shape =
+      persistent::choose_shape(tokens, MatrixLayout::of(rows, depth), pairs, {.tile_columns = tile_columns});
+  if (!shape) return {};
+  std::vector<std::vector<std::array<int, 4>>> tiles(shape->pairs);
+  for (uint32_t item = 0; item < shape->items; ++item) {
+    const persistent::TilePlace first = shape->place(item, 0), second = shape->place(item, 1);
+    tiles[item % shape->pairs].push_back({first.first_row, first.first_column, second.first_row, second.first_column});
+  }
+  return std::pair{shape->tile_columns, tiles};
+}
+
 // Here there is an item for each warp, its column tile is a slab, and its blocks are chunks. With the parts of K in a
 // CTA, and the floats that the workspace has for partial sums.
 inline std::optional<std::tuple<int, int64_t, DenseItems>> sm80_dense_items(int tokens, int rows, int depth,
@@ -58,6 +76,7 @@ inline std::optional<std::tuple<int, int64_t, DenseItems>> sm80_dense_items(int 
 
 inline void bind_dense(pybind11::module_ module) {
   module.def("sm90", &sm90_dense_items);
+  module.def("persistent", &persistent_tiles);
   module.def("sm80", &sm80_dense_items);
 }
 

@@ -135,10 +135,10 @@ Strategy weight_only_strategy(int experts, int top_k, int width, int intermediat
 
 Strategy strategy(int experts, int top_k, int width, int intermediate_size, int64_t tokens, bool batch_invariant,
                   bool fine_scales) {
-  const CallShape call{experts, width,  intermediate_size,
-                       width,   tokens, top_k,
-                       true,    true,   !batch_invariant && tokens <= kSplitTileRows};
-  return choose_strategy({call, tokens, experts, batch_invariant, 132, w8a8::family_for(call, fine_scales)});
+  CallShape call{experts, width, intermediate_size, width, tokens, top_k, true, true};
+  const Family family = w8a8::family_for(call, fine_scales);
+  call.splits_k = !batch_invariant && (tokens <= kSplitTileRows || family.splits_many_rows);
+  return choose_strategy({call, tokens, experts, batch_invariant, 132, family});
 }
 
 Strategy w4a8_strategy(int experts, int top_k, int width, int intermediate_size, int64_t tokens) {

@@ -56,6 +56,28 @@ def test_sm90_covers_every_product_once_with_a_cluster_for_each_tile(native, fam
         assert forced[2] >= 0 or splits == 1 or len(items) // splits <= ROOM[splits]
 
 
+@pytest.mark.parametrize("width", [96, 128, 160, 192, 256])
+def test_persistent_pairs_take_each_tile_once_and_share_a_side(native, width):
+    rng = random.Random(width)
+    for _ in range(100):
+        tokens, rows, depth = (int(2 ** rng.uniform(0, most)) for most in (14, 13, 17))
+        _, pairs = native.dense.persistent(tokens, rows, depth, rng.choice([1, 7, 66]), width)
+        items = [*itertools.chain.from_iterable(pairs)]
+        assert all(pairs)
+        assert {(item[2] - item[0], item[3] - item[1]) for item in items} in ({(128, 0)}, {(0, width)})
+        tiles = [tile for item in items for tile in (item[:2], item[2:]) if tile[0] < tokens and tile[1] < rows]
+        assert sorted(tiles) == [*map(list, itertools.product(range(0, tokens, 128), range(0, rows, width)))]
+
+
+@pytest.mark.parametrize(("rows", "depth"), PROJECTIONS)
+def test_persistent_tiles_waste_little_of_their_last_round(native, rows, depth):
+    assert native.dense.persistent(16, rows, depth, SMS // 2, -1) is None
+    assert native.dense.persistent(4096, rows, depth, 0, -1) is None  # a slice of a GPU with no room for a pair
+    for tokens in range(1024, 8192, 128):
+        width, pairs = native.dense.persistent(tokens, rows, depth, SMS // 2, -1)
+        assert tokens * rows / (SMS * len(pairs[0]) * 128 * width) > 0.7, tokens
+
+
 @pytest.mark.parametrize("sms", [A100_SMS, A10_SMS])
 def test_sm80_covers_every_product_once_within_its_buffers(native, sms):
     for tokens, rows, depth, forced in random_calls():

@@ -42,6 +42,7 @@ def routed_case(native, seed):
         first = (0, 0)
     splits_k = largest <= 300 and rng.random() < 0.8  # repeated ids can give an expert more rows than was planned for
     tile_rows = rng.choice([16, 64] if splits_k else [64, 128, 128, 128])
+    splits_k |= seed < 90 and second[1] == 56  # W8A8 splits long items of any rows
     cluster = 2 if tile_rows == 128 and rng.random() < 0.6 else 1
     leaving = rng.choice([0, 5]) if cluster == 1 else 0
     ctas = rng.choice([16, 114, 132, 500])
@@ -112,6 +113,16 @@ def test_beside_the_combine_each_strip_is_finished_before_the_next(native):
     assert [work.column_tile for work in works if work.gemm == 1] == sorted(list(range(5)) * 4)
 
 
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_the_second_gemm_ends_on_halves_only_of_long_wide_tiles(native, cluster):
+    def splits(k_blocks):
+        works = native.schedule([256] * 8, (112, 32), (16, k_blocks), 128, 132, True, cluster, 0)
+        return [work.splits for work in works if work.gemm == 1]
+
+    assert splits(112) == [1] * (256 - 36) + [2] * 72
+    assert splits(31) == [1] * 256
+
+
 def test_split_tiles_fit_their_scratch_in_the_order_of_k(case, native):
     tiles = collections.defaultdict(list)
     for work in case.works:
@@ -123,8 +134,8 @@ def test_split_tiles_fit_their_scratch_in_the_order_of_k(case, native):
             first_item, split_rows = parts[0].item, parts[0].split_rows
             assert case.splits_k
             assert [work.item for work in parts] == [*range(first_item, first_item + len(parts))]
-            # A consumer stores the whole of the tile that it took, and only W8A8's first GEMM can join a wide one.
-            assert split_rows in ((16, 32, 64, 128) if (case.family, gemm) == ("schedule", 0) else (16, 32, 64))
+            # A consumer stores the whole of the tile that it took, and only W8A8 can join a wide one.
+            assert split_rows in ((16, 32, 64, 128) if case.family == "schedule" else (16, 32, 64))
             assert parts[0].rows <= split_rows
             assert first_item + len(parts) <= min(native.MAX_SPLIT_ITEMS, case.rooms[gemm] // split_rows)
 

@@ -56,6 +56,9 @@ def test_only_large_batches_of_wide_experts_are_sorted(native):
     assert native.w4a8_strategy(8, 2, 4096, 14336, 4096).sorts_input
     assert not native.w4a8_strategy(8, 2, 4096, 14336, 256).sorts_input
     assert not native.w4a8_strategy(256, 6, 4096, 512, 8192).sorts_input
+    assert native.strategy(8, 2, 4096, 14336, 4096, False, False).sorts_input
+    assert not native.strategy(8, 2, 4096, 14336, 256, False, False).sorts_input
+    assert not native.strategy(128, 8, 2048, 768, 8192, False, False).sorts_input
 
 
 def test_sixteen_tokens_are_a_small_batch_only_of_small_experts(native):

@@ -105,7 +105,7 @@ def test_expert_output_vectors_have_places_of_their_own(native, hidden, intermed
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_w4a8_sorts_only_within_the_documented_bound(native, seed):
+def test_sorted_input_stays_within_the_documented_bound(native, seed):
     rng = random.Random(seed)
     experts, top_k = rng.choice([1, 8, 128]), rng.choice([1, 2, 4, 8])
     hidden, intermediate = rng.choice([1000, 2880, 7168]), rng.choice([512, 1096, 2048, 2880, 14336])
@@ -113,7 +113,16 @@ def test_w4a8_sorts_only_within_the_documented_bound(native, seed):
     assert [space["end"] for space in spaces] == sorted(space["end"] for space in spaces)
     for tokens, space in zip(TOKENS, spaces, strict=True):
         assert space["input_bytes"] >= max(tokens, space["sorted_rows"]) * -(-hidden // 128) * 128
-        assert space["end"] <= tokens * top_k * (2 * hidden + 2 * intermediate) + 2 * tokens * hidden + 32 * 2**20
+        w8a8 = native.workspace(experts, hidden, intermediate, tokens, top_k, True)
+        bound = tokens * top_k * (2 * hidden + 2 * intermediate) + 2 * tokens * hidden + 32 * 2**20
+        assert space["end"] <= bound
+        assert w8a8["end"] <= bound
+
+
+def test_w8a8_has_room_for_a_padded_row_for_each_pair(native):
+    starts, groups = native.workspace(8, 4096, 14336, 4000, 2, True), native.padded_row(8, 8000) * 4096 // 128
+    assert starts["input_scale"] - starts["input"] >= 128 * groups
+    assert starts["intermediate"] - starts["input_scale"] >= 4 * groups + 4 * 8000
 
 
 @pytest.mark.parametrize("seed", range(10))

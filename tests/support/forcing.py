@@ -11,7 +11,8 @@ from fp8moe.backends.sm90.backend import Forced
 from oracle import assert_close, assert_same_bits
 
 PLAIN = Forced(is_small_batch=0, cluster=1, leaving_ctas=0, discards_rows=0, ctas_per_sm=1, sorts_input=0)
-# None of these changes a token's arithmetic.
+SORTED = PLAIN._replace(sorts_input=1)
+# None of these changes a token's arithmetic, unless K is split.
 SCHEDULES = {
     "pairs": PLAIN._replace(cluster=2),
     "beside": PLAIN._replace(leaving_ctas=40, discards_rows=1),
@@ -78,3 +79,16 @@ def check_waves_in_one_workspace(experts, layer, strategy):
     run = forced(experts, strategy, dirty(experts.workspace_bytes(1500, 4), torch.uint8, "cuda"))
     for batch, y in zip(batches, [run(*batch) for batch in batches], strict=True):
         assert_same_bits(y, forced(experts, PLAIN)(*batch))
+
+
+def check_sorted_input(experts, layer, top_k, schedule=PLAIN):
+    """With an expert that has no rows, one with several raster groups, dropped ids, and tokens that arrive in FP8."""
+    x, weights, ids = random_batch(layer, 3001, top_k, device="cuda")
+    ids[ids == 2], ids[5::7, -1] = 4, -1
+    ids[100:, 0] = 3
+    for tokens in (x, x.half(), fp8moe.quantize(x, "fp8_group")):
+        scratch = [dirty(experts.workspace_bytes(*ids.shape), torch.uint8, "cuda") for _ in range(2)]
+        gathered = forced(experts, schedule, scratch[0])(tokens, weights, ids)
+        assert_same_bits(forced(experts, schedule._replace(sorts_input=1), scratch[1])(tokens, weights, ids), gathered)
+        assert (scratch[1] != 0xFF).sum() > (scratch[0] != 0xFF).sum(), "sorting writes a padded row for each pair"
+    assert_close(gathered, oracle.fused_moe(tokens, layer, weights, ids), SM90.layer_bound)

@@ -7,8 +7,6 @@
 
 namespace fp8moe::sm90 {
 
-constexpr int kVectorFloats = kVectorBytes / sizeof(float);
-
 // What is known of the weights in use before the plan is.
 struct Prefetch {
   const uint8_t* weights;  // null when the call is too large to gain

@@ -9,6 +9,7 @@ namespace fp8moe::sm90 {
 
 constexpr int kTileColumns = kPanels * kPanelRows;
 constexpr int kSwizzleRows = 8;
+constexpr int kVectorFloats = kVectorBytes / sizeof(float);
 
 // Where a 16-byte vector of a block lies, under wgmma's 128-byte or 64-byte swizzle.
 FP8MOE_HOST_DEVICE constexpr int swizzled_offset(int row, int vector, int row_bytes) {

@@ -21,6 +21,7 @@ constexpr int kStagedRows = 32;  // of the second GEMM's results, that the stagi
 constexpr int kSplitTileRows = 64;                // tokens of the largest tile that every family can split
 constexpr int kSplitRows = 144 * kSplitTileRows;  // the rows of partial sums that a GEMM has room for
 constexpr int kMaxSplitItems = kSplitRows / kMinTileRows;
+constexpr int kLongDepth = 4096;  // of an item that takes several times as long as joining its halves
 
 struct GemmShape {
   int column_tiles;  // 0 for a GEMM that the call lacks
@@ -89,10 +90,16 @@ FP8MOE_HOST_DEVICE Splitting choose_splitting(const ScheduleShape& shape, int ge
     const int min_blocks = min_depth / Tiling::kBlockDepth;
     return std::max(std::min(std::min(items, room) / cut, shape.gemms[gemm].k_blocks / min_blocks), 1);
   };
-  // A wide tile's join is dear, and only pays for halving the first GEMM's last wave while the second has little to do.
+  // A wide tile's join is dear. It pays for halving the second GEMM's last tiles where they are long, and the first
+  // GEMM's last wave while the second has little to do.
   if (split_rows > kSplitTileRows) {
+    if (gemm == 1) {
+      const int last = std::min(tiles, room / 2);
+      const bool adds_wave = tiles <= shape.ctas && tiles + last > shape.ctas;
+      return {last, adds_wave ? 1 : std::min(most(last, room, kLongDepth / 2), 2)};
+    }
     const int last = tiles % shape.ctas;
-    if (gemm == 1 || tiles > 2 * shape.ctas || last == 0) return {tiles, 1};
+    if (tiles > 2 * shape.ctas || last == 0) return {tiles, 1};
     return {last, std::min(most(last, shape.ctas, 1024), 2)};
   }
   // A CTA that is bound by decoding cannot use the bandwidth of idle ones, so long items must not be left to a few.

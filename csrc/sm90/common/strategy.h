@@ -35,6 +35,7 @@ struct Family {
   int most_ctas_per_sm;
   bool tiles_expert_outputs;
   bool can_sort_input;
+  bool splits_many_rows;  // along K, which every family does for a few
   bool has_small_batch_kernel;
   int64_t small_batch_weights;  // up to this many to read, it is faster than the layer kernel
   // The combine pays beside the layer up to this mean of an expert's rows, and from this many bytes to combine.
@@ -57,6 +58,19 @@ struct Problem {
 constexpr bool fp8_tiles_expert_outputs(const CallShape& call) {
   const int padding = round_up(call.output_width, kTileColumns) - call.output_width;
   return call.routes && 4 * padding <= call.intermediate_size;
+}
+
+// Sorted input must fit in what FP8 saves of the scratch that the manual promises, which is that of 16-bit rows.
+// `group_bytes` are those of a group of columns in a copy.
+constexpr bool fp8_has_room_to_sort(const CallShape& call, int64_t group_bytes) {
+  if (!call.routes || call.rows() <= call.experts * kFewRows) return false;
+  const auto with_scales = [](int columns) { return ceil_div(columns, kGroup) * int64_t{kGroup + sizeof(float)}; };
+  const int64_t copy = ceil_div(call.input_width, kGroup) * group_bytes * (kFewRows + kPaddedRows) / kFewRows;
+  const int64_t output_padding = 2 * (round_up(call.output_width, kTileColumns) - call.output_width), indices = 32;
+  const int64_t pair_bytes = copy + with_scales(call.intermediate_size) + output_padding + indices;
+  const int64_t token_scales = round_up(ceil_div(call.input_width, kGroup), kVectorFloats) * sizeof(float);
+  return call.top_k * pair_bytes + token_scales <=
+         2 * (int64_t{call.top_k} * call.intermediate_size + call.input_width);
 }
 
 constexpr bool is_small_batch(const CallShape& call) {
@@ -91,7 +105,7 @@ constexpr Strategy what_is_possible(const Problem& problem) {
           .discards_rows = is_tiled,
           .prefetches = true,
           .ctas_per_sm = family.most_ctas_per_sm,
-          .sorts_input = family.can_sort_input && !call.splits_k};
+          .sorts_input = family.can_sort_input && !has_few_rows};
 }
 
 constexpr Strategy what_pays(const Problem& problem) {

@@ -6,17 +6,7 @@
 
 namespace fp8moe::sm90::w4a8 {
 
-// The copies must fit in what FP8 saves of the scratch that the manual promises, which is that of 16-bit rows.
-constexpr bool can_sort_input(const CallShape& call) {
-  if (!call.routes || call.rows() <= call.experts * kFewRows) return false;
-  const auto with_scales = [](int columns) { return ceil_div(columns, kGroup) * int64_t{kGroup + sizeof(float)}; };
-  const int64_t copy = round_up(call.input_width, kGroup) * (kFewRows + kPaddedRows) / kFewRows;
-  const int64_t output_padding = 2 * (round_up(call.output_width, kTileColumns) - call.output_width), indices = 32;
-  const int64_t pair_bytes = copy + with_scales(call.intermediate_size) + output_padding + indices;
-  const int64_t token_scales = round_up(ceil_div(call.input_width, kGroup), kVectorFloats) * sizeof(float);
-  return call.top_k * pair_bytes + token_scales <=
-         2 * (int64_t{call.top_k} * call.intermediate_size + call.input_width);
-}
+constexpr bool can_sort_input(const CallShape& call) { return fp8_has_room_to_sort(call, kGroup); }
 
 constexpr Family family_for(const CallShape& call) {
   return {.most_tile_rows = kMostTileRows,
@@ -25,6 +15,7 @@ constexpr Family family_for(const CallShape& call) {
           .most_ctas_per_sm = 1,
           .tiles_expert_outputs = fp8_tiles_expert_outputs(call),
           .can_sort_input = can_sort_input(call),
+          .splits_many_rows = false,
           .has_small_batch_kernel = false,
           .small_batch_weights = 0,
           .beside_rows = kFewRows / 3,

@@ -38,7 +38,7 @@ struct TokenSource {
   Fp8Rows quantized;  // if its data is set, stands in for `halves`
 };
 
-// What the first GEMM leaves for the second, and the staging kernel for the dense one: for each group of columns, every
+// What the first GEMM leaves for the second, and the staging kernel for a GEMM: for each group of columns, every
 // token tile as wgmma reads it.
 struct IntermediateRows {
   uint8_t* data;  // [groups, rows, 128]
@@ -47,6 +47,16 @@ struct IntermediateRows {
 
   FP8MOE_HOST_DEVICE uint8_t* codes(int group, int row) const { return data + (group * rows + row) * kGroup; }
   FP8MOE_HOST_DEVICE float* scales(int group, int row) const { return scale + group * rows + row; }
+};
+
+struct StagingParams {
+  TokenSource source;
+  IntermediateRows staged;
+  int tokens;
+  Divisor groups;
+  bool next_reads_early;    // the next kernel reads the call's operands before it waits for this one
+  int* padded_row_of_pair;  // if set, each pair gets a copy of its token
+  int top_k;
 };
 
 struct Gemm {
@@ -59,8 +69,11 @@ struct Gemm {
 struct LayerParams : CommonParams {
   Gemm gemms[kGemms];
   Fp8Rows input;
+  IntermediateRows sorted_input;  // if set, stands in for the input, by padded_row
   IntermediateRows intermediate;
   bool fine_scales;
+
+  FP8MOE_HOST_DEVICE bool gathers(const Work& work) const { return !work.prerequisites && !sorted_input.data; }
 };
 
 struct PackParams {
@@ -71,6 +84,8 @@ struct PackParams {
   int64_t packed_stride;
 };
 
+void launch_staging(const StagingParams& params, Stream stream);
+void launch_plan(SortParams sort, const StagingParams& sorting, Stream stream);
 void launch_layer(const LayerParams& params, int device, Stream stream);
 void launch_pack(const PackParams& params, Stream stream);
 

@@ -126,19 +126,19 @@ FP8MOE_DEVICE void finish_tile(const Tile& tile, const LayerParams& params, int 
     // This overlaps nothing, and is bound by the special-function units.
     activate(params.activation, accum[0], accum[1]);
     wait_for_staging();
-    if constexpr (std::is_same_v<Tile, WideTile>) {
+    if constexpr (std::is_same_v<Tile, WideTile> || std::is_same_v<Tile, HalfPanelTile>) {
       if (stages_epilogue) [[likely]]
         return stage_intermediate(tile, params.gemms[0].weights.layout, work, accum[0], shared);
     }
     return write_intermediate(tile, params, work, accum, shared);
   }
   wait_for_staging();
-  if (stages_epilogue) [[likely]] {
-    stage_output(tile, slot, accum, shared);
-  } else if (params.output.rows.type == Scalar::kBf16) {
-    write_output<Scalar::kBf16>(tile, params.output.rows, work, accum, shared);
-  } else {
-    write_output<Scalar::kFp16>(tile, params.output.rows, work, accum, shared);
+  if constexpr (!std::is_same_v<Tile, HalfPanelTile>) {
+    if (stages_epilogue) [[likely]]
+      return stage_output(tile, slot, accum, shared);
+    params.output.rows.type == Scalar::kBf16
+        ? write_output<Scalar::kBf16>(tile, params.output.rows, work, accum, shared)
+        : write_output<Scalar::kFp16>(tile, params.output.rows, work, accum, shared);
   }
 }
 

@@ -8,23 +8,26 @@
 namespace fp8moe::sm90::w8a8 {
 namespace {
 
-template <bool kFine>
+template <LayerKind kKind>
 __global__ void __launch_bounds__(kThreads, 1) layer_kernel(const __grid_constant__ LayerParams params) {
   extern __shared__ Shared dynamic_shared[];
-  take_roles<consume<kFine>, produce_tokens, produce_weights<kFine>, run_store_warp>(params, dynamic_shared[0]);
+  take_roles<consume<kKind>, produce_tokens, produce_weights<kKind>, run_store_warp>(params, dynamic_shared[0]);
 }
 
-template <bool kFine>
+template <LayerKind kKind>
 void launch_as(const LayerParams& params, int device, Stream stream) {
-  allow_shared_bytes<layer_kernel<kFine>>(sizeof(Shared), device);
-  launch<Overlap::kEarly>(layer_kernel<kFine>, {params.schedule.ctas, params.schedule.cluster}, kThreads,
+  allow_shared_bytes<layer_kernel<kKind>>(sizeof(Shared), device);
+  launch<Overlap::kEarly>(layer_kernel<kKind>, {params.schedule.ctas, params.schedule.cluster}, kThreads,
                           sizeof(Shared), stream, params);
 }
 
 }  // namespace
 
 void launch_layer(const LayerParams& params, int device, Stream stream) {
-  params.fine_scales ? launch_as<true>(params, device, stream) : launch_as<false>(params, device, stream);
+  if (params.fine_scales) return launch_as<LayerKind::kFineScales>(params, device, stream);
+  const WeightLayout& first = params.gemms[0].weights.layout;
+  if (first.has_half_panels(first.tiles() - 1)) return launch_as<LayerKind::kHalfPanels>(params, device, stream);
+  launch_as<LayerKind::kPlain>(params, device, stream);
 }
 
 }  // namespace fp8moe::sm90::w8a8

@@ -48,6 +48,7 @@ struct WeightLayout {
   FP8MOE_HOST_DEVICE int parts() const { return gated ? 2 : 1; }
   FP8MOE_HOST_DEVICE int64_t expert_bytes() const { return parts() * matrix.bytes(); }
   FP8MOE_HOST_DEVICE int tiles() const { return ceil_div(uint32_t(parts() * matrix.rows), kTileColumns); }
+  FP8MOE_HOST_DEVICE bool has_half_panels(int tile) const { return gated && matrix.panel_rows(tile) <= kPanelRows / 2; }
   FP8MOE_HOST_DEVICE int panel(int tile, int half) const { return gated ? tile : kPanels * tile + half; }
 
   FP8MOE_HOST_DEVICE int64_t block_offset(int expert, int tile, int half, int block) const {

@@ -12,8 +12,9 @@ template <int kStepCount, int kCount, class Tile>
 FP8MOE_DEVICE void start_products(const Tile& tile, const Operands& operands, int first_panel, int first_step,
                                   float (&products)[kCount][Tile::kValues]) {
   const auto multiply = [&]<bool kAccumulate>(int step) {
-    if constexpr (std::is_same_v<Tile, HalfWideTile>) {
-      tile.template multiply<kAccumulate>(products, operands, step);
+    if constexpr (std::is_same_v<Tile, HalfWideTile> || std::is_same_v<Tile, HalfPanelTile>) {
+      tile.template multiply<kAccumulate>(reinterpret_cast<float (&)[kCount * Tile::kValues]>(products), operands, 0,
+                                          step);
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
@@ -34,9 +35,10 @@ FP8MOE_DEVICE void finish_products(float (&products)[kCount][kValues]) {
   for (auto& product : products) ptx::pin(product);
 }
 
-FP8MOE_DEVICE void wait_for_stage(Cursor<kStages> stage, Shared& shared) {
+FP8MOE_DEVICE void wait_for_stage(Cursor<kStages> stage, bool is_gathered, Shared& shared) {
   stage.wait_this_lap(shared.stage_full);
-  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // cp.async wrote the tokens, and wgmma reads them
+  if (is_gathered)
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // cp.async wrote the tokens, and wgmma reads them
 }
 
 struct BlockScales {
@@ -118,8 +120,8 @@ class FineScales {
 };
 
 template <class Scales, class Tile>
-FP8MOE_DEVICE void narrow_mainloop(const Tile& tile, const Weights& weights, const Slot& slot, Shared& shared,
-                                   Cursor<kStages>& stage, Accumulators<Tile>& accum) {
+FP8MOE_DEVICE void narrow_mainloop(const Tile& tile, const Weights& weights, const Slot& slot, bool is_gathered,
+                                   Shared& shared, Cursor<kStages>& stage, Accumulators<Tile>& accum) {
   const Work& work = slot.work;
   const int first_scale = slot.first_scale;
   const Scales scales(tile, weights, work);
@@ -127,7 +129,7 @@ FP8MOE_DEVICE void narrow_mainloop(const Tile& tile, const Weights& weights, con
   stage.count = warp_uniform(stage.count);
 #pragma unroll 1
   for (int block = warp_uniform(work.k_begin); block < k_end; ++block, stage.advance()) {
-    wait_for_stage(stage, shared);
+    wait_for_stage(stage, is_gathered, shared);
     const Operands operands(shared.stages, stage.index(), depth - block * kBlockK);
     const StageScales& own = shared.scales[stage.index()];
     scales.add_block(tile, operands, {own.panels, own.tokens + first_scale}, block, shared.stage_empty[stage.index()],
@@ -142,14 +144,14 @@ FP8MOE_DEVICE void narrow_mainloop(const Tile& tile, const Weights& weights, con
 // Blocks are scaled even where no weight scale changes along K. wgmma rounds towards zero, so where all terms have one
 // sign each further block left in the tensor cores takes about 0.2% off the sum. And tokens would need one scale for
 // all those blocks, which with a few outlier channels doubles the error.
-FP8MOE_DEVICE void wide_mainloop(const WideTile& tile, const Weights& weights, const Slot& slot, Shared& shared,
-                                 Cursor<kStages>& stage, Accumulators<WideTile>& accum) {
+FP8MOE_DEVICE void wide_mainloop(const WideTile& tile, const Weights& weights, const Slot& slot, bool is_gathered,
+                                 Shared& shared, Cursor<kStages>& stage, Accumulators<WideTile>& accum) {
   const uint32_t own_scales =
       ptx::opaque(ptx::shared_address(shared.scales[0].tokens + slot.first_scale + tile.token(0)));
   const int end = min(weights.layout.matrix.depth, slot.work.k_end * kBlockK);
   int depth_left = warp_uniform(end - slot.work.k_begin * kBlockK);
   stage.count = warp_uniform(stage.count);
-  wait_for_stage(stage, shared);
+  wait_for_stage(stage, is_gathered, shared);
 #pragma unroll 1
   do {
     const uint32_t index = stage.index();
@@ -169,7 +171,7 @@ FP8MOE_DEVICE void wide_mainloop(const WideTile& tile, const Weights& weights, c
       if (panel == kPanels - 1) {
         stage.advance();
         depth_left -= kBlockK;
-        if (depth_left > 0) wait_for_stage(stage, shared);
+        if (depth_left > 0) wait_for_stage(stage, is_gathered, shared);
       }
       ptx::pin(factors);
       finish_products(product);

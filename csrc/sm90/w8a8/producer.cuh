@@ -71,13 +71,16 @@ class TokenStream {
   uint32_t sources_[kLookups];
 };
 
-// The first GEMM has left its results as a stage holds them, so TMA can load them.
-FP8MOE_DEVICE void load_intermediate(const LayerParams& params, const Slot& slot, uint32_t thread, bool& is_all_ready,
-                                     Cursor<kStages>& stage, Shared& shared) {
+// The first GEMM's results, and sorted input, lie as a stage holds them, so TMA can load them.
+FP8MOE_DEVICE void load_tiled_rows(const LayerParams& params, const Slot& slot, uint32_t thread, bool& is_all_ready,
+                                   Cursor<kStages>& stage, Shared& shared) {
   const Work& work = slot.work;
   const bool copies = warp_uniform(thread / 32) == 0;
-  if (copies && !is_all_ready) is_all_ready = wait_for_intermediate(params.plan, work, thread);
-  const int first_row = warp_uniform(work.first_row), rows = warp_uniform(work.rows);
+  const bool is_input = !warp_uniform(work.prerequisites);
+  if (copies && !is_input && !is_all_ready) is_all_ready = wait_for_intermediate(params.plan, work, thread);
+  const IntermediateRows source = is_input ? params.sorted_input : params.intermediate;
+  const int first_row = warp_uniform(is_input ? padded_row(work.expert, work.first_row) : work.first_row);
+  const int rows = warp_uniform(work.rows);
   const int first_scale = warp_uniform(slot.first_scale);
   const uint32_t bytes = rows * kBlockK, scale_bytes = round_up(first_scale + rows, kVectorFloats) * sizeof(float);
   const int k_end = warp_uniform(work.k_end);
@@ -87,10 +90,10 @@ FP8MOE_DEVICE void load_intermediate(const LayerParams& params, const Slot& slot
     stage.wait_last_lap(shared.stage_empty);
     if (copies && ptx::elect_one()) {
       full.expect(bytes + scale_bytes);
-      ptx::copy_bulk(shared.stages[stage.index()].tokens, params.intermediate.codes(block, first_row), bytes, full,
+      ptx::copy_bulk(shared.stages[stage.index()].tokens, source.codes(block, first_row), bytes, full,
                      ptx::l2_policy(false));
-      ptx::copy_bulk(shared.scales[stage.index()].tokens, params.intermediate.scales(block, first_row - first_scale),
-                     scale_bytes, full, ptx::l2_policy(false));
+      ptx::copy_bulk(shared.scales[stage.index()].tokens, source.scales(block, first_row - first_scale), scale_bytes,
+                     full, ptx::l2_policy(false));
     }
     full.arrive();
   }
@@ -105,8 +108,8 @@ FP8MOE_DEVICE void produce_tokens(const LayerParams& params, uint32_t thread, Sh
     const int gemm = warp_uniform(work.gemm);
     if (gemm == kGemms) return;
     const bool borrows_stage = warp_uniform(work.borrows_stage());
-    if (warp_uniform(work.prerequisites)) {
-      load_intermediate(params, shared.slots[slot.index()], thread, is_all_ready, stage, shared);
+    if (!warp_uniform(params.gathers(work))) {
+      load_tiled_rows(params, shared.slots[slot.index()], thread, is_all_ready, stage, shared);
     } else {
       const TokenStream stream(params.input, params.gemms[gemm], work, thread);
       const int k_end = warp_uniform(work.k_end);
@@ -124,13 +127,14 @@ FP8MOE_DEVICE void produce_tokens(const LayerParams& params, uint32_t thread, Sh
 }
 
 // The loads of one item's weights.
-template <bool kFine>
+template <LayerKind kKind>
 class WeightStream {
  public:
   FP8MOE_DEVICE WeightStream(const Weights& weights, const Work& work)
       : weights_(weights),
         tile_(int64_t{work.expert} * weights.layout.tiles() + work.column_tile),
-        policy_(ptx::l2_policy(!work.shares_weights)) {
+        policy_(ptx::l2_policy(!work.shares_weights)),
+        second_row_(shares_panel<kKind>(weights, work) ? kPanelRows / 2 : kPanelRows) {
     const WeightLayout& layout = weights.layout;
     scales_ = weights.block_scale + (tile_ * layout.matrix.k_blocks() + work.k_begin) * kBlockScales;
 #pragma unroll
@@ -153,7 +157,7 @@ class WeightStream {
   FP8MOE_DEVICE void load_block(int block, bool multicasts, uint32_t stage, Shared& shared) {
     ptx::Mbarrier& full = shared.stage_full[stage];
     StageScales& scales = shared.scales[stage];
-    constexpr uint32_t kScaleBytes = kFine ? 0 : sizeof(scales.panels);
+    constexpr uint32_t kScaleBytes = kKind == LayerKind::kFineScales ? 0 : sizeof(scales.panels);
     const uint32_t row_bytes = weights_.layout.matrix.row_bytes(block);
     const uint32_t bytes[kPanels] = {rows_[0] * row_bytes, rows_[1] * row_bytes};
     if (ptx::elect_one()) {
@@ -161,7 +165,7 @@ class WeightStream {
 #pragma unroll
       for (int half = 0; half < kPanels; ++half) {
         if (bytes[half] == 0) break;
-        uint8_t* const target = shared.stages[stage].weights + half * kPanelRows * row_bytes;
+        uint8_t* const target = shared.stages[stage].weights + half * second_row_ * row_bytes;
         if (!multicasts) {
           ptx::copy_bulk(target, panels_[half], bytes[half], full, policy_);
         } else if (half == ptx::cluster_rank()) {
@@ -177,16 +181,17 @@ class WeightStream {
   const Weights& weights_;
   int64_t tile_;
   uint64_t policy_;
+  uint32_t second_row_;  // of the stage, where the second panel lands
   const float* scales_;
   const uint8_t* panels_[kPanels];
   int rows_[kPanels];
 };
 
-template <bool kFine>
+template <LayerKind kKind>
 FP8MOE_DEVICE void produce_weights(const LayerParams& params, Shared& shared) {
-  run_tile_scheduler<Tiling, !kFine>(
+  run_tile_scheduler<Tiling, kKind != LayerKind::kFineScales>(
       params, params.plan.counters + kWorkCounter, Cursor<kStages>{}, shared,
-      [&](const Work& work) { return WeightStream<kFine>(params.gemms[work.gemm].weights, work); });
+      [&](const Work& work) { return WeightStream<kKind>(params.gemms[work.gemm].weights, work); });
 }
 
 }  // namespace fp8moe::sm90::w8a8

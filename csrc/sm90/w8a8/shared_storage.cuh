@@ -12,6 +12,16 @@ constexpr int kRowVectors = kPanelRows * 2 / kVectorBytes;
 
 constexpr int kFirstTurnBarrier = 2;  // one for each consumer warpgroup
 
+// Each kind of layer has a kernel of its own, since a tile that a layer never uses still costs it about 3 us.
+enum class LayerKind { kPlain, kHalfPanels, kFineScales };
+
+// Whether an item's gate and up share one panel of the stage. The CTAs of a multicast agree.
+template <LayerKind kKind>
+FP8MOE_DEVICE bool shares_panel(const Weights& weights, const Work& work) {
+  return kKind == LayerKind::kHalfPanels && weights.layout.has_half_panels(work.column_tile) &&
+         (work.rows > kHalfWideRows || work.multicasts);
+}
+
 // One block of K.
 struct alignas(1024) Stage {
   uint8_t weights[kTileColumns * kBlockK];

@@ -11,13 +11,14 @@
 namespace fp8moe::sm90::w8a8 {
 
 // Four lanes hold a token's group.
-FP8MOE_DEVICE void stage_intermediate(const WideTile& tile, const WeightLayout& layout, const Work& work,
-                                      float (&values)[WideTile::kValues], Shared& shared) {
-  constexpr int kPairs = WideTile::kValues / 4;
+template <int kColumns>
+FP8MOE_DEVICE void stage_intermediate(const TokenRowsTile<kColumns>& tile, const WeightLayout& layout, const Work& work,
+                                      float (&values)[kColumns / 2], Shared& shared) {
+  constexpr int kPairs = kColumns / 8;
   // Columns past the last were computed from stale shared memory.
-  if (const int columns = warp_uniform(layout.matrix.panel_rows(work.column_tile)); columns < kPanelRows) [[unlikely]] {
+  if (const int columns = warp_uniform(layout.matrix.panel_rows(work.column_tile)); columns < kColumns) [[unlikely]] {
 #pragma unroll
-    for (int v = 0; v < WideTile::kValues; ++v) values[v] = v / 4 * 8 < columns ? values[v] : 0.0f;
+    for (int v = 0; v < kColumns / 2; ++v) values[v] = v / 4 * 8 < columns ? values[v] : 0.0f;
   }
   uint32_t pairs[2][kPairs];
   float scales[2];
@@ -34,9 +35,9 @@ FP8MOE_DEVICE void stage_intermediate(const WideTile& tile, const WeightLayout& 
     const float inverse = ptx::reciprocal(scales[half]);
     uint8_t* const rows = reinterpret_cast<uint8_t*>(shared.staging) + half * 8 * kBlockK;
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
+    for (int i = 0; i < kPanelRows / 8; ++i) {
       *reinterpret_cast<uint16_t*>(rows + (first ^ i / 2 * kVectorBytes) + i % 2 * 8) =
-          encode_pair<Scalar::kBf16>(pairs[half][i], inverse);
+          i < kPairs ? encode_pair<Scalar::kBf16>(pairs[half][i], inverse) : 0;
     }
     if (tile.column(0) == 0) shared.staged_scales[token + 8 * half] = scales[half];
   }

@@ -6,13 +6,19 @@
 
 namespace fp8moe::sm90::w8a8 {
 
+// Gathering costs these kernels about half of what it does W4A8's.
+constexpr bool can_sort_input(const CallShape& call) {
+  return call.intermediate_size >= 2 * kGatherColumns && fp8_has_room_to_sort(call, kGroup + sizeof(float));
+}
+
 constexpr Family family_for(const CallShape& call, bool fine_scales) {
   return {.most_tile_rows = fine_scales ? kSwapAbRows : kWideRows,
           .tiles_are_powers_of_two = true,
           .has_cta_pairs = true,
           .most_ctas_per_sm = 1,
           .tiles_expert_outputs = fp8_tiles_expert_outputs(call),
-          .can_sort_input = false,
+          .can_sort_input = can_sort_input(call),
+          .splits_many_rows = !fine_scales && call.intermediate_size >= kLongDepth,
           .has_small_batch_kernel = !fine_scales,
           // With more to read the layer kernel wins, since it balances its CTAs as it goes. A few tokens only
           // read that much from a few large experts, which it balances less well.

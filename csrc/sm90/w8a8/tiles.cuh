@@ -53,16 +53,18 @@ struct Fragment {
 };
 
 // Up to 128 tokens as M. A thread then needs only two token scales, which leaves registers for 128 accumulators.
-struct WideTile : Fragment {
-  static constexpr int kValues = kPanelRows / 2;
+// Of each panel, it multiplies the first kColumns weight rows.
+template <int kColumns>
+struct TokenRowsTile : Fragment {
+  static constexpr int kValues = kColumns / 2;
   static constexpr bool kTakesTurns = true;
   static constexpr bool kStreamsOutput = true;  // so many rows will not stay in L2 until they are read
 
   FP8MOE_DEVICE int token(int value) const { return m_index(value); }
   FP8MOE_DEVICE int column(int value) const { return n_index(value); }
 
-  template <bool kAccumulate>
-  FP8MOE_DEVICE void multiply(float (&product)[kValues], const Operands& operands, int panel, int step) const {
+  template <bool kAccumulate, int kCount>
+  FP8MOE_DEVICE void multiply(float (&product)[kCount], const Operands& operands, int panel, int step) const {
     ptx::wgmma_e4m3<kAccumulate>(product, operands.tokens(kMmaRows * warpgroup, step),
                                  operands.weights(panel, 0, step));
   }
@@ -74,7 +76,7 @@ struct WideTile : Fragment {
     for (int half = 0; half < 2; ++half) {
       __syncwarp();
 #pragma unroll
-      for (int vector = 0; vector < kRowVectors; vector += 4) {
+      for (int vector = 0; vector < kColumns / kLaneValues; vector += 4) {
         const uint32_t* first = pairs + 2 * vector + half;
         ptx::store_matrices(ptx::shared_address(&shared.staging[warp()].at(lane() % 8, vector + lane() / 8)), first[0],
                             first[2], first[4], first[6]);
@@ -84,6 +86,9 @@ struct WideTile : Fragment {
     }
   }
 };
+
+using WideTile = TokenRowsTile<kPanelRows>;
+using HalfPanelTile = TokenRowsTile<kPanelRows / 2>;  // whose gate and up share one panel of the stage
 
 // Up to 64 tokens as M, the same in both warpgroups. Each takes every other 8 weight rows, so that one wgmma spans both
 // panels and a thread has a gate with its up. Swap-AB would wait for shared memory, from which it reads a third more.
@@ -97,8 +102,9 @@ struct HalfWideTile : Fragment {
   FP8MOE_DEVICE int column(int value) const { return n_index(value) + 8 * (value / 4 + warpgroup); }
 
   template <bool kAccumulate>
-  FP8MOE_DEVICE void multiply(float (&products)[kPanels][kValues], const Operands& operands, int step) const {
-    ptx::wgmma_e4m3<kAccumulate>(reinterpret_cast<float (&)[kPanels * kValues]>(products), operands.tokens(0, step),
+  FP8MOE_DEVICE void multiply(float (&products)[kPanels * kValues], const Operands& operands, int /*panel*/,
+                              int step) const {
+    ptx::wgmma_e4m3<kAccumulate>(products, operands.tokens(0, step),
                                  ptx::every_other_group(operands.weights(0, 8 * warpgroup, step)));
   }
 

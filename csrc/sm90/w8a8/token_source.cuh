@@ -7,13 +7,16 @@
 namespace fp8moe::sm90::w8a8 {
 
 // Eight 16-bit values, or eight codes and their scale. `values` is left as it is past the end of a row.
+template <bool kReadOnce = false>
 FP8MOE_DEVICE void load_lane(const TokenSource& source, int row, int group, int column, uint4& values) {
   if (const Fp8Rows& input = source.quantized; input.data) [[unlikely]] {
     const uint2 codes = *reinterpret_cast<const uint2*>(input.data + int64_t{row} * input.stride + column);
     values = {codes.x, codes.y,
               __float_as_uint(input.scale[row * input.scale_row_stride + group * input.scale_group_stride])};
   } else if (const HalfRows& input = source.halves; column < input.width) {
-    values = *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(input.data) + row * input.stride + column);
+    const auto* own =
+        reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(input.data) + row * input.stride + column);
+    values = kReadOnce ? __ldcs(own) : *own;
   }
 }
 

@@ -13,8 +13,10 @@ class Workspace : public LayerWorkspace {
     const int64_t tokens = shape.may_be_dense()   ? round_up(shape.tokens, kVectorFloats)
                            : shape.converts_input ? shape.tokens
                                                   : 0;
-    input = take_fp8(tokens, shape.input_width);
-    staged = {input.data, input.scale, tokens};
+    const int64_t sorted_rows = can_sort_input(shape) ? padded_row(shape.experts, shape.rows()) : 0;
+    input = take_fp8(std::max(tokens, sorted_rows), shape.input_width);
+    staged = {input.data, input.scale, std::max(tokens, sorted_rows)};
+    padded_row_of_pair = take<int>(sorted_rows > 0 ? shape.rows() : 0);
     intermediate.rows = round_up(shape.rows(), kVectorFloats);
     intermediate.data = take<uint8_t>(intermediate.rows * intermediate_groups * kGroup);
     intermediate.scale = take<float>(intermediate.rows * intermediate_groups);
@@ -22,7 +24,8 @@ class Workspace : public LayerWorkspace {
   }
 
   Fp8Rows input;
-  IntermediateRows staged;  // the dense kernel's tokens, in the place of `input`
+  IntermediateRows staged;  // a dense kernel's tokens, or sorted ones, in the place of `input`
+  int* padded_row_of_pair;
   IntermediateRows intermediate;
 };
 

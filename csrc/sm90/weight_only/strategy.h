@@ -21,6 +21,7 @@ constexpr Family family_for(const CallShape& call, int code_bits) {
       .most_ctas_per_sm = code_bits == 4 ? 2 : 1,
       .tiles_expert_outputs = tiles_expert_outputs(call),
       .can_sort_input = false,
+      .splits_many_rows = false,
       .has_small_batch_kernel = !call.converts_input,
       .small_batch_weights = (is_tiny ? 832 : 144 * 8 / code_bits) * kMb,
       // 16-bit tokens take longer to multiply than FP8 ones, so SMs are harder to spare. Decoding FP4 needs them too.

@@ -42,6 +42,7 @@ class ForcedDense(NamedTuple):
     splits: int = -1
     log2_parts: int = -1  # sm80
     stages: int = -1  # sm90
+    tile_columns: int = -1  # of the persistent kernel, which this selects
 
 
 _SIZES = ("experts", "output_width", "input_width", "intermediate_size")

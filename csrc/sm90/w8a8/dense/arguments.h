@@ -34,7 +34,6 @@ struct DenseParams {
 };
 
 ClusterRoom cluster_room(int device);
-void launch_staging(const DenseParams& params, Stream stream);
 void launch_dense(DenseParams params, int device, Stream stream);
 
 }  // namespace fp8moe::sm90::w8a8

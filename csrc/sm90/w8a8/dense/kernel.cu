@@ -190,7 +190,6 @@ void launch_as(DenseParams& params, int device, Stream stream) {
   using Shared = DenseShared<kTokens>;
   DenseShape& shape = params.shape;
   shape.stages = std::min(shape.stages, Shared::stages_that_fit(shape.shares_sms ? Shared::kCtasPerSm : 1));
-  if (kTokens != kQuantizingRows) launch_staging(params, stream);
   // Given the room, the GPU puts two CTAs on one SM while others are idle.
   const int bytes =
       Shared::bytes(shape.shares_sms ? shape.stages : std::max(shape.stages, Shared::stages_that_fit(2) + 1));
