@@ -136,6 +136,8 @@ def _library_tensors(preset, matrix):
 
     # The library rounds what it decompresses to bf16, unless it is handed float32.
     scale = tensors["weight_scale"]
+    if spec.strategy == "block":  # `decompress` can guess the blocks' size from the shapes, wrongly for a short one
+        return tensors, library.quantization.dequantize(tensors["weight"], scale.float(), args=spec).double()
     if global_scale is None:
         wide = {**tensors, "weight_scale": scale.float() if scale.is_floating_point() else scale}
         return tensors, compressor.decompress(wide, scheme)["weight"].double()

@@ -90,5 +90,6 @@ def check_sorted_input(experts, layer, top_k, schedule=PLAIN):
         scratch = [dirty(experts.workspace_bytes(*ids.shape), torch.uint8, "cuda") for _ in range(2)]
         gathered = forced(experts, schedule, scratch[0])(tokens, weights, ids)
         assert_same_bits(forced(experts, schedule._replace(sorts_input=1), scratch[1])(tokens, weights, ids), gathered)
-        assert (scratch[1] != 0xFF).sum() > (scratch[0] != 0xFF).sum(), "sorting writes a padded row for each pair"
+        if not schedule.discards_rows:  # which leaves scratch undefined
+            assert (scratch[1] != 0xFF).sum() > (scratch[0] != 0xFF).sum(), "sorting writes a padded row for each pair"
     assert_close(gathered, oracle.fused_moe(tokens, layer, weights, ids), SM90.layer_bound)
