@@ -120,7 +120,7 @@ void launch_plan(const SortParams& sort, const ArrangeRowsParams& arrange, Strea
     return launch_planner<Overlap::kEarly>(sort, ArrangeRows{arrange, ToOwnRow{output}}, stream);
   SortParams padded = sort;
   padded.padded_row_of_pair = arrange.padded_row_of_pair;
-  launch_planner<Overlap::kEarly>(padded, Nothing{}, stream);
+  launch_sort_planner<Overlap::kEarly>(padded, Nothing{}, stream);
   const ToSortedRows target{output, arrange.sorted, arrange.padded_row_of_pair, sort.top_k};
   launch_plan_kernel<Overlap::kEarly>(Nothing{}, ArrangeRows{arrange, target}, stream);
 }
