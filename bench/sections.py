@@ -97,13 +97,14 @@ def _step_ratio(point: Record, clock: str, engine: str = "vllm") -> float:
 
 
 def serving_headline(record: Record) -> str:
+    profiled = [point for point in record["points"] if "busy_ms" in point]
     decode, prefill = (
-        _span((_step_ratio(point, "wall_ms") for point in record["points"] if point["phase"] == phase), ".2f")
+        _span((_step_ratio(point, "busy_ms") for point in profiled if point["phase"] == phase), ".2f")
         for phase in ("decode", "prefill")
     )
     return _blocks(
-        f"End to end in vLLM, on {record['layers']} layers of Qwen3-30B-A3B in `{record['format']}`, the flag makes "
-        f"decoding {decode} times as fast, and prefill {prefill} times."
+        f"In vLLM, by the GPU's busy time on {record['layers']} layers of Qwen3-30B-A3B in `{record['format']}`, the "
+        f"flag makes decoding {decode} times as fast, and prefill {prefill} times."
     )
 
 

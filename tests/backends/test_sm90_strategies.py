@@ -73,10 +73,19 @@ def test_sorted_input_where_both_gemms_split_wide_tiles(weight_on_input, cluster
 
 
 @pytest.mark.racecheck
-def test_a_short_call_with_half_panels():
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_a_short_call_with_half_panels(activation):
     """A pair multicasts them to a wide tile and a short one."""
-    layer = gpu_layer(2, 256, 184, "fp8_block")
+    layer = gpu_layer(2, 256, 184, "fp8_block", activation=activation)
     x, weights, ids = batch_with([140, 70], layer)
+    y = forced(SM90.prepare(layer), SCHEDULES["pairs"])(x, weights, ids)
+    assert_close(y, oracle.fused_moe(x, layer, weights, ids), SM90.layer_bound)
+
+
+@pytest.mark.racecheck
+def test_a_short_call_with_more_wide_tiles_than_ctas():
+    layer = gpu_layer(1, 256 * 18, 384, "fp8_channel")
+    x, weights, ids = batch_with([1024], layer)
     y = forced(SM90.prepare(layer), SCHEDULES["pairs"])(x, weights, ids)
     assert_close(y, oracle.fused_moe(x, layer, weights, ids), SM90.layer_bound)
 

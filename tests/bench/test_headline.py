@@ -37,6 +37,7 @@ SUITE = {
 STEPS = [
     {"phase": "decode", "tokens": 1, "wall_ms": {"vllm": 6, "fp8moe": 5}, "busy_ms": {"vllm": 3, "fp8moe": 2}},
     {"phase": "prefill", "tokens": 512, "wall_ms": {"vllm": 9, "fp8moe": 10}},
+    {"phase": "prefill", "tokens": 1024, "wall_ms": {"vllm": 9, "fp8moe": 9}, "busy_ms": {"vllm": 4, "fp8moe": 5}},
 ]
 LINEAR = {"shape": [8, 4], "format": "nvfp4", "points": [{"tokens": 1, "us": 2, "bf16_us": 6, "scaled_mm_us": [4, 1]}]}
 SHARES = {"quantize": {"share_of_copy_rate": 0.9}, "dequantize": {"share_of_copy_rate": 0.8}}
@@ -90,7 +91,7 @@ def test_every_section_is_in_a_page_and_every_result_is_used():
     [
         ("README.md", "**2.00x** for `fp8_block` (W8A8). The worst point is 0.50x"),
         ("README.md", "Some times [are missing]"),
-        ("README.md", "decoding 1.20 times as fast, and prefill 0.90 times"),
+        ("README.md", "decoding 1.50 times as fast, and prefill 0.80 times"),
         ("performance.md", "| `fp8_block` | sm90 W8A8 | One, Two | 2.00x | 0.50x | 1.25x | 0.040 |"),
         ("performance.md", "| `fp8_block` sm90 W8A8 | 4.00 | 1.00 |"),
         ("performance.md", "Two has no time on b at [64] tokens: its result is wrong"),
