@@ -1,4 +1,4 @@
-// What the dense kernels of every back end share. They serve a `linear` call that has few tokens or few tiles.
+// What the dense kernels of every back end share. They serve a `linear` call without a plan.
 #pragma once
 
 #include <algorithm>

@@ -6,7 +6,7 @@
 
 namespace fp8moe::sm90::w8a8 {
 
-// Gathering costs these kernels about half of what it does W4A8's.
+// With an intermediate size of 2048 the copies cost these kernels as much as they gain.
 constexpr bool can_sort_input(const CallShape& call) {
   return call.intermediate_size >= 2 * kGatherColumns && fp8_has_room_to_sort(call, kGroup + sizeof(float));
 }

@@ -23,6 +23,7 @@ struct ColumnTerms {
 template <int kColumns>
 struct Shared {
   static constexpr int kResultBytes = 2 * kColumns + kVectorBytes;  // the padding spreads a column over the banks
+  // As many as fit beside the results. Six rows more leave room for a stage's scales and barriers.
   static constexpr int kStages = (224 * 1024 - kWideRows * kResultBytes) / ((kColumns + kWideRows + 6) * kBlockK);
 
   struct alignas(1024) Stage {
