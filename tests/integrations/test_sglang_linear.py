@@ -60,15 +60,19 @@ def assert_multiplies_by(values, layer, target):
     assert layer.quant_method.packed.backend == target.backend
 
 
-@pytest.mark.parametrize("writer", TAKEN)
-def test_a_merged_layer_and_an_update_of_one_of_its_matrices(target, writer):
+def check_merged_layer_and_update(writer, target, after_update=lambda layer: layer):
     layer = make(layers.QKVParallelLinear, writer, HIDDEN, 128, 2, 1)
     values = {shard: feed(layer, writer, rows, shard) for shard, rows in HEIGHTS.items()}
     assert_multiplies_by(torch.cat([*values.values()]), finish_loading(layer), target)
     place = layer.packed_0.data_ptr()
     values["k"] = feed(layer, writer, HEIGHTS["k"], "k")
-    assert_multiplies_by(torch.cat([*values.values()]), layer, target)
+    assert_multiplies_by(torch.cat([*values.values()]), after_update(layer), target)
     assert layer.packed_0.data_ptr() == place
+
+
+@pytest.mark.parametrize("writer", TAKEN)
+def test_a_merged_layer_and_an_update_of_one_of_its_matrices(target, writer):
+    check_merged_layer_and_update(writer, target)
 
 
 @pytest.mark.parametrize("writer", TAKEN)
@@ -96,13 +100,7 @@ def test_layers_that_would_be_misread_are_refused(target):
 
 @pytest.mark.parametrize("writer", FP8)
 def test_dense_fp8_keeps_each_matrixs_scales_and_takes_an_update_of_one(hopper, writer):
-    layer = make(layers.QKVParallelLinear, writer, HIDDEN, 128, 2, 1)
-    values = {shard: feed(layer, writer, rows, shard) for shard, rows in HEIGHTS.items()}
-    assert_multiplies_by(torch.cat([*values.values()]), finish_loading(layer), hopper)
-    place = layer.packed_0.data_ptr()
-    values["k"] = feed(layer, writer, HEIGHTS["k"], "k")
-    assert_multiplies_by(torch.cat([*values.values()]), finish_loading(layer), hopper)
-    assert layer.packed_0.data_ptr() == place
+    check_merged_layer_and_update(writer, hopper, finish_loading)
 
 
 @pytest.mark.parametrize("writer", FP8)

@@ -4,23 +4,21 @@ import contextlib
 import contextvars
 import functools
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from sglang.srt.layers import dp_attention
-from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors, schemes
 from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8LinearMethod
-from torch import Tensor
 
-from fp8moe.api.gemm import linear, prepare_weight
+from fp8moe.api.gemm import prepare_weight
 from fp8moe.formats import QTensor
 from fp8moe.integrations.serving import dense_fp8
 from fp8moe.integrations.serving.options import with_activations
 from fp8moe.integrations.serving.parameters import Storage, read_weights
 from fp8moe.integrations.sglang import settings
+from fp8moe.integrations.sglang.linear import PackedMethod
 from fp8moe.integrations.sglang.moe import adopt, naming
 from fp8moe.integrations.sglang.schemes import DUMMY_EXPONENT
 
@@ -53,14 +51,14 @@ def _is_w8a8(source: Any, layer: Any) -> bool:
     return bool(source.quant_config.is_checkpoint_fp8_serialized) and not getattr(source, "use_mxfp8", False)
 
 
-class Fp8Method(LinearMethodBase):
-    """SGLang's method makes the parameters. They stay beside the packed ones, since an update may bring only some."""
+class Fp8Method(PackedMethod):
+    """SGLang's method makes the parameters."""
+
+    packed: Any
 
     def __init__(self, source: Any, prefix: str) -> None:
-        self.source, self.quant_config, self._prefix = source, source.quant_config, prefix
-        self.options = settings.prepare_options()
-        self.packed: Any = None
-        self._lock = threading.Lock()
+        super().__init__(source.quant_config, prefix)
+        self.source = source
 
     def create_weights(self, layer: Any, *sizes: Any, weight_loader: Callable[..., None], **others: Any) -> None:
         # The layer chooses its loader by the name of its method's class.
@@ -85,11 +83,6 @@ class Fp8Method(LinearMethodBase):
         adopt(layer, self.packed)
         for parameter in self._stored.values():  # only now, since a model may have replaced their loaders
             parameter._weight_loader = functools.partial(self._update, layer, parameter.weight_loader)
-
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.packed is None:
-            raise RuntimeError(f"fp8moe cannot run {self._prefix}: its weights have not been processed")
-        return linear(x, self.packed, bias)
 
     def repack(self, layer: Any) -> None:
         """In place, so that captured graphs see it."""

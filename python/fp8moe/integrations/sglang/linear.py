@@ -40,14 +40,27 @@ def method_for(config: Any, layer: torch.nn.Module, prefix: str) -> Any:
     return LinearMethod(config, scheme, prefix)
 
 
-class LinearMethod(LinearMethodBase):
+class PackedMethod(LinearMethodBase):
     """The checkpoint's tensors stay beside the packed ones: models read them, and an update may bring only some."""
 
-    def __init__(self, quant_config: Any, scheme: Scheme, prefix: str) -> None:
-        self.quant_config, self._scheme, self._prefix = quant_config, scheme, prefix
+    def __init__(self, quant_config: Any, prefix: str) -> None:
+        self.quant_config, self._prefix = quant_config, prefix
         self.options = settings.prepare_options()
         self.packed: PackedWeight | None = None
         self._lock = threading.Lock()
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.packed is None:
+            raise RuntimeError(f"fp8moe cannot run {self._prefix}: its weights have not been processed")
+        return linear(x, self.packed, bias)
+
+
+class LinearMethod(PackedMethod):
+    """For a layer that SGLang cannot make, so this makes its parameters."""
+
+    def __init__(self, quant_config: Any, scheme: Scheme, prefix: str) -> None:
+        super().__init__(quant_config, prefix)
+        self._scheme = scheme
 
     def create_weights(
         self,
@@ -89,11 +102,6 @@ class LinearMethod(LinearMethodBase):
             options = with_one_layout(weights[0], **with_activations(weights[0], bits, **self.options))
             self.packed = prepare_weight(weights, **options)
         adopt(layer, self.packed)
-
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.packed is None:
-            raise RuntimeError(f"fp8moe cannot run {self._prefix}: its weights have not been processed")
-        return linear(x, self.packed, bias)
 
     def _read(self, layer: Any) -> list[QTensor]:
         has_scale_per_matrix = any(stored.is_scalar for stored in self._scheme.tensors)
