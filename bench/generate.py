@@ -104,6 +104,7 @@ def why_not(path: str) -> str | None:
 def save_random_model(folder: str, layers: int) -> str:
     import transformers
 
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     settings = model_config(layers, "fp8_block")
     del settings["quantization_config"]
     torch.manual_seed(0)

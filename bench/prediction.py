@@ -1,8 +1,11 @@
 """Time layers that the prediction of `fp8moe bench --gpu` was not fitted on, to hold it against."""
 
 import argparse
+import functools
 import gc
+import itertools
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -10,25 +13,32 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the checkout, where none is installed
 
 import records
+from fp8moe.benchmark import results
 from fp8moe.benchmark.contenders import Fp8moe
 from fp8moe.benchmark.measure import WRONG_ERROR, ColdLayer
-from fp8moe.benchmark.results import TOKENS
 from fp8moe.benchmark.roofline import copy_rate
 from fp8moe.benchmark.workload import random_weights
-from prediction_errors import KERNELS, UNFITTED_LAYERS, summarize
+from prediction_errors import UNFITTED_LAYERS, summarize
 from shapes import LAYERS
 
+DEVICE = torch.device("cuda")
+# A measured crossover is only as fine as these, which lie up to 1.25 times apart where there can be one.
+TOKENS = sorted({*results.TOKENS, *(odd * 2**power for odd in (5, 7) for power in range(5, 11))})
+WEIGHT_ONLY = {"fp8_block": (False, True), "nvfp4": (True,)}  # the values that each format is timed with
 
-def time_layer(name: str, format: str, weight_only: bool) -> records.Record:
+
+def time_layer(name: str, format: str) -> Iterator[records.Record]:
+    """Both kinds of activations take turns on each batch, since a crossover hangs on small differences."""
     torch.manual_seed(0)
-    weights = random_weights(LAYERS[name].shape, format, torch.device("cuda"))
-    layer = ColdLayer(weights, lambda weights: Fp8moe(weights, weight_only=weight_only), weights.nbytes)
-    times = [layer.measure(tokens) for tokens in TOKENS]
-    if (error := max(each.error for each in times)) > WRONG_ERROR:
-        raise SystemExit(f"{name} in {format} is wrong, with a relative error of {error:.2f}")
-    rate = copy_rate(torch.device("cuda"))
-    us, memory_us = [each.us for each in times], [each.work.moved_bytes / rate for each in times]
-    return {"layer": name, "format": format, "weight_only": weight_only, "us": us, "memory_us": memory_us}
+    weights = random_weights(LAYERS[name].shape, format, DEVICE)
+    kinds = WEIGHT_ONLY[format]
+    layers = [ColdLayer(weights, functools.partial(Fp8moe, weight_only=kind), weights.nbytes) for kind in kinds]
+    by_tokens = [[layer.time(calls) for layer in layers] for calls in map(layers[0].draw_calls, TOKENS)]
+    for weight_only, times in zip(kinds, zip(*by_tokens, strict=True), strict=True):
+        if (error := max(each.error for each in times)) > WRONG_ERROR:
+            raise SystemExit(f"{name} in {format} is wrong, with a relative error of {error:.2f}")
+        us, memory_us = [each.us for each in times], [each.work.moved_bytes / copy_rate(DEVICE) for each in times]
+        yield {"layer": name, "format": format, "weight_only": weight_only, "us": us, "memory_us": memory_us}
 
 
 @torch.inference_mode()
@@ -37,11 +47,10 @@ def main() -> None:
     records.add_option(parser)
     arguments = parser.parse_args()
     record = records.start() | {"tokens": TOKENS, "series": []}
-    for name in UNFITTED_LAYERS:
-        for format, weight_only in KERNELS:
-            record["series"].append(time_layer(name, format, weight_only))
-            records.write(arguments.json, record)
-            gc.collect()
+    gc.freeze()  # or each capture's collection walks all of torch's modules
+    for format, name in itertools.product(WEIGHT_ONLY, UNFITTED_LAYERS):
+        record["series"] += time_layer(name, format)
+        records.write(arguments.json, record)
     print(summarize(record))
 
 

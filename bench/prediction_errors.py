@@ -10,8 +10,10 @@ from fp8moe.cli.values import named
 from records import Record
 from shapes import LAYERS
 
-UNFITTED_LAYERS = ("qwen3-235b-tp4", "qwen3-next", "glm-air-ep4", "llama4-scout-tp2")
-KERNELS = (("fp8_block", False), ("fp8_block", True), ("nvfp4", True))  # each a format, and whether weight-only
+UNFITTED_LAYERS = (
+    *("qwen3-235b-tp4", "qwen3-next", "glm-air-ep4", "llama4-scout-tp2"),
+    *("qwen3.5-35b", "glm-5-tp8", "nemotron-3-nano", "dsv4-pro-ep16"),
+)
 
 
 class Summary(NamedTuple):
@@ -23,9 +25,9 @@ class Summary(NamedTuple):
 def summarize(record: Record) -> Summary:
     gpu, tokens = named(record["gpu"].split()[1]), record["tokens"]
     errors, crossovers = [], {}
-    for layer in dict.fromkeys(each["layer"] for each in record["series"]):
-        reports = {format: predict(LAYERS[layer].shape, format, gpu, tokens) for format, _ in KERNELS}
+    for layer in UNFITTED_LAYERS:
         measured = [_series(each, tokens) for each in record["series"] if each["layer"] == layer]
+        reports = {each.weights: predict(LAYERS[layer].shape, each.weights, gpu, tokens) for each in measured}
         for series in measured:
             pairs = zip(points_of(reports[series.weights].series, series.name), series.points, strict=True)
             errors += [abs(predicted.us / real.us - 1) for predicted, real in pairs]

@@ -129,6 +129,23 @@ def serving(record: Record) -> str:
     )
 
 
+def generate(record: Record) -> str:
+    rows = (
+        [
+            p["path"],
+            f"{p['weight_bytes'] / 1e9:.1f}",
+            f"{p['eager_tokens_per_s']:.0f}",
+            f"{p['graphs_tokens_per_s']:.0f}",
+        ]
+        for p in record["points"]
+    )
+    return _blocks(
+        f"Tokens a second on one {record['gpu']} with transformers {record['transformers']}, for {record['layers']} "
+        f"layers and a batch of {record['batch']}. fp8moe's weights are `{record['format']}`.",
+        _table(["Path", "Weights, GB", "Eager", "CUDA graphs"], rows),
+    )
+
+
 def linear(plain: Record, quantized: Record) -> str:
     def rows(record: Record, peer: str, peer_us: Callable[[Record], float]) -> Iterable[list[str]]:
         for format in dict.fromkeys(table["format"] for table in record["tables"]):
@@ -177,7 +194,7 @@ def prediction(*records: Record) -> str:
     )
     return _blocks(
         _table(["GPU", "Median error of the times", "Largest"], errors),
-        _table(["GPU", "Layer", "Follows the roofline up to", "FP8 wins from"], crossovers, text_columns=2),
+        _table(["GPU", "Layer", "Follows the roofline up to", "FP8 wins from", "Clearly from"], crossovers, 2),
     )
 
 
@@ -192,12 +209,14 @@ def route(record: Record) -> str:
 
 
 def quantizers(record: Record) -> str:
-    def shares(*kinds: str) -> str:
-        return _span((p[kind]["share_of_copy_rate"] for p in record["points"] for kind in kinds if kind in p), ".0%")
+    def shares(*kinds: str, is_int4: bool = False) -> str:
+        points = [point for point in record["points"] if (point["format"] == "int4") == is_int4]
+        return _span((point[kind]["share_of_copy_rate"] for point in points for kind in kinds if kind in point), ".0%")
 
     return _blocks(
         f"Quantizing a {record['dtype']} `{record['shape']}` runs at {shares('quantize', 'swizzled')} of one "
-        f"{record['gpu']}'s copy rate, by format, and dequantizing at {shares('dequantize')}."
+        f"{record['gpu']}'s copy rate, by format, and dequantizing at {shares('dequantize')}. `int4` has no kernel, "
+        f"and plain torch reaches {shares('quantize', 'dequantize', is_int4=True)}."
     )
 
 
@@ -252,6 +271,7 @@ SECTIONS: dict[str, tuple[Callable[..., str], list[str]]] = {
     "by-tokens": (by_tokens, ["compare"]),
     "serving": (serving, ["serving"]),
     "serving-sglang": (serving, ["serving-sglang"]),
+    "generate": (generate, ["generate"]),
     "linear": (linear, ["linear", "linear-quantized"]),
     "lora": (lora, ["lora"]),
     "route": (route, ["route"]),

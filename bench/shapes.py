@@ -29,6 +29,10 @@ OTHER_LAYERS = (
     Layer("glm-air-ep4", Shape(32, 2, 4096, 1408)),
     Layer("gpt-oss-20b", MODELS["gpt-oss-20b"]),
     Layer("llama4-scout-tp2", MODELS["llama-4-scout"].share(tp=2)),
+    Layer("qwen3.5-35b", MODELS["qwen3.5-35b-a3b"]),
+    Layer("glm-5-tp8", MODELS["glm-5"].share(tp=8)),
+    Layer("nemotron-3-nano", MODELS["nemotron-3-nano"]),
+    Layer("dsv4-pro-ep16", Shape(24, 1, 7168, 3072)),
 )
 LAYERS = {layer.name: layer for layer in (*MAIN_LAYERS, *OTHER_LAYERS)}
 TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)

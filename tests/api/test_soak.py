@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import oracle
-from cases import capture, random_batch
+from adapters import expected_with, random_adapter_ids, random_factors, run_with
+from cases import ON_SM80, ON_SM90, capture, random_batch, random_layer
 from forcing import SCHEDULES, forced, gpu_layer
 from oracle import assert_close
 
@@ -73,21 +74,11 @@ def test_one_wrong_bit_in_one_replay_is_not_counted():
     assert matches == 2
 
 
-@pytest.mark.graph
-@pytest.mark.large
-def test_every_replay_gives_the_same_bits(gpu_target, pytestconfig):
-    """The graphs take turns. Each first fills its result and its workspace with 0xFF, as `forced` does."""
-    layer = gpu_layer(8, 2048, 256, "fp8_block")
-    experts = gpu_target.prepare(layer)
-    matches = torch.zeros(len(PATHS), dtype=torch.int64, device="cuda")
-    graphs, captured = [], []
-    for (tokens, strategy), count in zip(PATHS.values(), matches, strict=True):
-        run = forced(experts, strategy if gpu_target.backend == "sm90" else ())
-        x, weights, ids = batch = random_batch(layer, tokens, device="cuda")
-        expected = run(*batch)
-        assert_close(expected, oracle.fused_moe(x, layer, weights, ids), gpu_target.layer_bound)
-        graphs.append(counting_graph(functools.partial(run, *batch), expected, count))
-        captured += [*batch, expected]  # a graph does not keep its inputs alive
+def soak(calls, replays):
+    """The named calls' graphs take turns."""
+    matches = torch.zeros(len(calls), dtype=torch.int64, device="cuda")
+    expected = [call() for call in calls.values()]  # a graph does not keep its inputs alive
+    graphs = [counting_graph(*each) for each in zip(calls.values(), expected, matches, strict=True)]
 
     def replay_a_round():
         for graph in ROUND * graphs:
@@ -96,9 +87,38 @@ def test_every_replay_gives_the_same_bits(gpu_target, pytestconfig):
     # A round that the other stream did not outlast is checked too, but does not count towards the total.
     busy, rounds, busy_rounds = BusyStream(), 0, 0
     try:
-        while busy_rounds * ROUND * len(graphs) < pytestconfig.getoption("--soak-replays"):
+        while busy_rounds * ROUND * len(graphs) < replays:
             busy_rounds += busy.outlasts(replay_a_round)
             rounds += 1
     finally:
         torch.cuda.synchronize()
-    assert dict(zip(PATHS, matches.tolist(), strict=True)) == dict.fromkeys(PATHS, rounds * ROUND)
+    assert dict(zip(calls, matches.tolist(), strict=True)) == dict.fromkeys(calls, rounds * ROUND)
+
+
+@pytest.mark.graph
+@pytest.mark.large
+@pytest.mark.any_kind
+def test_every_replay_gives_the_same_bits(gpu_target, pytestconfig):
+    """Each graph first fills its result and its workspace with 0xFF, as `forced` does."""
+    layer = gpu_layer(8, 2048, 256, gpu_target.only_kind or "fp8_block")
+    experts, calls = gpu_target.prepare(layer), {}
+    for path, (tokens, strategy) in PATHS.items():
+        x, weights, ids = batch = random_batch(layer, tokens, device="cuda")
+        calls[path] = functools.partial(forced(experts, strategy if gpu_target.backend == "sm90" else ()), *batch)
+        assert_close(calls[path](), oracle.fused_moe(x, layer, weights, ids), gpu_target.layer_bound)
+    soak(calls, pytestconfig.getoption("--soak-replays"))
+
+
+@pytest.mark.graph
+@pytest.mark.large
+@pytest.mark.parametrize("target", [ON_SM80, ON_SM90])
+def test_adapters_give_the_same_bits_too(target, pytestconfig):
+    layer = random_layer(8, 2048, 256)
+    experts, factors, calls = target.prepare(layer), random_factors(layer, 3, 16), {}
+    for tokens in (2, 12, 600):
+        adapter_ids, batch = random_adapter_ids(tokens, 3), random_batch(layer, tokens)
+        calls[tokens] = functools.partial(run_with, target, experts, *target.put((factors, adapter_ids, *batch)))
+        assert_close(
+            calls[tokens](), expected_with(factors, adapter_ids, batch[0], layer, *batch[1:]), target.layer_bound
+        )
+    soak(calls, pytestconfig.getoption("--soak-replays"))

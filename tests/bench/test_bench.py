@@ -49,11 +49,12 @@ def errors_of(report):
 def test_a_prediction_is_labelled_and_lies_above_the_roofline(bench):
     status, text, report = bench("mixtral-8x7b", "--gpu", "H100", "--format", "fp8_tensor", "--tokens", "1", "4096")
     assert status == 0 and report["predicted"] and "A prediction, not a measurement" in text
-    follows, wins = report["crossovers"].values()
+    follows, wins, wins_clearly = report["crossovers"].values()
     # A byte of weights serves 2 operations a row, and an expert meets a quarter of the tokens.
     assert 0 < wins <= follows < 4 * 989 / 3.35 / 2
     assert f"Predicted: weight-only follows the memory roofline, within 20%, up to {follows} tokens" in text
     assert f"Predicted: FP8 activations win, by over 5%, from {wins} tokens" in text
+    assert f"Predicted: FP8 activations win, by over 20%, from {wins_clearly} tokens" in text and wins_clearly > wins
     values, series = 3 * 4096 * 14336, series_of(report)
     for name, value_bytes, peak in [("FP8", 1, 1979e6), ("weight-only", 1, 989e6), ("bf16", 2, 989e6)]:
         few, many = series[name]["points"]
@@ -100,10 +101,11 @@ def test_the_expected_work_is_the_mean_over_random_routings():
 @pytest.mark.parametrize(
     ("fp8", "weight_only", "expected"),
     [
-        ([15, 11, 11, 12, 20], [16, 11, 11, 20, 40], (4, 8)),
-        ([10, 11, 11, 12, 20], [16, 11, 11, 12, 40], (8, 16)),  # an early win that does not last
-        ([15, 11, 11, 11, 11], [16, 11, 11, 11, 11], (16, None)),
-        ([13, 13, 13], [16, 16, 16, 16, 16], (None, 1)),
+        ([15, 11, 11, 12, 20], [16, 11, 11, 20, 40], (4, 8, 8)),
+        ([15, 11, 11, 12, 20], [16, 11, 12, 14, 40], (4, 4, 16)),
+        ([10, 11, 11, 12, 20], [16, 11, 11, 12, 40], (8, 16, 16)),  # an early win that does not last
+        ([15, 11, 11, 11, 11], [16, 11, 11, 11, 11], (16, None, None)),
+        ([13, 13, 13], [16, 16, 16, 16, 16], (None, 1, 1)),
     ],
 )
 def test_crossovers(fp8, weight_only, expected):

@@ -40,7 +40,11 @@ STEPS = [
     {"phase": "prefill", "tokens": 1024, "wall_ms": {"vllm": 9, "fp8moe": 9}, "busy_ms": {"vllm": 4, "fp8moe": 5}},
 ]
 LINEAR = {"shape": [8, 4], "format": "nvfp4", "points": [{"tokens": 1, "us": 2, "bf16_us": 6, "scaled_mm_us": [4, 1]}]}
-SHARES = {"quantize": {"share_of_copy_rate": 0.9}, "dequantize": {"share_of_copy_rate": 0.8}}
+SHARES = [
+    {"format": format, "quantize": {"share_of_copy_rate": there}, "dequantize": {"share_of_copy_rate": back}}
+    for format, there, back in (("mxfp8", 0.9, 0.8), ("int4", 0.02, 0.05))
+]
+RATES = {"path": "bf16", "weight_bytes": 2.5e9, "eager_tokens_per_s": 60.2, "graphs_tokens_per_s": 400}
 SCRATCH = {"format": "nvfp4", "backend": "sm90", "prepared_over_checkpoint": 1.5}
 MADE_UP = {
     "compare": {"suites": [SUITE]},
@@ -48,7 +52,8 @@ MADE_UP = {
     "linear": {"tables": [LINEAR]},
     "linear-quantized": {"tables": [LINEAR]},
     "route": {"points": [{"experts": 8, "host_us": 27, "us": {"1": 1.2, "64": 1.4, "512": 9}}]},
-    "quantize": {"shape": [8, 4], "dtype": "bfloat16", "points": [SHARES]},
+    "quantize": {"shape": [8, 4], "dtype": "bfloat16", "points": SHARES},
+    "generate": {"transformers": "5", "layers": 2, "batch": 1, "format": "mxfp8", "points": [RATES]},
     "host": {"points": [{"backend": "sm90", "us": 30, "add_us": 7}]},
     "memory": {"tables": [SCRATCH | {"points": [{"tokens": 1, "scratch_bytes": 2**21}]}]},
 }
@@ -100,7 +105,8 @@ def test_every_section_is_in_a_page_and_every_result_is_used():
         ("performance.md", "| `nvfp4` over bf16 | 3.00 |"),
         ("performance.md", "| `nvfp4` over `_scaled_mm` | 0.50 |"),
         ("performance.md", "1.2 to 1.4 µs for up to 64 tokens, and 9.0 µs for 512"),
-        ("performance.md", "dequantizing at 80%"),
+        ("performance.md", "dequantizing at 80%. `int4` has no kernel, and plain torch reaches 2% to 5%"),
+        ("performance.md", "| bf16 | 2.5 | 60 | 400 |"),
         ("performance.md", "30 µs on `sm90`, and `route` 27 µs"),
         ("performance.md", "2 MiB at T=1"),
         ("performance.md", "<!--perplexity--> <!--/perplexity-->"),  # it has no file

@@ -32,13 +32,13 @@ class Costs(NamedTuple):
 
 # bench/fit_costs.py prints these, from times on an H200.
 FITTED = {
-    "sm80 W4A16": Costs(16, 0.91, 0.41, 7.9),
-    "sm80 W8A16": Costs(14, 0.97, 0.39, 3.4),
-    "sm90 W4A16": Costs(8, 0.86, 0.71, 7.1),
-    "sm90 W4A8": Costs(13, 0.96, 0.5, 6.9),
-    "sm90 W8A16": Costs(5.5, 0.93, 0.66, 0),
-    "sm90 W8A8": Costs(5.5, 0.94, 0.58, 8.1),
-    "triton W8A8": Costs(17, 1, 0.36, 36),
+    "sm80 W4A16": Costs(16, 0.91, 0.41, 7.6),
+    "sm80 W8A16": Costs(14, 0.95, 0.39, 3.8),
+    "sm90 W4A16": Costs(7.2, 0.87, 0.71, 8.9),
+    "sm90 W4A8": Costs(10, 0.92, 0.5, 5.2),
+    "sm90 W8A16": Costs(5.4, 0.92, 0.7, 0),
+    "sm90 W8A8": Costs(5.5, 0.93, 0.62, 11),
+    "triton W8A8": Costs(16, 0.98, 0.36, 36),
 }
 
 

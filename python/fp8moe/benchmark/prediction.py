@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fp8moe.benchmark.cases import choose_cases, weight_bytes
 from fp8moe.benchmark.costs import costs_of
-from fp8moe.benchmark.results import BF16, ROOFLINE_SLACK, WEIGHT_ONLY, Point, Report, Series, find_crossovers
+from fp8moe.benchmark.results import BF16, FP8, ROOFLINE_SLACK, WEIGHT_ONLY, Point, Report, Series, find_crossovers
 from fp8moe.benchmark.roofline import DATASHEETS, Ceilings, expected_work
 from fp8moe.benchmark.shapes import Shape
 from fp8moe.runtime.device import Gpu
@@ -25,7 +25,8 @@ def predict(shape: Shape, format: str, gpu: Gpu, tokens: Sequence[int]) -> Repor
         [with_times(each, shape, ceilings, sizes) for each in cases] for sizes in (tokens, _SEARCHED_TOKENS)
     )
     notes.append(f"{BF16} is what kernels as efficient as the weight-only ones would take")
-    notes.append("FP8 and weight-only stay within a few percent for long, so where FP8 wins can be three times off")
+    if FP8 in by_name:
+        notes.append("FP8's lead stays near 5% for long, so that crossover can be three times off; plan on the 20% one")
     if gpu.capability != (9, 0):
         notes.append("the costs come from an H200, and these kernels have not been timed on this kind of GPU")
     return Report(True, board, shape, ceilings, shown, find_crossovers(searched, ROOFLINE_SLACK / _COPY_SHARE), notes)

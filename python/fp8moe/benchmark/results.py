@@ -1,4 +1,4 @@
-"""What a sweep over batch sizes finds, and the two crossovers that follow from it."""
+"""What a sweep over batch sizes finds, and the crossovers that follow from it."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ FP8, WEIGHT_ONLY, BF16 = "FP8", "weight-only", "bf16"
 TOKENS = sorted({2**power for power in range(15)} | {3 * 2**power for power in range(5, 13)})
 # No kernel meets the roofline exactly, and two runs differ by a few percent.
 ROOFLINE_SLACK, WINNING_MARGIN = 1.2, 1.05
+CLEAR_MARGIN = 1.2  # tiles move FP8's lead up and down by less, so this one can be predicted
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Crossovers:
 
     weight_only_follows_roofline_up_to: int | None
     fp8_wins_from: int | None
+    fp8_wins_clearly_from: int | None
 
 
 @dataclass
@@ -66,6 +68,10 @@ def find_crossovers(series: list[Series], slack: float) -> Crossovers:
     """Small batches may miss the roofline by their fixed cost, so only the largest that meets it counts."""
     weight_only = points_of(series, WEIGHT_ONLY)
     following = (point.tokens for point in weight_only if point.us <= slack * point.memory_us)
-    pairs = reversed([*zip(points_of(series, FP8), weight_only, strict=False)])
-    wins = itertools.takewhile(lambda pair: pair[0].us * WINNING_MARGIN < pair[1].us, pairs)
-    return Crossovers(max(following, default=None), min((fp8.tokens for fp8, _ in wins), default=None))
+    pairs = [*zip(points_of(series, FP8), weight_only, strict=False)]
+
+    def fp8_wins_from(margin: float) -> int | None:
+        wins = itertools.takewhile(lambda pair: pair[0].us * margin < pair[1].us, reversed(pairs))
+        return min((fp8.tokens for fp8, _ in wins), default=None)
+
+    return Crossovers(max(following, default=None), fp8_wins_from(WINNING_MARGIN), fp8_wins_from(CLEAR_MARGIN))

@@ -140,18 +140,16 @@ def _answers(found: Report) -> Iterator[str]:
     weight_only, fp8 = (results.points_of(found.series, name) for name in (WEIGHT_ONLY, FP8))
     if not weight_only:
         return
-    follows, wins = found.crossovers.weight_only_follows_roofline_up_to, found.crossovers.fp8_wins_from
+    follows, wins, wins_clearly = dataclasses.astuple(found.crossovers)
     within = f", within {results.ROOFLINE_SLACK - 1:.0%},"
     if follows is None:
         yield f"weight-only follows the memory roofline{within} at none of these batch sizes"
     else:
         is_last = follows == (prediction.MOST_TOKENS if found.predicted else weight_only[-1].tokens)
         yield f"weight-only follows the memory roofline{within} up to {'at least ' * is_last}{follows} tokens"
-    if fp8:
-        by = f", by over {results.WINNING_MARGIN - 1:.0%},"
-        last = prediction.MOST_TOKENS if found.predicted else min(fp8[-1].tokens, weight_only[-1].tokens)
-        yield (
-            f"FP8 activations win{by} from {wins} tokens"
-            if wins
-            else f"FP8 activations do not win{by} at {last} tokens"
-        )
+    if not fp8:
+        return
+    last = prediction.MOST_TOKENS if found.predicted else min(fp8[-1].tokens, weight_only[-1].tokens)
+    for margin, first in ((results.WINNING_MARGIN, wins), (results.CLEAR_MARGIN, wins_clearly)):
+        by = f", by over {margin - 1:.0%},"
+        yield f"FP8 activations {f'win{by} from {first}' if first else f'do not win{by} at {last}'} tokens"

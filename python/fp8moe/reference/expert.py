@@ -44,13 +44,14 @@ class Network:
     def apply(self, expert: int, rows: Tensor, adapter: Adapter = NO_ADAPTER, exact: Tensor | None = None) -> Tensor:
         """An adapter reads `exact`: the rows before any rounding."""
         weights = [_dequantize(matrix, expert) for matrix in self.matrices]
-        exact = rows if exact is None else exact
+        rows = rows.contiguous()  # BLAS rounds a transposed operand differently
+        exact = rows if exact is None else exact.contiguous()
         with torch.autocast(rows.device.type, enabled=False):
             if not self.batch_invariant:
                 return self._forward(weights, adapter, rows, exact)
             # BLAS and vectorised maths round differently by batch size, position and alignment. A fresh copy of
             # each row, run alone, has none of these.
-            pairs = zip(rows.contiguous().split(1), exact.contiguous().split(1), strict=True)
+            pairs = zip(rows.split(1), exact.split(1), strict=True)
             return torch.cat([self._forward(weights, adapter, row.clone(), own.clone()) for row, own in pairs])
 
     def _forward(self, weights: list[_Weight], adapter: Adapter, rows: Tensor, exact: Tensor) -> Tensor:
