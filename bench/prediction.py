@@ -6,6 +6,7 @@ import gc
 import itertools
 import sys
 from collections.abc import Iterator
+from dataclasses import astuple
 from pathlib import Path
 
 import torch
@@ -46,12 +47,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     records.add_option(parser)
     arguments = parser.parse_args()
-    record = records.start() | {"tokens": TOKENS, "series": []}
+    record: records.Record = records.start() | {"tokens": TOKENS, "series": []}
     gc.freeze()  # or each capture's collection walks all of torch's modules
     for format, name in itertools.product(WEIGHT_ONLY, UNFITTED_LAYERS):
-        record["series"] += time_layer(name, format)
+        record["series"].extend(time_layer(name, format))
         records.write(arguments.json, record)
-    print(summarize(record))
+    summary = summarize(record)
+    print(f"The times' median error is {summary.median_error:.1%}, and the largest {summary.largest_error:.0%}.")
+    for name, (predicted, measured) in summary.crossovers.items():
+        print(f"{name}: crossovers predicted at {astuple(predicted)} tokens, and measured at {astuple(measured)}")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,20 @@
 """How far today's prediction lies from the times that bench/prediction.py recorded."""
 
+import math
 import statistics
-from dataclasses import astuple
 from typing import NamedTuple
 
 from fp8moe.benchmark.prediction import predict
-from fp8moe.benchmark.results import FP8, ROOFLINE_SLACK, WEIGHT_ONLY, Point, Series, find_crossovers, points_of
+from fp8moe.benchmark.results import (
+    FP8,
+    ROOFLINE_SLACK,
+    WEIGHT_ONLY,
+    Crossovers,
+    Point,
+    Series,
+    find_crossovers,
+    points_of,
+)
 from fp8moe.cli.values import named
 from records import Record
 from shapes import LAYERS
@@ -19,7 +28,12 @@ UNFITTED_LAYERS = (
 class Summary(NamedTuple):
     median_error: float  # of the times
     largest_error: float
-    crossovers: dict[str, list[tuple[int | None, int | None]]]  # each layer's in fp8_block: predicted, and measured
+    crossovers: dict[str, tuple[Crossovers, Crossovers]]  # each layer's in fp8_block: predicted, and measured
+
+    def factors(self, crossover: str) -> list[float]:
+        """How many times too early or too late it is predicted, for each layer."""
+        pairs = ([getattr(each, crossover) for each in pair] for pair in self.crossovers.values())
+        return [max(pair) / min(pair) if all(pair) else math.inf if any(pair) else 1 for pair in pairs]
 
 
 def summarize(record: Record) -> Summary:
@@ -31,9 +45,8 @@ def summarize(record: Record) -> Summary:
         for series in measured:
             pairs = zip(points_of(reports[series.weights].series, series.name), series.points, strict=True)
             errors += [abs(predicted.us / real.us - 1) for predicted, real in pairs]
-        foreseen = reports["fp8_block"].crossovers
         found = find_crossovers([each for each in measured if each.weights == "fp8_block"], ROOFLINE_SLACK)
-        crossovers[layer] = [*zip(astuple(foreseen), astuple(found), strict=True)]
+        crossovers[layer] = reports["fp8_block"].crossovers, found
     return Summary(statistics.median(errors), max(errors), crossovers)
 
 

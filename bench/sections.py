@@ -1,5 +1,6 @@
 """The docs' tables and sentences of measurements, as Markdown, each from the JSON of one or two commands."""
 
+import dataclasses
 import statistics
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
@@ -7,11 +8,13 @@ from typing import Any
 
 import prediction_errors
 import scores
+from fp8moe.benchmark.results import Crossovers
 
 Record = dict[str, Any]
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 _LINEAR_TOKENS = (1, 16, 64, 256, 512, 1024, 4096)
 _FEW_TOKENS, _COMMON_EXPERTS = 64, 256  # for `route`
+_NEAR_CROSSOVER = 1.5
 
 
 def _table(header: Sequence[object], rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
@@ -185,16 +188,18 @@ def lora(record: Record) -> str:
 
 
 def prediction(*records: Record) -> str:
-    summaries = {record["gpu"]: prediction_errors.summarize(record) for record in records}
-    errors = ([gpu, f"{each.median_error:.1%}", f"{each.largest_error:.0%}"] for gpu, each in summaries.items())
-    crossovers = (
-        [gpu, layer, *(f"{predicted} / {measured}" for predicted, measured in pairs)]
-        for gpu, each in summaries.items()
-        for layer, pairs in each.crossovers.items()
-    )
-    return _blocks(
-        _table(["GPU", "Median error of the times", "Largest"], errors),
-        _table(["GPU", "Layer", "Follows the roofline up to", "FP8 wins from", "Clearly from"], crossovers, 2),
+    def crossover(factors: Sequence[float]) -> str:
+        near = sum(factor <= _NEAR_CROSSOVER for factor in factors)
+        return f"{statistics.median(factors):.2f}x / {max(factors):.2f}x; {near} of {len(factors)}"
+
+    summaries = [prediction_errors.summarize(record) for record in records]
+    names = (field.name for field in dataclasses.fields(Crossovers))
+    return _table(
+        ["Error: median / largest", *(record["gpu"] for record in records)],
+        [
+            ["Times", *(f"{each.median_error:.1%} / {each.largest_error:.0%}" for each in summaries)],
+            *([f"`{name}`", *(crossover(each.factors(name)) for each in summaries)] for name in names),
+        ],
     )
 
 

@@ -1,6 +1,7 @@
 """bench/prediction.py, which times the layers that the prediction is held against."""
 
 import json
+import math
 import sys
 
 import torch
@@ -8,6 +9,7 @@ import torch
 import prediction
 import prediction_errors
 import stand_in_gpu
+from fp8moe.benchmark.results import Crossovers
 from fp8moe.benchmark.shapes import Shape
 from shapes import LAYERS, Layer
 
@@ -26,3 +28,9 @@ def test_every_layer_is_timed_with_both_kinds_of_activations(script_gpu, monkeyp
     blocks = [(each["layer"], each["weight_only"]) for each in series if each["format"] == "fp8_block"]
     assert blocks == [(layer, weight_only) for layer in layers for weight_only in (False, True)]
     assert all(each["us"] == [stand_in_gpu.LAYER_US] * 2 for each in series)
+
+
+def test_a_crossover_is_off_by_a_factor_in_either_direction():
+    pairs = [(100, 200), (300, 200), (None, None), (100, None)]
+    crossovers = {str(pair): [Crossovers(1, tokens, 1) for tokens in pair] for pair in pairs}
+    assert prediction_errors.Summary(0, 0, crossovers).factors("fp8_wins_from") == [2, 1.5, 1, math.inf]
