@@ -1,11 +1,11 @@
-"""Fit the costs that `fp8moe bench --gpu` predicts with to bench/results/compare.json. It needs scipy, and no GPU."""
+"""Fit the costs that `fp8moe bench --gpu` predicts with to the times in bench/results/. It needs scipy, and no GPU."""
 
 import argparse
-import collections
+import itertools
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,45 +15,60 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "python"))  # the c
 
 from fp8moe.benchmark.cases import weight_bytes
 from fp8moe.benchmark.costs import Costs
-from fp8moe.benchmark.roofline import DATASHEETS, Ceilings
-from fp8moe.benchmark.shapes import Shape
+from fp8moe.benchmark.roofline import DATASHEETS
+from prediction_errors import FITTED_LAYERS
+from records import Record
 from shapes import LAYERS
 
-_GUESS, _LEAST, _MOST = Costs(8, 0.85, 0.7, 8), Costs(0, 0.1, 0.1, 0), Costs(100, 1, 1, 256)
+RESULTS = Path(__file__).with_name("results")
+_GUESS, _LEAST, _MOST = Costs(8, 0.85, 0.7, 30, 2, 0.2), Costs(0, 0.1, 0.1, 0, 1, 0), Costs(100, 1, 1, 1000, 8, 1)
+_SWEPT = {False: "sm90 W8A8", True: "sm90 W8A16"}  # by `weight_only`. Other kernels keep the defaults of Costs
 
 
-class Timing(NamedTuple):
-    shape: Shape
-    expert_bytes: float
-    tokens: int
-    us: float
+class Timings(NamedTuple):
+    kernels: str
+    gpu: str
+    layer: str
+    format: str
+    us_by_tokens: dict[int, float]
 
 
-def fit(timings: Sequence[Timing], ceilings: Ceilings, fp8: bool) -> Costs:
+def compared(record: Record) -> Iterator[Timings]:
+    for suite in record["suites"]:
+        for ours, layer in itertools.product(suite["against"], suite["layers"]):
+            us = {point["tokens"]: point["us"][ours] for point in suite["points"] if point["layer"] == layer}
+            yield Timings(suite["kernels"][ours][0], record["gpu"], layer, suite["format"], us)
+
+
+def swept(record: Record) -> Iterator[Timings]:
+    """Their batch sizes lie close enough to show how sharply a layer leaves the roofline."""
+    for each in record["series"]:
+        if each["layer"] in FITTED_LAYERS:
+            us = dict(zip(record["tokens"], each["us"], strict=True))
+            yield Timings(_SWEPT[each["weight_only"]], record["gpu"], each["layer"], each["format"], us)
+
+
+def fit(kernels: str, timings: Sequence[Timings]) -> Costs:
+    points = []
+    for each in (each for each in timings if each.kernels == kernels):
+        shape, ceilings = LAYERS[each.layer].shape, DATASHEETS[each.gpu.split()[1]][1]
+        expert_bytes = weight_bytes(shape, each.format) / shape.experts
+        points += [((shape, expert_bytes, tokens, ceilings), us) for tokens, us in each.us_by_tokens.items()]
+
     def errors(values: Sequence[float]) -> list[float]:
-        costs = Costs(*values)
-        return [
-            math.log(costs.layer_us(shape, size, tokens, ceilings, fp8) / us) for shape, size, tokens, us in timings
-        ]
+        return [math.log(Costs(*values).layer_us(*problem, kernels.endswith("A8")) / us) for problem, us in points]
 
-    return Costs(*map(float, least_squares(errors, _GUESS, bounds=(_LEAST, _MOST)).x))
+    free = len(Costs._fields) - (0 if kernels in _SWEPT.values() else len(Costs._field_defaults))
+    return Costs(*map(float, least_squares(errors, _GUESS[:free], bounds=(_LEAST[:free], _MOST[:free])).x))
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    record = json.loads(Path(__file__).with_name("results").joinpath("compare.json").read_text())
-    by_kernels: dict[str, list[Timing]] = collections.defaultdict(list)
-    for suite in record["suites"]:
-        shapes = {name: LAYERS[name].shape for name in suite["layers"]}
-        sizes = {name: weight_bytes(shape, suite["format"]) / shape.experts for name, shape in shapes.items()}
-        for ours in suite["against"]:
-            by_kernels[suite["kernels"][ours][0]] += [
-                Timing(shapes[point["layer"]], sizes[point["layer"]], point["tokens"], point["us"][ours])
-                for point in suite["points"]
-            ]
-    ceilings = DATASHEETS[record["gpu"].split()[1]][1]
-    for kernels, timings in sorted(by_kernels.items()):
-        values = ", ".join(f"{round(value, 2):.2g}" for value in fit(timings, ceilings, kernels.endswith("A8")))
+    timings = [*compared(json.loads((RESULTS / "compare.json").read_text()))]
+    for path in sorted(RESULTS.glob("prediction-*.json")):
+        timings += swept(json.loads(path.read_text()))
+    for kernels in sorted({each.kernels for each in timings}):
+        values = ", ".join(f"{round(value, 2):.3g}" for value in fit(kernels, timings))
         print(f'"{kernels}": Costs({values}),')
 
 

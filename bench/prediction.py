@@ -1,4 +1,4 @@
-"""Time layers that the prediction of `fp8moe bench --gpu` was not fitted on, to hold it against."""
+"""Time layers that the prediction of `fp8moe bench --gpu` is fitted on, and others to hold it against."""
 
 import argparse
 import functools
@@ -19,7 +19,7 @@ from fp8moe.benchmark.contenders import Fp8moe
 from fp8moe.benchmark.measure import WRONG_ERROR, ColdLayer
 from fp8moe.benchmark.roofline import copy_rate
 from fp8moe.benchmark.workload import random_weights
-from prediction_errors import UNFITTED_LAYERS, summarize
+from prediction_errors import FITTED_LAYERS, UNFITTED_LAYERS, summarize
 from shapes import LAYERS
 
 DEVICE = torch.device("cuda")
@@ -49,7 +49,8 @@ def main() -> None:
     arguments = parser.parse_args()
     record: records.Record = records.start() | {"tokens": TOKENS, "series": []}
     gc.freeze()  # or each capture's collection walks all of torch's modules
-    for format, name in itertools.product(WEIGHT_ONLY, UNFITTED_LAYERS):
+    fitted = (("fp8_block", name) for name in FITTED_LAYERS)
+    for format, name in (*fitted, *itertools.product(WEIGHT_ONLY, UNFITTED_LAYERS)):
         record["series"].extend(time_layer(name, format))
         records.write(arguments.json, record)
     summary = summarize(record)

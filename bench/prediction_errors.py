@@ -19,6 +19,7 @@ from fp8moe.cli.values import named
 from records import Record
 from shapes import LAYERS
 
+FITTED_LAYERS = ("dsv2-lite", "dsv3-tp8", "dsv3-ep8", "qwen3-30b")
 UNFITTED_LAYERS = (
     *("qwen3-235b-tp4", "qwen3-next", "glm-air-ep4", "llama4-scout-tp2"),
     *("qwen3.5-35b", "glm-5-tp8", "nemotron-3-nano", "dsv4-pro-ep16"),

@@ -1,4 +1,4 @@
-"""bench/prediction.py, which times the layers that the prediction is held against."""
+"""bench/prediction.py, which times the layers that the prediction is fitted on and held against."""
 
 import json
 import math
@@ -24,7 +24,7 @@ def test_every_layer_is_timed_with_both_kinds_of_activations(script_gpu, monkeyp
     monkeypatch.setattr(sys, "argv", ["prediction.py", "--json", str(tmp_path / "times.json")])
     prediction.main()
     series = json.loads((tmp_path / "times.json").read_text())["series"]
-    layers = prediction_errors.UNFITTED_LAYERS
+    layers = (*prediction_errors.FITTED_LAYERS, *prediction_errors.UNFITTED_LAYERS)
     blocks = [(each["layer"], each["weight_only"]) for each in series if each["format"] == "fp8_block"]
     assert blocks == [(layer, weight_only) for layer in layers for weight_only in (False, True)]
     assert all(each["us"] == [stand_in_gpu.LAYER_US] * 2 for each in series)

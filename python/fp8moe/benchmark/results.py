@@ -11,7 +11,7 @@ FP8, WEIGHT_ONLY, BF16 = "FP8", "weight-only", "bf16"
 TOKENS = sorted({2**power for power in range(15)} | {3 * 2**power for power in range(5, 13)})
 # No kernel meets the roofline exactly, and two runs differ by a few percent.
 ROOFLINE_SLACK, WINNING_MARGIN = 1.2, 1.05
-CLEAR_MARGIN = 1.2  # tiles move FP8's lead up and down by less, so this one can be predicted
+CLEAR_MARGIN = 1.2  # FP8's lead climbs steeply here, so this crossover is the easier to predict
 
 
 @dataclass(frozen=True)
