@@ -112,6 +112,8 @@ def test_no_operation_meets_two_devices(saved, two_gpus, monkeypatch, split, oth
     entries = placements[0].entries.items()
     fakes = {name: each if each.index is None else torch.device("meta", each.index) for name, each in entries}
     placement = placing.Placement(fakes, saved.exact)
+    make = torch.tensor  # on a machine with a GPU, it drops a meta device's index before the tensor becomes fake
+    monkeypatch.setattr(torch, "tensor", lambda data, device="cpu", **options: make(data, **options).to(device))
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         for path, module in model.named_modules():
             device = placement.of(path)

@@ -68,6 +68,7 @@ def _mark_crossovers(axes: Axes, found: Crossovers) -> None:
     marks = [
         (found.weight_only_follows_roofline_up_to, WEIGHT_ONLY, "follows the roofline up to"),
         (found.fp8_wins_from, FP8, "wins from"),
+        (found.fp8_wins_clearly_from, FP8, "wins clearly from"),
     ]
     lines = [
         axes.axvline(tokens, color=_COLOURS[name], ls="-.", lw=0.8, label=f"{name} {text} {tokens:,} tokens")
