@@ -26,7 +26,7 @@ def predict(shape: Shape, format: str, gpu: Gpu, tokens: Sequence[int]) -> Repor
     )
     notes.append(f"{BF16} is what kernels as efficient as the weight-only ones would take")
     if FP8 in by_name:
-        notes.append("FP8's lead stays near 5% for long, so that crossover can be three times off; plan on the 20% one")
+        notes.append("FP8's lead stays near 5% for long, so that crossover can be several times off; plan on 20%")
     if gpu.capability != (9, 0):
         notes.append("the costs come from an H200, and these kernels have not been timed on this kind of GPU")
     return Report(True, board, shape, ceilings, shown, find_crossovers(searched, ROOFLINE_SLACK / _COPY_SHARE), notes)
