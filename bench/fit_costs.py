@@ -50,7 +50,7 @@ def swept(record: Record) -> Iterator[Timings]:
 
 def fit(kernels: str, timings: Sequence[Timings]) -> Costs:
     points = []
-    for each in (each for each in timings if each.kernels == kernels):
+    for each in timings:
         shape, ceilings = LAYERS[each.layer].shape, DATASHEETS[each.gpu.split()[1]][1]
         expert_bytes = weight_bytes(shape, each.format) / shape.experts
         points += [((shape, expert_bytes, tokens, ceilings), us) for tokens, us in each.us_by_tokens.items()]
@@ -68,7 +68,8 @@ def main() -> None:
     for path in sorted(RESULTS.glob("prediction-*.json")):
         timings += swept(json.loads(path.read_text()))
     for kernels in sorted({each.kernels for each in timings}):
-        values = ", ".join(f"{round(value, 2):.3g}" for value in fit(kernels, timings))
+        costs = fit(kernels, [each for each in timings if each.kernels == kernels])
+        values = ", ".join(f"{round(value, 2):.3g}" for value in costs)
         print(f'"{kernels}": Costs({values}),')
 
 

@@ -42,7 +42,8 @@ def summarize(record: Record) -> Summary:
     errors, crossovers = [], {}
     for layer in UNFITTED_LAYERS:
         measured = [_series(each, tokens) for each in record["series"] if each["layer"] == layer]
-        reports = {each.weights: predict(LAYERS[layer].shape, each.weights, gpu, tokens) for each in measured}
+        formats = {each.weights for each in measured}
+        reports = {format: predict(LAYERS[layer].shape, format, gpu, tokens) for format in formats}
         for series in measured:
             pairs = zip(points_of(reports[series.weights].series, series.name), series.points, strict=True)
             errors += [abs(predicted.us / real.us - 1) for predicted, real in pairs]

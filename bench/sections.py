@@ -9,6 +9,7 @@ from typing import Any
 import prediction_errors
 import scores
 from fp8moe.benchmark.results import Crossovers
+from fp8moe.formats.table import KERNEL_FORMATS
 
 Record = dict[str, Any]
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
@@ -214,14 +215,18 @@ def route(record: Record) -> str:
 
 
 def quantizers(record: Record) -> str:
-    def shares(*kinds: str, is_int4: bool = False) -> str:
-        points = [point for point in record["points"] if (point["format"] == "int4") == is_int4]
+    def shares(points: list[Record], *kinds: str) -> str:
         return _span((point[kind]["share_of_copy_rate"] for point in points for kind in kinds if kind in point), ".0%")
 
+    native = [point for point in record["points"] if point["format"] in KERNEL_FORMATS]
+    plain = (point for point in record["points"] if point["format"] not in KERNEL_FORMATS)
     return _blocks(
-        f"Quantizing a {record['dtype']} `{record['shape']}` runs at {shares('quantize', 'swizzled')} of one "
-        f"{record['gpu']}'s copy rate, by format, and dequantizing at {shares('dequantize')}. `int4` has no kernel, "
-        f"and plain torch reaches {shares('quantize', 'dequantize', is_int4=True)}."
+        f"Quantizing a {record['dtype']} `{record['shape']}` runs at {shares(native, 'quantize', 'swizzled')} of one "
+        f"{record['gpu']}'s copy rate, by format, and dequantizing at {shares(native, 'dequantize')}."
+        + "".join(
+            f" `{point['format']}` has no kernel, and plain torch reaches {shares([point], 'quantize', 'dequantize')}."
+            for point in plain
+        )
     )
 
 

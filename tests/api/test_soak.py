@@ -74,10 +74,12 @@ def test_one_wrong_bit_in_one_replay_is_not_counted():
     assert matches == 2
 
 
-def soak(calls, replays):
-    """The named calls' graphs take turns."""
+def soak(calls, answers, bound, replays):
+    """The named calls' graphs take turns. Each must repeat a first result that is close to its answer."""
     matches = torch.zeros(len(calls), dtype=torch.int64, device="cuda")
     expected = [call() for call in calls.values()]  # a graph does not keep its inputs alive
+    for result, name in zip(expected, calls, strict=True):
+        assert_close(result, answers[name], bound)
     graphs = [counting_graph(*each) for each in zip(calls.values(), expected, matches, strict=True)]
 
     def replay_a_round():
@@ -101,12 +103,12 @@ def soak(calls, replays):
 def test_every_replay_gives_the_same_bits(gpu_target, pytestconfig):
     """Each graph first fills its result and its workspace with 0xFF, as `forced` does."""
     layer = gpu_layer(8, 2048, 256, gpu_target.only_kind or "fp8_block")
-    experts, calls = gpu_target.prepare(layer), {}
+    experts, calls, answers = gpu_target.prepare(layer), {}, {}
     for path, (tokens, strategy) in PATHS.items():
         x, weights, ids = batch = random_batch(layer, tokens, device="cuda")
         calls[path] = functools.partial(forced(experts, strategy if gpu_target.backend == "sm90" else ()), *batch)
-        assert_close(calls[path](), oracle.fused_moe(x, layer, weights, ids), gpu_target.layer_bound)
-    soak(calls, pytestconfig.getoption("--soak-replays"))
+        answers[path] = oracle.fused_moe(x, layer, weights, ids)
+    soak(calls, answers, gpu_target.layer_bound, pytestconfig.getoption("--soak-replays"))
 
 
 @pytest.mark.graph
@@ -114,11 +116,9 @@ def test_every_replay_gives_the_same_bits(gpu_target, pytestconfig):
 @pytest.mark.parametrize("target", [ON_SM80, ON_SM90])
 def test_adapters_give_the_same_bits_too(target, pytestconfig):
     layer = random_layer(8, 2048, 256)
-    experts, factors, calls = target.prepare(layer), random_factors(layer, 3, 16), {}
+    experts, factors, calls, answers = target.prepare(layer), random_factors(layer, 3, 16), {}, {}
     for tokens in (2, 12, 600):
         adapter_ids, batch = random_adapter_ids(tokens, 3), random_batch(layer, tokens)
         calls[tokens] = functools.partial(run_with, target, experts, *target.put((factors, adapter_ids, *batch)))
-        assert_close(
-            calls[tokens](), expected_with(factors, adapter_ids, batch[0], layer, *batch[1:]), target.layer_bound
-        )
-    soak(calls, pytestconfig.getoption("--soak-replays"))
+        answers[tokens] = expected_with(factors, adapter_ids, batch[0], layer, *batch[1:])
+    soak(calls, answers, target.layer_bound, pytestconfig.getoption("--soak-replays"))
